@@ -1,0 +1,88 @@
+// Every element-wise formula, written once for all back ends. There is no include guard: whoever
+// includes this defines FORMULA(name, arity, domain, body).
+//
+// The operands a, b, c and d have a type V, which is one number (lane.h) or a SIMD vector
+// (cpu/simd/lanes.h). The domain is `any`, or `real` for floats alone. A formula may call those
+// above it. A truth value is 1 or 0.
+// clang-format off
+
+FORMULA(identity, 1, any, return a;)
+FORMULA(add, 2, any, return a + b;)
+FORMULA(sub, 2, any, return a - b;)
+FORMULA(mul, 2, any, return a * b;)
+FORMULA(div, 2, real, return a / b;)
+FORMULA(multiply_add, 3, any, return a * b + c;)
+FORMULA(neg, 1, any, return -a;)
+FORMULA(abs, 1, any, return a.abs();)
+FORMULA(sign, 1, any, return select(a > 0, V(1), select(a < 0, V(-1), V(0)));)
+FORMULA(square, 1, any, return a * a;)
+FORMULA(squared_difference, 2, real, return square(a - b);)
+FORMULA(reciprocal, 1, real, return 1 / a;)
+FORMULA(floor, 1, real, return a.floor();)
+FORMULA(ceil, 1, real, return -floor(-a);)
+FORMULA(round, 1, real, return a.round();)
+FORMULA(remainder, 2, any,
+  const V rest = a.fmod(b);
+  return select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest);)
+
+// NaN wins.
+FORMULA(maximum, 2, any, return select((a > b) | a.is_nan(), a, b);)
+FORMULA(minimum, 2, any, return select((a < b) | a.is_nan(), a, b);)
+FORMULA(clamp, 3, any, return minimum(maximum(a, b), c);)
+
+FORMULA(where, 3, any, return select(a == 0, c, b);)
+FORMULA(eq, 2, any, return select(a == b, V(1), V(0));)
+FORMULA(ne, 2, any, return select(a == b, V(0), V(1));)
+FORMULA(lt, 2, any, return select(a < b, V(1), V(0));)
+FORMULA(le, 2, any, return select(a <= b, V(1), V(0));)
+FORMULA(gt, 2, any, return lt(b, a);)
+FORMULA(ge, 2, any, return le(b, a);)
+FORMULA(logical_not, 1, any, return eq(a, V(0));)
+FORMULA(logical_and, 2, any, return select((a == 0) | (b == 0), V(0), V(1));)
+FORMULA(logical_or, 2, any, return select((a == 0) & (b == 0), V(0), V(1));)
+FORMULA(isnan, 1, any, return ne(a, a);)
+FORMULA(isinf, 1, real, return eq(abs(a), V(kInfinity));)
+
+FORMULA(sqrt, 1, real, return a.sqrt();)
+FORMULA(rsqrt, 1, real, return 1 / sqrt(a);)
+FORMULA(exp, 1, real, return a.exp();)
+FORMULA(expm1, 1, real, return a.expm1();)
+FORMULA(log, 1, real, return a.log();)
+FORMULA(log1p, 1, real, return a.log1p();)
+FORMULA(pow, 2, any, return a.pow(b);)
+FORMULA(sin, 1, real, return a.sin();)
+FORMULA(cos, 1, real, return a.cos();)
+FORMULA(atan2, 2, real, return a.atan2(b);)
+FORMULA(tanh, 1, real, return a.tanh();)
+FORMULA(erf, 1, real, return a.erf();)
+FORMULA(scaled_exp, 3, real, return exp(a - b) * c;)
+
+FORMULA(relu, 1, any, return select(a < 0, V(0), a);)
+FORMULA(leaky_relu, 2, real, return select(a > 0, a, a * b);)
+FORMULA(elu, 2, real, return select(a > 0, a, expm1(a) * b);)
+FORMULA(sigmoid, 1, real, return 1 / (1 + exp(-a));)
+FORMULA(silu, 1, real, return a / (1 + exp(-a));)
+FORMULA(softplus, 3, real,
+  const V x = a * b;
+  return select(x > c, a, (relu(x) + log1p(exp(-abs(x)))) / b);)
+FORMULA(gelu, 1, real, return a * 0.5 * (1 + erf(a * kSqrtHalf));)
+// (1 + tanh(u)) / 2 is sigmoid(2u), which costs less and keeps its precision in the left tail.
+FORMULA(gelu_tanh, 1, real, return a / (1 + exp(a * (-kGeluLinear - kGeluCubic * a * a)));)
+
+// Gradients that training meets often enough to deserve one pass: a is the output's gradient, and
+// b is the output (relu, tanh, sigmoid) or the input.
+FORMULA(relu_backward, 2, real, return select(b <= 0, V(0), a);)
+FORMULA(tanh_backward, 2, real, return a * (1 - b * b);)
+FORMULA(sigmoid_backward, 2, real, return a * b * (1 - b);)
+FORMULA(silu_backward, 2, real,
+  const V s = sigmoid(b);
+  return a * s * (1 + b * (1 - s));)
+FORMULA(gelu_backward, 2, real,
+  return a * (0.5 * (1 + erf(b * kSqrtHalf)) + b * exp(b * b * -0.5) * kNormalDensity);)
+FORMULA(gelu_tanh_backward, 2, real,
+  const V s = sigmoid(b * (kGeluLinear + kGeluCubic * b * b));
+  return a * (s + s * (1 - s) * b * (kGeluLinear + 3 * kGeluCubic * b * b));)
+// a: the probabilities' gradient; b: the probabilities; c: the sum of a * b; d: a scale.
+FORMULA(softmax_backward, 4, real, return (a - c) * b * d;)
+
+// clang-format on

@@ -1,0 +1,102 @@
+// What the kernel families of `Backend` are told, beyond their arrays.
+#pragma once
+
+#include <array>
+
+#include "backends/api/formula.h"
+#include "backends/api/philox.h"
+#include "backends/api/strided.h"
+
+namespace shardgrad::detail {
+
+/// An operand of a formula: an array, which is broadcast, or a number.
+struct Term {
+  Term() = default;
+  Term(const Strided& values) : array(&values) {}
+  Term(Scalar value) : number(value) {}
+
+  const Strided* array = nullptr;
+  Scalar number = 0;
+};
+
+struct Expression {
+  Formula formula;
+  DType compute;  // int64, float32 or float64. Operands of any dtype are converted to it.
+  std::array<Term, kMaxArity> terms;
+};
+
+/// Numbers the elements of a piece as they are numbered in the whole tensor.
+struct GlobalIndex {
+  int64_t first = 0;
+  Shape strides;
+};
+
+struct Distribution {
+  enum class Kind : uint8_t {
+    uniform,    // In [0, 1).
+    normal,     // With mean 0 and variance 1.
+    integer,    // In [low, high).
+    bernoulli,  // 1 with this probability, or else 0.
+  };
+  Kind kind;
+  Draw draw;
+  int64_t low = 0, high = 0;
+  double probability = 0;
+};
+
+/// A table from which an index picks entries. This device may hold only some of them.
+struct IndexedTable {
+  Strided first;                   // The first entry held here, broadcast to the shape of the walk.
+  int64_t stride;                  // From one entry to the next.
+  Range held;                      // Other entries read as zero, and are not written.
+  int64_t size;                    // An index outside [0, size) is an IndexError...
+  std::optional<int64_t> skipped;  // ...but for this one, which counts as not held.
+};
+
+/// Normalises each row of x, which is (rows, width): y = (x - mean) * rstd * weight + bias.
+struct Normalization {
+  Strided x;
+  const Strided* weight;  // (width), or null.
+  Strided mean, rstd;     // (rows), in the compute type.
+  bool centered;          // If not, the mean is taken as 0.
+};
+
+/// Height first, then width.
+using Pair = std::array<int64_t, 2>;
+
+struct Window {
+  Pair kernel, stride, padding, dilation = {1, 1};
+};
+
+/// A convolution is a product of three arrays, and any two of them give the third (or its
+/// gradient): x is (n, channels, h, w), weight is (filters, channels / groups, kh, kw), and y is
+/// (n, filters, oh, ow).
+struct Convolution {
+  enum class Result : uint8_t { x, weight, y };
+  Result result;
+  Strided x, weight, y;
+  const Strided* bias;  // (filters), added to a resulting y; or null.
+  Window window;
+  int64_t groups;
+};
+
+/// q is (batch, heads, queries, d), k is (batch, key heads, keys, d), v is (batch, key heads, keys,
+/// dv) and out is (batch, heads, queries, dv). A query that may see no key gets zeros.
+struct Attention {
+  Strided q, k, v, out;
+  Strided log_sum;      // (batch, heads, queries): each row's logsumexp, in the compute type.
+  const Strided* mask;  // Broadcast to the scores: true keeps, or a float is added. Or null.
+  double scale;
+  std::optional<int64_t> first_query;  // If causal: query i sees keys up to first_query + i.
+  Distribution keep;                   // Dropout, unless its probability is 1...
+  GlobalIndex score_index;             // ...drawn by the index of each score.
+};
+
+struct AdamStep {
+  double lr, beta1, beta2, eps;
+  double l2;     // Adds l2 * parameter to the gradient, as Adam does.
+  double decay;  // Multiplies the parameter by 1 - lr * decay, as AdamW does.
+  int64_t step;  // From 1.
+};
+
+}  // namespace shardgrad::detail

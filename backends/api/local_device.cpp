@@ -1,0 +1,145 @@
+#include "backends/api/local_device.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/api/backend.h"
+#include "backends/api/fail.h"
+#include "backends/api/process_group.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+struct SizeClass {
+  size_t index;
+  int64_t capacity;
+};
+
+// Eight classes to each doubling, so a block is at most an eighth larger than was asked for.
+SizeClass size_class(int64_t bytes) {
+  const auto units = static_cast<uint64_t>((bytes - 1) / LocalDevice::kAlignment);
+  const int shift = std::max(static_cast<int>(std::bit_width(units)) - 4, 0);
+  const uint64_t step = units >> shift;
+  return {static_cast<size_t>(shift) * 8 + step,
+          static_cast<int64_t>((step + 1) << shift) * LocalDevice::kAlignment};
+}
+
+// A cache this small is never worth emptying.
+constexpr int64_t kSmallCache = int64_t{64} << 20;
+constexpr int64_t kLargestBlock = int64_t{1} << 56;
+
+}  // namespace
+
+std::byte* LocalDevice::allocate(int64_t bytes) {
+  if (bytes > kLargestBlock) fail<OutOfMemory>("{} cannot hold {} bytes", handle(), bytes);
+  const SizeClass size = size_class(bytes);
+  {
+    const SpinLock::Hold hold(lock_);
+    if (bytes > limit_ - stats_.live_bytes) {
+      fail<OutOfMemory>("{} bytes more on {} would pass its limit of {}, with {} in use", bytes,
+                        handle(), limit_, stats_.live_bytes);
+    }
+    if (size.index >= free_lists_.size()) free_lists_.resize(size.index + 1);
+    stats_.live_bytes += bytes;
+    if (std::vector<std::byte*>& list = free_lists_[size.index]; !list.empty()) {
+      std::byte* memory = list.back();
+      list.pop_back();
+      stats_.cached_bytes -= size.capacity;
+      stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
+      return memory;
+    }
+  }
+  return allocate_fresh(bytes, size.capacity);
+}
+
+// The bytes are already counted as live, so that two threads cannot pass the limit together.
+std::byte* LocalDevice::allocate_fresh(int64_t bytes, int64_t capacity) {
+  bool cache_too_large = false;
+  {
+    // A program whose shapes keep changing would otherwise fill every size class.
+    const SpinLock::Hold hold(lock_);
+    cache_too_large = stats_.cached_bytes > std::max(kSmallCache, 2 * highest_peak_) ||
+                      stats_.cached_bytes > limit_ - stats_.live_bytes;
+  }
+  std::byte* memory = cache_too_large ? nullptr : backend_.allocate(index_, capacity);
+  if (memory == nullptr) {
+    release_cache();
+    memory = backend_.allocate(index_, capacity);
+  }
+  const SpinLock::Hold hold(lock_);
+  if (memory == nullptr) {
+    stats_.live_bytes -= bytes;
+    fail<OutOfMemory>("{} has no room for {} bytes more, with {} in use", handle(), bytes,
+                      stats_.live_bytes);
+  }
+  stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
+  highest_peak_ = std::max(highest_peak_, stats_.peak_bytes);
+  return memory;
+}
+
+void LocalDevice::free(std::byte* memory, int64_t bytes) noexcept {
+  const SizeClass size = size_class(bytes);
+  const SpinLock::Hold hold(lock_);
+  stats_.live_bytes -= bytes;
+  try {
+    free_lists_[size.index].push_back(memory);
+    stats_.cached_bytes += size.capacity;
+  } catch (const std::bad_alloc&) {
+    backend_.free(index_, memory);
+  }
+}
+
+MemoryStats LocalDevice::stats() {
+  const SpinLock::Hold hold(lock_);
+  return stats_;
+}
+
+void LocalDevice::reset_peak() {
+  const SpinLock::Hold hold(lock_);
+  stats_.peak_bytes = stats_.live_bytes;
+}
+
+void LocalDevice::release_cache() {
+  const SpinLock::Hold hold(lock_);
+  for (std::vector<std::byte*>& list : free_lists_) {
+    for (std::byte* memory : list) backend_.free(index_, memory);
+    list.clear();
+  }
+  stats_.cached_bytes = 0;
+}
+
+void LocalDevice::set_limit(std::optional<int64_t> bytes) {
+  if (bytes.value_or(0) < 0) fail<ValueError>("set_memory_limit: the limit is negative");
+  const SpinLock::Hold hold(lock_);
+  limit_ = bytes.value_or(INT64_MAX);
+}
+
+}  // namespace detail
+
+using detail::LocalDevice;
+
+int Device::index() const { return local_->index(); }
+bool Device::is_cpu() const { return local_->backend().is_host(); }
+
+std::string to_string(const Device& device) {
+  std::string text =
+      detail::format("{}:{}", LocalDevice::of(device).backend().name(), device.index());
+  if (detail::ProcessGroup::of(device) == nullptr) return text;
+  return detail::format("{}@{}", text, detail::ProcessGroup::owner(device));
+}
+
+std::string to_string(const MemoryStats& stats) {
+  return detail::format("MemoryStats(live={}, peak={}, cached={})", stats.live_bytes,
+                        stats.peak_bytes, stats.cached_bytes);
+}
+
+void synchronize(Device device) { LocalDevice::of(device).backend().synchronize(device.index()); }
+MemoryStats memory_stats(Device device) { return LocalDevice::of(device).stats(); }
+void reset_peak_memory(Device device) { LocalDevice::of(device).reset_peak(); }
+void release_cached_memory(Device device) { LocalDevice::of(device).release_cache(); }
+void set_memory_limit(Device device, std::optional<int64_t> bytes) {
+  LocalDevice::of(device).set_limit(bytes);
+}
+
+}  // namespace shardgrad

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <shardgrad/backends/device.h>
+
+#include <memory>
+#include <span>
+
+namespace shardgrad::detail {
+
+class Communicator;
+
+/// The processes of one job. The devices that it deals out point to it, so it must outlive them.
+class ProcessGroup {
+ public:
+  virtual ~ProcessGroup() = default;
+
+  [[nodiscard]] virtual int rank() const = 0;
+
+  /// A communicator for host memory, among devices of several processes. Every process that owns
+  /// one of them makes this call.
+  virtual std::unique_ptr<Communicator> make_communicator(std::span<const Device> members) = 0;
+
+  /// The same device, as it is in the process of that rank.
+  Device deal(Device device, int owner) { return {device.local_, this, owner}; }
+
+  /// Null for an ordinary device, of which each process has its own.
+  static ProcessGroup* of(Device device) { return device.group_; }
+  static int owner(Device device) { return device.rank_; }
+  static bool is_local(Device device) {
+    return device.group_ == nullptr || device.group_->rank() == device.rank_;
+  }
+};
+
+}  // namespace shardgrad::detail

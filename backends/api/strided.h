@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+
+#include "backends/api/local_device.h"
+#include "backends/api/shapes.h"
+
+namespace shardgrad::detail {
+
+/// An array on one device, as kernels see it. It owns nothing.
+struct Strided {
+  LocalDevice* device = nullptr;
+  std::byte* data = nullptr;
+  DType dtype = DType::float32;
+  Shape shape;
+  Shape strides;  // In elements. 0 repeats one element, and a negative one runs backwards.
+
+  [[nodiscard]] int64_t rank() const { return detail::rank(shape); }
+  [[nodiscard]] int64_t numel() const { return detail::numel(shape); }
+  [[nodiscard]] int64_t bytes() const { return numel() * element_size(dtype); }
+  [[nodiscard]] Backend& backend() const { return device->backend(); }
+  [[nodiscard]] std::byte* at(int64_t offset) const { return data + offset * element_size(dtype); }
+  template <class T>
+  [[nodiscard]] T* as() const {
+    return reinterpret_cast<T*>(data);
+  }
+
+  /// Row-major, with no gaps.
+  [[nodiscard]] bool is_contiguous() const;
+  /// The dimensions from the outermost in memory to the innermost.
+  [[nodiscard]] Shape memory_order() const;
+  /// Whether the spans of memory that the two touch meet.
+  [[nodiscard]] bool overlaps(const Strided& other) const;
+
+  [[nodiscard]] Strided permuted(const Shape& order) const;
+  [[nodiscard]] Strided sliced(int64_t dim, int64_t start, int64_t count, int64_t step = 1) const;
+  [[nodiscard]] Strided sliced(int64_t dim, Range range) const {
+    return sliced(dim, range.start, range.stop - range.start);
+  }
+  [[nodiscard]] Strided broadcast_to(const Shape& target) const;
+  /// Nothing if the elements would have to move.
+  [[nodiscard]] std::optional<Strided> reshaped(const Shape& target) const;
+  /// Adds or drops dimensions of size 1, or reshapes a contiguous array: these always succeed.
+  [[nodiscard]] Strided viewed(const Shape& target) const;
+};
+
+/// An uninitialised row-major array that lives while a kernel or a collective needs it.
+class Scratch {
+ public:
+  Scratch(LocalDevice& device, DType dtype, const Shape& shape)
+      : block_(device, numel(shape) * element_size(dtype)),
+        array_{&device, block_.data(), dtype, shape, row_major_strides(shape)} {}
+
+  const Strided& operator*() const { return array_; }
+  const Strided* operator->() const { return &array_; }
+
+ private:
+  Block block_;
+  Strided array_;
+};
+
+}  // namespace shardgrad::detail

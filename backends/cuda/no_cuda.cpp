@@ -1,0 +1,14 @@
+// What shardgrad::cuda holds in a build that has no CUDA back end.
+#include <shardgrad/backends/device.h>
+
+#include "backends/api/fail.h"
+
+namespace shardgrad {
+
+int gpu_count() { return 0; }
+
+Device gpu(int index) {
+  detail::fail<DeviceError>("gpu({}): this build of shardgrad has no CUDA back end", index);
+}
+
+}  // namespace shardgrad

@@ -1,0 +1,24 @@
+find_package(doctest REQUIRED)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support_sources})
+shardgrad_configure(test_support)
+shardgrad_use_internals(test_support)
+target_link_libraries(test_support PUBLIC shardgrad::cuda doctest::doctest)
+target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
+                           SHARDGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# Tests are many and run briefly, so they are compiled for build time.
+target_compile_options(test_support PUBLIC -O0)
+
+# One program for each room: tests/<room>/*.cpp.
+foreach(room backends framework ops viz)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${room}/*.cpp)
+  if(NOT sources)
+    continue()
+  endif()
+  add_executable(test_${room} ${sources})
+  shardgrad_configure(test_${room})
+  shardgrad_use_internals(test_${room})
+  target_link_libraries(test_${room} PRIVATE test_support)
+  add_test(NAME ${room} COMMAND test_${room})
+endforeach()
