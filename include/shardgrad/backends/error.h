@@ -18,7 +18,7 @@ struct ValueError : Error {
 struct IndexError : Error {
   using Error::Error;
 };
-/// A mesh or layout that is malformed, or does not suit what was asked of it.
+/// A layout that is malformed, or does not suit what was asked of it.
 struct ShardingError : Error {
   using Error::Error;
 };

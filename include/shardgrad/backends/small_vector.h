@@ -109,7 +109,15 @@ class SmallVector {
   // Copying the whole buffer is a few wide moves, where a loop would become a call to memmove.
   bool copy_buffer(const SmallVector& other) {
     if (!std::is_trivially_copyable_v<T> || on_heap() || other.on_heap()) return false;
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // Unused bytes are copied, never read.
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
     std::memcpy(buffer_, other.buffer_, sizeof(buffer_));
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic pop
+#endif
     size_ = other.size_;
     return true;
   }

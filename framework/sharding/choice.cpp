@@ -1,0 +1,283 @@
+#include "framework/sharding/choice.h"
+
+#include <algorithm>
+#include <string>
+#include <unordered_map>
+
+#include "framework/sharding/reshard_plan.h"
+
+namespace shardgrad::detail {
+namespace {
+
+// A candidate is a Mapping of the op's factors rather than of a tensor's dimensions. Each mesh axis
+// splits a factor, or does nothing, or is Partial with a Linear group in place of `dim`.
+using Candidate = Mapping;
+
+std::optional<int8_t> dim_of(const Factors& dims, Factor factor) {
+  const Factor* found = std::ranges::find(dims, factor);
+  if (found == dims.end()) return std::nullopt;
+  return static_cast<int8_t>(found - dims.begin());
+}
+
+// Whether cutting these two lengths along the axes gives pieces in the same proportions.
+bool cuts_agree(int64_t a, int64_t b, const Mesh& mesh, std::span<const size_t> axes) {
+  if (a == b || axes.empty()) return true;
+  if (a == 0 || b == 0) return false;
+  const int64_t count = mesh.axis_size(axes[0]);
+  const int64_t piece_a = ceil_div(a, count);
+  const int64_t piece_b = ceil_div(b, count);
+  __extension__ using Wide = __int128;
+  return Wide{piece_a} * b == Wide{piece_b} * a &&
+         cuts_agree(piece_a, piece_b, mesh, axes.subspan(1)) &&
+         cuts_agree(a % piece_a, b % piece_b, mesh, axes.subspan(1));
+}
+
+// What a candidate costs, in order of importance.
+struct Score {
+  double parameter_bytes = 0, bytes = 0;
+  int disagreements = 0, changes = 0;
+  auto operator<=>(const Score&) const = default;
+};
+
+int differences(const Mapping& a, const Mapping& b) {
+  int count = 0;
+  for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) count += a.axes[axis] != b.axes[axis] ? 1 : 0;
+  return count;
+}
+
+class Chooser {
+ public:
+  Chooser(const Rule& rule, const Mesh& mesh, std::span<const Whereabouts> inputs)
+      : rule_(rule), mesh_(mesh), inputs_(inputs) {}
+
+  Choice choose() {
+    if (rule_.written > 0)
+      return spell_out(in_factors(inputs_[0].mapping, rule_.inputs[0].factors));
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      if (rule_.has(i)) add_source(inputs_[i].mapping, rule_.inputs[i].factors);
+    }
+    if (rule_.preferred) add_source(*rule_.preferred, rule_.outputs[0].factors);
+    for (size_t axis = 0; axis < mesh_.axis_count(); ++axis) list_options(axis);
+    Candidate candidate{&mesh_};
+    search(candidate, 0);
+    return best_;
+  }
+
+ private:
+  // A split along a dimension that the op needs whole comes out as a split of kWhole.
+  static Candidate in_factors(Mapping mapping, const Factors& dims) {
+    for (AxisUse& use : mapping.axes) {
+      use = use.is_sharded() ? AxisUse{Use::sharded, dims[use.dim], use.depth} : AxisUse{};
+    }
+    return mapping;
+  }
+
+  void add_source(const Mapping& mapping, const Factors& dims) {
+    const Candidate source = in_factors(mapping, dims);
+    if (std::ranges::find(sources_, source) == sources_.end()) sources_.push_back(source);
+  }
+
+  [[nodiscard]] bool can_split(Factor factor, const AxisList& axes) const {
+    if (factor == kWhole) return false;
+    const auto fits = [&](const Factors& dims, const Shape& shape) {
+      const std::optional<int8_t> dim = dim_of(dims, factor);
+      return !dim || cuts_agree(rule_.factors[factor].size, shape[*dim], mesh_, axes);
+    };
+    const auto input_fits = [&](const Rule::Input& input) {
+      return input.layout == nullptr || fits(input.factors, input.layout->shape);
+    };
+    const auto output_fits = [&](const Rule::Output& out) { return fits(out.factors, out.shape); };
+    return std::ranges::all_of(rule_.inputs, input_fits) &&
+           std::ranges::all_of(rule_.outputs, output_fits);
+  }
+
+  // Never invent a split: offer only those that an input has, unless one of them cannot stay.
+  void list_options(size_t axis) {
+    SmallVector<AxisUse, 8>& options = options_[axis];
+    options.push_back({});
+    for (const Linear group : {Linear::first, Linear::second}) {
+      if (may_pass(group, axis)) options.push_back({Use::partial, static_cast<int8_t>(group)});
+    }
+    const bool displaced = std::ranges::any_of(sources_, [&](const Candidate& source) {
+      const AxisUse& use = source.axes[axis];
+      return use.is_sharded() &&
+             (use.dim == kWhole || !can_split(use.dim, source.axes_of(use.dim)));
+    });
+    for (Factor factor = 0; factor < std::ssize(rule_.factors); ++factor) {
+      const auto splits = [&](const Candidate& source) { return source.axes[axis].splits(factor); };
+      if (displaced || std::ranges::any_of(sources_, splits)) {
+        options.push_back({Use::sharded, factor});
+      }
+    }
+  }
+
+  // A Partial may pass through a linear op whose output is no larger.
+  [[nodiscard]] bool may_pass(Linear group, size_t axis) const {
+    int64_t parts = -1;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      if (rule_.inputs[i].linear == group && inputs_[i].mapping.axes[axis].is_partial()) {
+        parts = std::max<int64_t>(parts, 0) + numel(rule_.shape(i));
+      }
+    }
+    int64_t results = 0;
+    for (const Rule::Output& output : rule_.outputs) results += numel(output.shape);
+    return results <= parts;
+  }
+
+  void search(Candidate& candidate, size_t axis) {
+    if (axis < mesh_.axis_count()) {
+      for (const AxisUse& option : options_[axis]) {
+        candidate.axes[axis] = option;
+        search(candidate, axis + 1);
+      }
+      return;
+    }
+    // Where several axes split one factor, try them in each source's order.
+    SmallVector<Candidate, 4> tried;
+    for (const Candidate& source : sources_) {
+      const Candidate ordered = in_order_of(source, candidate);
+      if (std::ranges::find(tried, ordered) != tried.end()) continue;
+      tried.push_back(ordered);
+      consider(ordered);
+    }
+  }
+
+  [[nodiscard]] Candidate in_order_of(const Candidate& source, const Candidate& unordered) const {
+    const auto place = [&](size_t axis) {
+      const AxisUse& use = source.axes[axis];
+      return use.splits(unordered.axes[axis].dim) ? use.depth : kMaxMeshAxes + axis;
+    };
+    Candidate ordered = unordered;
+    for (size_t axis = 0; axis < mesh_.axis_count(); ++axis) {
+      AxisUse& use = ordered.axes[axis];
+      for (size_t other = 0; use.is_sharded() && other < mesh_.axis_count(); ++other) {
+        if (unordered.axes[other].splits(use.dim) && place(other) < place(axis)) ++use.depth;
+      }
+    }
+    return ordered;
+  }
+
+  void consider(const Candidate& candidate) {
+    for (const AxisUse& use : candidate.axes) {
+      if (use.is_sharded() && !can_split(use.dim, candidate.axes_of(use.dim))) return;
+    }
+    Choice choice = spell_out(candidate);
+    Score score;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      if (!rule_.has(i)) continue;
+      const ReshardPlan plan =
+          plan_reshard(rule_.layout(i).on(inputs_[i].mapping), choice.inputs[i]);
+      if (candidate.has(Use::partial) && plan.communicates()) return;  // It passes only for free.
+      score.bytes += plan.cost();
+      if (inputs_[i].is_parameter) score.parameter_bytes += plan.cost();
+      score.changes += differences(inputs_[i].mapping, choice.inputs[i]);
+    }
+    if (rule_.preferred) score.disagreements = differences(*rule_.preferred, choice.outputs[0]);
+    if (!best_score_ || score < *best_score_) {
+      best_score_ = score;
+      best_ = std::move(choice);
+    }
+  }
+
+  // `parts` is what an operand becomes on an axis that leaves the result in parts.
+  static Mapping project(const Candidate& candidate, const Factors& dims, const auto& is_part) {
+    Mapping mapping{candidate.mesh};
+    for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
+      const AxisUse& use = candidate.axes[axis];
+      if (use.is_replicated()) continue;
+      if (const auto dim = use.is_sharded() ? dim_of(dims, use.dim) : std::nullopt) {
+        mapping.axes[axis] = {Use::sharded, *dim, use.depth};
+      } else if (is_part(axis)) {
+        mapping.axes[axis] = {Use::partial};
+      }
+    }
+    return mapping;
+  }
+
+  [[nodiscard]] Choice spell_out(const Candidate& candidate) const {
+    Choice choice;
+    for (const Rule::Output& output : rule_.outputs) {
+      choice.outputs.push_back(project(candidate, output.factors, [](size_t) { return true; }));
+    }
+    for (const Rule::Input& input : rule_.inputs) {
+      choice.inputs.push_back(project(candidate, input.factors, [&](size_t axis) {
+        if (input.linear == Linear::addend) return choice.outputs[0].axes[axis].is_partial();
+        return candidate.axes[axis] == AxisUse{Use::partial, static_cast<int8_t>(input.linear)};
+      }));
+    }
+    for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
+      const AxisUse& use = candidate.axes[axis];
+      if (use.is_sharded()) choice.combine[axis] = rule_.factors[use.dim].combine;
+    }
+    return choice;
+  }
+
+  const Rule& rule_;
+  const Mesh& mesh_;
+  std::span<const Whereabouts> inputs_;
+  SmallVector<Candidate, 4> sources_;  // The distinct splits that the inputs have now.
+  std::array<SmallVector<AxisUse, 8>, kMaxMeshAxes> options_;
+  std::optional<Score> best_score_;
+  Choice best_;
+};
+
+// Everything that a choice depends on, as bytes.
+class Key {
+ public:
+  Key(std::string& bytes, const Rule& rule, std::span<const Whereabouts> inputs) : bytes_(bytes) {
+    bytes_.clear();
+    add(std::array{rule.factors.size(), inputs.size(), rule.outputs.size(), rule.written});
+    add(rule.preferred.value_or(Mapping{}));
+    for (const Rule::FactorInfo& factor : rule.factors) {
+      add(factor.size * 4 + static_cast<int64_t>(factor.combine));
+    }
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      add(inputs[i].mapping);
+      add(std::array{static_cast<uint8_t>(rule.has(i) ? element_size(rule.dtype(i)) : 0),
+                     static_cast<uint8_t>(rule.inputs[i].linear),
+                     static_cast<uint8_t>(inputs[i].is_parameter)});
+      if (rule.has(i)) add_dims(rule.inputs[i].factors, rule.shape(i));
+    }
+    for (const Rule::Output& output : rule.outputs) add_dims(output.factors, output.shape);
+  }
+
+ private:
+  template <class T>
+  void add(const T& value) {
+    static_assert(std::has_unique_object_representations_v<T>);
+    bytes_.append(reinterpret_cast<const char*>(&value), sizeof(value));
+  }
+
+  void add_dims(const Factors& dims, const Shape& shape) {
+    bytes_.push_back(static_cast<char>(dims.size()));
+    bytes_.append(reinterpret_cast<const char*>(dims.data()), dims.size());
+    bytes_.append(reinterpret_cast<const char*>(shape.begin()), shape.size() * sizeof(int64_t));
+  }
+
+  std::string& bytes_;
+};
+
+struct Cache {
+  static constexpr size_t kMaxBytes = size_t{1} << 20;  // Of keys.
+  std::string key;
+  std::unordered_map<std::string, Choice> choices;
+  size_t bytes = 0;
+};
+
+}  // namespace
+
+Choice choose(const Rule& rule, const Mesh& mesh, std::span<const Whereabouts> inputs) {
+  thread_local Cache cache;
+  const Key key(cache.key, rule, inputs);
+  if (const auto found = cache.choices.find(cache.key); found != cache.choices.end()) {
+    return found->second;
+  }
+  if (cache.bytes > Cache::kMaxBytes) {
+    cache.choices.clear();
+    cache.bytes = 0;
+  }
+  cache.bytes += cache.key.size();
+  return cache.choices.emplace(cache.key, Chooser(rule, mesh, inputs).choose()).first->second;
+}
+
+}  // namespace shardgrad::detail

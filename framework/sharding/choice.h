@@ -1,0 +1,26 @@
+// Picks the layouts in which an op runs. docs/sharding.md states the rules.
+#pragma once
+
+#include <span>
+
+#include "framework/sharding/rule.h"
+
+namespace shardgrad::detail {
+
+/// Where an input is now, on the op's mesh.
+struct Whereabouts {
+  Mapping mapping;
+  bool is_parameter = false;
+};
+
+struct Choice {
+  SmallVector<Mapping, 4> inputs;
+  SmallVector<Mapping, 1> outputs;
+  /// Per mesh axis, how Partial outputs combine. Only a sum may stay pending.
+  std::array<Combine, kMaxMeshAxes> combine{};
+};
+
+/// `inputs` has an entry for each of the rule's, those left out included.
+Choice choose(const Rule& rule, const Mesh& mesh, std::span<const Whereabouts> inputs);
+
+}  // namespace shardgrad::detail

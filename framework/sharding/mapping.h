@@ -1,0 +1,33 @@
+#pragma once
+
+#include <shardgrad/framework/layout.h>
+
+#include "framework/sharding/mesh.h"
+
+namespace shardgrad::detail {
+
+using Use = AxisUse::Kind;
+
+/// Piece `index` of `whole`, cut into `count` pieces of ceil(length / count).
+constexpr Range cut(Range whole, int64_t count, int64_t index) {
+  const int64_t step = ceil_div(whole.stop - whole.start, count);
+  const int64_t start = std::min(whole.start + index * step, whole.stop);
+  return {start, std::min(start + step, whole.stop)};
+}
+
+constexpr int64_t length(Range range) { return range.stop - range.start; }
+
+/// The mapping with its negative dimensions counted from the front; ShardingError if it splits a
+/// dimension that the shape lacks.
+Mapping fitted(const Mapping& mapping, const Shape& shape);
+
+/// Whether an earlier mesh axis is always the outer, so that placements alone tell the mapping.
+bool has_default_order(const Mapping& mapping);
+
+/// For messages: "float32 [6, 5] on cpu:0", or "... on {dp: Replicated, tp: Sharded(1)}".
+std::string describe(const Layout& layout);
+
+/// The C++ expression that makes this mapping, given a variable `mesh`.
+std::string spelled_in_cpp(const Mapping& mapping, int64_t rank);
+
+}  // namespace shardgrad::detail

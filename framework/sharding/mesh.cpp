@@ -1,0 +1,177 @@
+#include "framework/sharding/mesh.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "backends/api/backend.h"
+#include "backends/api/fail.h"
+#include "backends/api/process_group.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+constexpr std::string_view kBareAxis = "_";
+
+std::vector<int64_t> positions_here(const std::vector<Device>& devices) {
+  std::vector<int64_t> positions;
+  for (int64_t position = 0; position < std::ssize(devices); ++position) {
+    if (ProcessGroup::is_local(devices[position])) positions.push_back(position);
+  }
+  return positions;
+}
+
+void check_mesh(const std::vector<Device>& devices, const Shape& shape,
+                const std::vector<std::string>& names) {
+  if (const int64_t size = checked_mesh_size(shape); size != std::ssize(devices)) {
+    fail<ValueError>("a mesh of shape {} needs {} devices, not {}", shape, size, devices.size());
+  }
+  if (names.size() != shape.size()) {
+    fail<ValueError>("a mesh of shape {} needs {} axis names, not {}", shape, shape.size(),
+                     names.size());
+  }
+  for (const std::string& name : names) {
+    if (name.empty()) fail<ValueError>("a mesh axis needs a name");
+    if (std::ranges::count(names, name) > 1) {
+      fail<ValueError>("a mesh cannot have two axes named {}", in_quotes(name));
+    }
+  }
+  for (const Device device : devices) {
+    if (&LocalDevice::of(device).backend() != &LocalDevice::of(devices[0]).backend() ||
+        ProcessGroup::of(device) != ProcessGroup::of(devices[0])) {
+      fail<ValueError>("a mesh cannot mix the devices {} and {}", devices[0], device);
+    }
+  }
+}
+
+}  // namespace
+
+int64_t checked_mesh_size(const Shape& shape) {
+  if (shape.empty() || shape.size() > kMaxMeshAxes) {
+    fail<ValueError>("a mesh has 1 to {} axes, not {}", kMaxMeshAxes, shape.size());
+  }
+  int64_t size = 1;
+  for (const int64_t length : shape) {
+    if (length < 1) fail<ValueError>("a mesh cannot have the shape {}: sizes start at 1", shape);
+    if (length > kMaxMeshSize / size) {
+      fail<ValueError>("a mesh of shape {} passes the limit of {} devices", shape, kMaxMeshSize);
+    }
+    size *= length;
+  }
+  return size;
+}
+
+Mesh::Mesh(std::vector<Device> members, Shape sizes, std::vector<std::string> axis_names)
+    : devices(std::move(members)),
+      shape(std::move(sizes)),
+      names(std::move(axis_names)),
+      local_positions(positions_here(devices)),
+      strides_(row_major_strides(shape)),
+      is_bare_device_(size() == 1 && names.size() == 1 && names[0] == kBareAxis) {}
+
+const Mesh& Mesh::intern(std::vector<Device> devices, Shape shape, std::vector<std::string> names) {
+  check_mesh(devices, shape, names);
+  size_t hash = std::hash<std::string>()(names[0]);
+  for (const Device device : devices) hash = hash * 31 + device.index();
+
+  static std::mutex mutex;
+  static auto* const meshes = new std::unordered_multimap<size_t, const Mesh*>;
+  const std::lock_guard lock(mutex);
+  for (auto [entry, end] = meshes->equal_range(hash); entry != end; ++entry) {
+    const Mesh& mesh = *entry->second;
+    if (mesh.devices == devices && mesh.shape == shape && mesh.names == names) return mesh;
+  }
+  const auto* mesh = new Mesh(std::move(devices), std::move(shape), std::move(names));
+  return *meshes->emplace(hash, mesh)->second;
+}
+
+const Mesh& Mesh::of(Device device) {
+  static constinit thread_local const Mesh* last = nullptr;
+  if (last == nullptr || last->devices[0] != device) {
+    last = &intern({device}, {1}, {std::string(kBareAxis)});
+  }
+  return *last;
+}
+
+size_t Mesh::find_axis(std::string_view name) const {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) fail<ValueError>("{} has no axis {}", handle_, in_quotes(name));
+  return found - names.begin();
+}
+
+void Mesh::check_position(int64_t position) const {
+  if (position < 0 || position >= size()) {
+    fail<IndexError>("position {} is out of range for {}", position, handle_);
+  }
+}
+
+size_t Mesh::piece_at(int64_t position) const {
+  check_position(position);
+  const auto found = std::ranges::lower_bound(local_positions, position);
+  if (found == local_positions.end() || *found != position) {
+    fail<ShardingError>("position {} of {} is in another process", position, handle_);
+  }
+  return found - local_positions.begin();
+}
+
+const std::vector<Mesh::Group>& Mesh::groups(size_t axis) const {
+  const std::lock_guard lock(groups_mutex_);
+  if (!groups_[axis].empty()) return groups_[axis];
+  std::vector<Group> groups;
+  for (int64_t first = 0; first < size(); ++first) {
+    if (coordinate(first, axis) != 0) continue;
+    Group group;
+    std::vector<Device> members;
+    for (int64_t i = 0; i < axis_size(axis); ++i) {
+      const int64_t position = first + i * strides_[static_cast<int64_t>(axis)];
+      members.push_back(devices[position]);
+      if (ProcessGroup::is_local(members.back())) group.pieces.push_back(piece_at(position));
+    }
+    if (group.pieces.empty()) continue;
+    group.communicator = device_of(group.pieces[0]).backend().make_communicator(members);
+    groups.push_back(std::move(group));
+  }
+  return groups_[axis] = std::move(groups);
+}
+
+DeviceMesh make_mesh(const std::vector<MeshAxis>& axes, Device (*device)(int)) {
+  Shape shape;
+  std::vector<std::string> names;
+  for (const MeshAxis& axis : axes) {
+    shape.push_back(axis.size);
+    names.push_back(axis.name);
+  }
+  std::vector<Device> devices;
+  for (int i = 0; i < checked_mesh_size(shape); ++i) devices.push_back(device(i));
+  return {std::move(devices), shape, std::move(names)};
+}
+
+}  // namespace detail
+
+DeviceMesh::DeviceMesh(std::vector<Device> devices, Shape shape,
+                       std::vector<std::string> axis_names)
+    : mesh_(&detail::Mesh::intern(std::move(devices), std::move(shape), std::move(axis_names))) {}
+
+const Shape& DeviceMesh::shape() const { return mesh_->shape; }
+const std::vector<std::string>& DeviceMesh::axis_names() const { return mesh_->names; }
+const std::vector<Device>& DeviceMesh::devices() const { return mesh_->devices; }
+int64_t DeviceMesh::size() const { return mesh_->size(); }
+int64_t DeviceMesh::axis_size(std::string_view name) const {
+  return mesh_->axis_size(mesh_->find_axis(name));
+}
+std::vector<int64_t> DeviceMesh::local_positions() const { return mesh_->local_positions; }
+
+std::string to_string(const MeshAxis& axis) {
+  return detail::format("{}={}", detail::escaped(axis.name), axis.size);
+}
+
+std::string to_string(const DeviceMesh& mesh) {
+  if (detail::Mesh::of(mesh).is_bare_device()) {
+    return detail::format("DeviceMesh({})", mesh.devices()[0]);
+  }
+  std::vector<MeshAxis> axes;
+  for (const std::string& name : mesh.axis_names()) axes.push_back({name, mesh.axis_size(name)});
+  return "DeviceMesh(" + detail::join(axes) + ")";
+}
+
+}  // namespace shardgrad

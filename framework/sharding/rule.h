@@ -1,0 +1,94 @@
+// An op's rule says how the dimensions of its inputs and outputs relate, as an einsum does:
+//
+//   linear: (b, k), (n, k), (n) -> (b, n)
+//
+// Each letter is a factor. Output shapes, shape errors and every layout decision derive from it.
+#pragma once
+
+#include <optional>
+
+#include "backends/api/formula.h"
+#include "framework/sharding/mapping.h"
+
+namespace shardgrad::detail {
+
+using Factor = int8_t;
+
+/// In place of a factor: the op needs this dimension whole, and it relates to no other.
+inline constexpr Factor kWhole = -1;
+
+/// One for each dimension of an operand.
+using Factors = SmallVector<Factor, kMaxRank>;
+
+Factors whole_dims(int64_t count);
+
+/// How an input takes part in an op that may run on the parts of a Partial.
+enum class Linear : uint8_t {
+  no,
+  first,   // The op is linear in all the inputs of a group together: add has both its inputs in
+  second,  // the first group, and mul has one in each.
+  addend,  // Added to the result, as a bias is; it must count once when the result is Partial.
+};
+
+class Rule {
+ public:
+  struct FactorInfo {
+    int64_t size;
+    Combine combine;  // If this factor is split, how the parts of an output that lacks it combine.
+  };
+
+  struct Input {
+    const Layout* layout;  // Null for an optional input that was left out.
+    Factors factors;
+    Linear linear = Linear::no;
+  };
+
+  struct Output {
+    DType dtype;
+    Shape shape;
+    Factors factors;
+    Shape memory_order;               // Outermost first. Row-major if it is empty...
+    std::optional<size_t> laid_like;  // ...unless it follows this input, of the same rank.
+    bool differentiable = true;
+  };
+
+  // What the op is given. Asking for an input that is undefined is a ValueError.
+  [[nodiscard]] bool has(size_t input) const { return inputs[input].layout != nullptr; }
+  [[nodiscard]] const Layout& layout(size_t input) const;
+  [[nodiscard]] const Shape& shape(size_t input) const { return layout(input).shape; }
+  [[nodiscard]] DType dtype(size_t input) const { return layout(input).dtype; }
+
+  Factor factor(int64_t size, Combine combine = Combine::sum);
+  /// A new factor for each dimension.
+  Factors factors_of(const Shape& shape, Combine combine = Combine::sum);
+
+  /// Each dimension must have its factor's size. These three pass over an input that was left out.
+  void input(size_t index, const Factors& dims, Linear linear = Linear::no);
+  /// Aligned with the last of the factors, and a dimension of size 1 fits any.
+  void broadcast_input(size_t index, const Factors& dims, Linear linear = Linear::no);
+  /// Dimensions may be multiples or fractions of their factors, as the merged dimension of a
+  /// reshape is. A factor is then split only where that cuts all of them in proportion.
+  void scaled_input(size_t index, const Factors& dims, Linear linear = Linear::no);
+
+  Output& output(DType dtype, const Factors& dims);
+  /// With sizes of its own, for whole or scaled dimensions.
+  Output& output(DType dtype, const Factors& dims, const Shape& shape);
+
+  SmallVector<FactorInfo, 8> factors;
+  SmallVector<Input, 4> inputs;
+  SmallVector<Output, 1> outputs;
+
+  /// The layout that the first output would best have. It counts as one more input when splits are
+  /// chosen, and an op with no inputs always gets it.
+  std::optional<Mapping> preferred;
+  /// The op treats each piece alike whatever it holds, so inputs and outputs all have the first
+  /// input's layout, even a Partial or an Unknown one.
+  bool keeps_layout = false;
+  /// So many of the inputs, from the first, are written to. The others come to their layout.
+  size_t written = 0;
+
+ private:
+  [[noreturn]] void misfit(size_t index, const std::string& problem) const;
+};
+
+}  // namespace shardgrad::detail
