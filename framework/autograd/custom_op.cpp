@@ -1,0 +1,64 @@
+#include <shardgrad/framework/autograd.h>
+#include <shardgrad/framework/creation.h>
+
+#include "framework/autograd/graph.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+using BackwardFunction = std::function<Tensors(const Tensors&, const Tensors&, const Tensors&)>;
+
+struct CustomOp {
+  BackwardFunction function;
+
+  void gradient(Backward& backward) const {
+    Tensors inputs;
+    Tensors outputs;
+    Tensors output_grads;
+    for (size_t i = 0; i < backward.input_count(); ++i) inputs.push_back(backward.input(i));
+    for (size_t i = 0; i < backward.output_count(); ++i) {
+      outputs.push_back(backward.output(i));
+      output_grads.push_back(backward.grad(i).defined() ? backward.grad(i)
+                                                        : zeros_like(outputs[i]));
+    }
+    const Tensors grads = function(inputs, outputs, output_grads);
+    if (grads.size() != inputs.size()) {
+      fail<AutogradError>("gave {} gradients for {} inputs", grads.size(), inputs.size());
+    }
+    for (size_t i = 0; i < grads.size(); ++i) {
+      if (backward.needs(i)) backward.set(i, grads[i]);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace detail
+
+// NOLINTBEGIN(performance-unnecessary-value-param): the API fixes this signature.
+Tensors custom_op(std::string name, const Tensors& inputs,
+                  std::function<Tensors(const Tensors&)> forward,
+                  detail::BackwardFunction backward) {
+  // NOLINTEND(performance-unnecessary-value-param)
+  using namespace detail;
+  const OpScope scope(name.empty() ? std::string_view("custom_op") : name);
+  if (!forward || !backward) fail<ValueError>("needs both a forward and a backward function");
+  const auto pointers = pointers_to(inputs);
+  Tensors outputs;
+  {
+    const NoGradGuard unrecorded;
+    outputs = forward(inputs);
+  }
+  SmallVector<bool, 4> differentiable;
+  for (Tensor& output : outputs) {
+    output = output.detach();  // It may be one of the inputs, whose history must not change.
+    differentiable.push_back(is_floating_point(output.dtype()));
+  }
+  if (needs_graph(pointers)) {
+    record(std::make_shared<OpNode<CustomOp>>(CustomOp{std::move(backward)}),
+           {Saves::kAll, Saves::kAll}, pointers, {}, outputs, differentiable);
+  }
+  return outputs;
+}
+
+}  // namespace shardgrad

@@ -1,0 +1,172 @@
+// The recorded graph: tensors are vertices, and ops are nodes. It is what backward walks and what
+// charts draw. Backward frees the values that it saved, but leaves its shape.
+#pragma once
+
+#include <span>
+
+#include "backends/api/function_ref.h"
+#include "framework/tensor/tensor_impl.h"
+#include "framework/tensor/thread_state.h"
+
+namespace shardgrad::detail {
+
+class Backward;
+class Node;
+
+/// An op's inputs. An optional one that was left out is an undefined tensor.
+using Inputs = std::span<const Tensor* const>;
+
+SmallVector<const Tensor*, 4> pointers_to(std::span<const Tensor> tensors);
+
+/// A tensor as the graph knows it, without its data.
+struct Vertex {
+  explicit Vertex(const TensorImpl& tensor);
+  Vertex(const Vertex&) = delete;
+  Vertex& operator=(const Vertex&) = delete;
+  ~Vertex();
+
+  uint64_t id;
+  std::optional<std::string> name;
+  Layout layout;
+  bool requires_grad;
+  bool is_parameter = false;  // Of a module.
+  uint64_t made_in_call;      // If it is a node's `call` too, the op made it for its own use.
+
+  std::shared_ptr<Node> producer;  // Null for a leaf or a constant.
+  std::weak_ptr<TensorImpl> leaf;  // Where a leaf's gradient goes.
+};
+
+std::shared_ptr<Vertex> vertex_of(const Tensor& tensor);
+
+/// Notices writes to a tensor, without keeping its memory alive.
+class VersionStamp {
+ public:
+  explicit VersionStamp(const Value& value);
+  [[nodiscard]] bool has_changed() const;
+
+ private:
+  std::weak_ptr<const Storage> storage_;
+  uint64_t version_;
+};
+
+/// A value that `recompute` dropped, and will make again when it is asked for.
+class DeferredValue {
+ public:
+  virtual ~DeferredValue() = default;
+  virtual ValuePtr get() = 0;
+};
+
+/// An input or output that a gradient will read.
+struct Saved {
+  bool is_output;
+  size_t index;
+  VersionStamp stamp;
+  ValuePtr value;  // One of these two, until backward frees it.
+  std::shared_ptr<DeferredValue> deferred;
+};
+
+class Node {
+ public:
+  struct Input {
+    std::shared_ptr<Vertex> vertex;  // Null if it was left out.
+    bool needs_grad;
+  };
+
+  virtual ~Node() = default;
+  virtual void gradient(Backward& backward) const = 0;
+
+  /// AutogradError if a saved value has been freed or written to.
+  void check_saved() const;
+  void free_saved();
+
+  std::string name;       // Of the outermost op that made it.
+  uint64_t call = 0;      // The nodes of one composite op share this.
+  uint64_t sequence = 0;  // Greater than that of every node that it depends on.
+  SmallVector<Input, 3> inputs;
+  SmallVector<std::weak_ptr<Vertex>, 1> outputs;  // Empty for one that has no gradient.
+  SmallVector<Saved, 2> saved;
+  std::vector<NodeCollective> collectives;
+};
+
+/// Which inputs need a gradient.
+using Needs = SmallVector<bool, 8>;
+
+/// Bit masks of the inputs and outputs that a gradient will read.
+struct Saves {
+  static constexpr uint32_t kAll = ~0U;
+  uint32_t inputs = 0, outputs = 0;
+};
+
+constexpr uint32_t bit(size_t index, bool wanted = true) { return wanted ? 1U << index : 0; }
+
+/// Sees each node as it is recorded.
+class RecordHook {
+ public:
+  virtual ~RecordHook() = default;
+  virtual void on_record(Node& node, Inputs inputs) = 0;
+};
+
+/// Whether an op on these inputs must be recorded.
+bool needs_graph(Inputs inputs);
+
+/// Makes `node` the producer of the differentiable ones among `outputs`, which are new tensors.
+/// `operands` are the inputs as the op used them, which may be in other layouts; or none.
+void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
+            std::span<const ValuePtr> operands, std::span<const Tensor> outputs,
+            std::span<const bool> differentiable);
+
+template <class Op>
+class OpNode final : public Node {
+ public:
+  explicit OpNode(Op op) : op_(std::move(op)) {}
+  void gradient(Backward& backward) const override { op_.gradient(backward); }
+
+ private:
+  Op op_;
+};
+
+template <class Op>
+std::shared_ptr<Node> make_node(const Op& op, const Needs& needs, Saves& saves) {
+  if constexpr (requires { &Op::saves; }) saves = op.saves(needs);
+  return std::make_shared<OpNode<Op>>(op);
+}
+
+/// What an op's gradient is given, and where it leaves its answers.
+class Backward {
+ public:
+  Backward(const std::shared_ptr<Node>& node, Needs needs, SmallVector<Tensor, 3> output_grads)
+      : node_(node),
+        needs_(std::move(needs)),
+        output_grads_(std::move(output_grads)),
+        input_grads_(needs_.size()) {}
+
+  /// Undefined if none of the loss came through that output, which needs several outputs.
+  [[nodiscard]] const Tensor& grad(size_t output = 0) const { return output_grads_[output]; }
+  [[nodiscard]] size_t input_count() const { return needs_.size(); }
+  [[nodiscard]] size_t output_count() const { return output_grads_.size(); }
+  [[nodiscard]] bool needs(size_t input) const { return needs_[input]; }
+  [[nodiscard]] const Layout& layout(size_t input) const {
+    return node_->inputs[input].vertex->layout;
+  }
+  /// These are undefined unless the op saved them.
+  [[nodiscard]] Tensor input(size_t index) const;
+  [[nodiscard]] Tensor output(size_t index = 0) const;
+  /// Whether the gradient is itself being recorded, so that fused kernels will not do.
+  [[nodiscard]] static bool is_recorded() { return thread_state.grad_enabled; }
+
+  /// The engine sums it over broadcast dimensions, and gives it the input's dtype and layout.
+  void set(size_t input, Tensor gradient) { input_grads_[input] = std::move(gradient); }
+  /// Sets every gradient by differentiating another form of the op, a function of its saved inputs.
+  void through(FunctionRef<Tensor(const Tensors&)> composite);
+
+  SmallVector<Tensor, 3> take_input_grads() && { return std::move(input_grads_); }
+
+ private:
+  [[nodiscard]] ValuePtr saved(bool is_output, size_t index) const;
+
+  const std::shared_ptr<Node>& node_;
+  Needs needs_;
+  SmallVector<Tensor, 3> output_grads_, input_grads_;
+};
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,156 @@
+// Taking a tensor apart into pieces and putting one together are each other's gradients.
+#include <shardgrad/framework/creation.h>
+#include <shardgrad/framework/local_map.h>
+
+#include "backends/api/backend.h"
+#include "framework/autograd/graph.h"
+#include "framework/tensor/reshard.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+Tensors take_apart(const Tensor& whole);
+Tensor put_together(const Layout& layout, const Tensors& pieces);
+
+// The layout of the pieces' gradients: those of replicas add up, and those of parts are all alike.
+Layout dual(Layout layout) {
+  for (size_t axis = 0; axis < layout.mapping.mesh->axis_count(); ++axis) {
+    AxisUse& use = layout.mapping.axes[axis];
+    if (use.is_partial()) {
+      use = {};
+    } else if (use.is_replicated() && layout.mapping.mesh->axis_size(axis) > 1) {
+      use = {Use::partial};
+    }
+  }
+  return layout;
+}
+
+Layout piece_layout(const Layout& layout, size_t piece) {
+  const Mesh& mesh = *layout.mapping.mesh;
+  return {layout.dtype, layout.local_shape(mesh.local_positions[piece]),
+          Mapping{&Mesh::of(mesh.device_of(piece).handle())}};
+}
+
+struct TakeApart {
+  Layout layout;
+
+  void gradient(Backward& backward) const {
+    Tensors grads;
+    for (size_t i = 0; i < backward.output_count(); ++i) {
+      const Layout piece = piece_layout(layout, i);
+      grads.push_back(backward.grad(i).defined()
+                          ? backward.grad(i)
+                          : Tensor(piece.shape, piece.dtype, Plain::wrap(piece.mapping)));
+    }
+    backward.set(0, put_together(dual(layout), grads));
+  }
+};
+
+struct PutTogether {
+  Layout layout;
+
+  void gradient(Backward& backward) const {
+    const Tensors grads = take_apart(backward.grad().to(Plain::wrap(dual(layout).mapping)));
+    for (size_t i = 0; i < grads.size(); ++i) backward.set(i, grads[i]);
+  }
+};
+
+template <class Op>
+void record_if_needed(const Op& op, const Tensors& inputs, const Tensors& outputs) {
+  const auto pointers = pointers_to(inputs);
+  if (!needs_graph(pointers)) return;
+  SmallVector<bool, 4> differentiable;
+  for (size_t i = 0; i < outputs.size(); ++i) differentiable.push_back(true);
+  record(std::make_shared<OpNode<Op>>(op), {}, pointers, {}, outputs, differentiable);
+}
+
+Tensors take_apart(const Tensor& whole) {
+  const Layout& layout = layout_of(whole);
+  Tensors pieces;
+  for (const int64_t position : layout.mapping.mesh->local_positions) {
+    pieces.push_back(whole.local(position));
+  }
+  record_if_needed(TakeApart{layout}, {whole}, pieces);
+  return pieces;
+}
+
+Tensor put_together(const Layout& layout, const Tensors& pieces) {
+  const std::vector<int64_t>& positions = layout.mapping.mesh->local_positions;
+  if (pieces.size() != positions.size()) {
+    fail<ShardingError>("{} has {} pieces in this process, but got {}", describe(layout),
+                        positions.size(), pieces.size());
+  }
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const Layout& given = layout_of(pieces[i]);
+    const Shape shape = layout.local_shape(positions[i]);
+    if (given.dtype != layout.dtype || given.shape != shape || given.mapping.mesh->size() > 1) {
+      fail<ShardingError>("position {} of {} holds {} {} on one device, but got {}", positions[i],
+                          describe(layout), layout.dtype, shape, describe(given));
+    }
+  }
+  const bool tracing = thread_state.tracer != nullptr;
+  const std::shared_ptr<Value> value = tracing ? shape_only(layout) : allocate(layout);
+  for (size_t i = 0; i < value->pieces.size(); ++i) {
+    copy(value->pieces[i], value_of(pieces[i])->pieces[0]);
+  }
+  Tensor whole = TensorImpl::make(value);
+  record_if_needed(PutTogether{layout}, pieces, {whole});
+  return whole;
+}
+
+}  // namespace
+}  // namespace detail
+
+using namespace detail;
+
+Tensor from_locals(const TensorLayout& layout, const std::vector<Tensor>& pieces) {
+  const OpScope scope("from_locals");
+  return put_together(Plain::of(layout), pieces);
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the API fixes this signature.
+Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
+                  const std::vector<TensorLayout>& outputs) {
+  const Mesh* mesh = nullptr;
+  std::vector<Tensors> arguments;
+  {
+    const OpScope scope("local_map");
+    if (!function) fail<ValueError>("needs a function");
+    if (inputs.empty() && outputs.empty()) fail<ValueError>("needs an input or an output");
+    const Layout& first = outputs.empty() ? layout_of(inputs[0]) : Plain::of(outputs[0]);
+    mesh = first.mapping.mesh;
+    const auto check_mesh = [&](const Layout& layout) {
+      if (layout.mapping.mesh != mesh) {
+        fail<ShardingError>("{} and {} are on different meshes", describe(first), describe(layout));
+      }
+    };
+    for (const TensorLayout& output : outputs) check_mesh(Plain::of(output));
+    arguments.resize(mesh->local_positions.size());
+    for (const Tensor& input : inputs) {
+      const bool upload = layout_of(input).mapping.mesh->is_bare_cpu();
+      if (!upload) check_mesh(layout_of(input));
+      const Tensors pieces = take_apart(upload ? input.to(mesh->handle()) : input);
+      for (size_t i = 0; i < pieces.size(); ++i) arguments[i].push_back(pieces[i]);
+    }
+  }
+
+  std::vector<Tensors> pieces(outputs.size());
+  for (const Tensors& local_inputs : arguments) {
+    const Tensors results = function(local_inputs);
+    if (results.size() != outputs.size()) {
+      fail<ValueError>("local_map: the function gave {} results for {} layouts", results.size(),
+                       outputs.size());
+    }
+    for (size_t i = 0; i < results.size(); ++i) pieces[i].push_back(results[i]);
+  }
+
+  const OpScope scope("local_map");
+  Tensors results;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    results.push_back(put_together(Plain::of(outputs[i]), pieces[i]));
+  }
+  return results;
+}
+
+}  // namespace shardgrad

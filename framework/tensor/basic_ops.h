@@ -1,0 +1,36 @@
+// The few ops that Tensor and autograd cannot do without.
+#pragma once
+
+#include "framework/tensor/tensor_impl.h"
+
+namespace shardgrad::detail {
+
+/// A view of all of x, in its layout whatever that is.
+Tensor alias(const Tensor& x);
+Tensor row_major_copy(const Tensor& x);
+
+/// `to`, under another name and even if there is nothing to move.
+Tensor move_as(std::string_view name, const Tensor& x, const Mapping& target);
+
+/// total = total + part, for two gradients of one shape and dtype; in place if nothing could tell.
+void accumulate(Tensor& total, const Tensor& part);
+
+/// Sums a gradient over the dimensions along which a tensor of this shape was broadcast.
+Tensor sum_to(const Tensor& gradient, const Shape& shape, DType dtype);
+
+/// Expands a gradient to its forward input's shape and, where that is free, to its layout.
+Tensor expand_to(const Tensor& gradient, const Layout& input);
+
+/// Some elements of one dimension, all in range.
+struct Span {
+  int64_t dim, start, count, step = 1;
+};
+
+/// Resolves a Slice as Python does.
+Span resolve(const Slice& slice, int64_t dim, const Shape& shape);
+Tensor take_span(const Tensor& x, const Span& span);
+
+/// A tensor with `size` elements along the span's dimension: x within the span, `rest` elsewhere.
+Tensor embed_span(const Tensor& x, const Span& span, int64_t size, Scalar rest = 0);
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,123 @@
+// The path of every op: rule, choose layouts, reshard inputs, run the kernel on each piece, record.
+//
+// An op is a struct of attributes, with:
+//
+//   name                                    For errors, logs and charts.
+//   void rule(Rule&) const;                 How its dimensions relate.
+//   void kernel(const KernelCall&) const;   Its work on one position's pieces.
+//
+// and optionally:
+//
+//   static constexpr Effect effect;         If it does not simply compute new tensors.
+//   void gradient(Backward&) const;         Written in ops, on global tensors.
+//   Saves saves(const Needs&) const;        What the gradient reads.
+#pragma once
+
+#include <span>
+
+#include "backends/api/backend.h"
+#include "framework/autograd/graph.h"
+#include "framework/sharding/rule.h"
+#include "framework/tensor/tensor_impl.h"
+#include "framework/tensor/thread_state.h"
+
+namespace shardgrad::detail {
+
+enum class Effect : uint8_t {
+  compute,  // The kernel fills new outputs, or writes to the inputs that the rule marks.
+  convert,  // The same, but an output made of a parameter still counts as that parameter.
+  view,     // The kernel points each output into the first input's memory.
+  move,     // There is no kernel: the output is the input, in the rule's preferred layout.
+};
+
+/// What a kernel sees of one mesh position.
+class KernelCall {
+ public:
+  KernelCall(std::span<const ValuePtr> inputs, std::span<const std::shared_ptr<Value>> outputs,
+             const Mesh& mesh, size_t piece)
+      : inputs_(inputs), outputs_(outputs), mesh_(mesh), piece_(piece) {}
+
+  [[nodiscard]] Backend& backend() const { return device().backend(); }
+  [[nodiscard]] LocalDevice& device() const { return mesh_.device_of(piece_); }
+
+  [[nodiscard]] const Strided& in(size_t i) const { return inputs_[i]->pieces[piece_]; }
+  /// Null if that input was left out.
+  [[nodiscard]] const Strided* optional_in(size_t i) const { return inputs_[i] ? &in(i) : nullptr; }
+  /// A view's kernel finds the shape here, and assigns the rest.
+  [[nodiscard]] Strided& out(size_t i = 0) const { return outputs_[i]->pieces[piece_]; }
+
+  [[nodiscard]] const Layout& in_layout(size_t i) const { return inputs_[i]->layout; }
+  [[nodiscard]] const Layout& out_layout(size_t i = 0) const { return outputs_[i]->layout; }
+  /// Where this position's piece lies in the whole tensor.
+  [[nodiscard]] Range range(const Layout& layout, int64_t dim) const {
+    return layout.range(dim, mesh_.local_positions[piece_]);
+  }
+  /// Numbers the piece's elements by these strides over the whole tensor.
+  [[nodiscard]] GlobalIndex global_index(const Layout& layout, const Shape& strides) const;
+
+ private:
+  std::span<const ValuePtr> inputs_;
+  std::span<const std::shared_ptr<Value>> outputs_;
+  const Mesh& mesh_;
+  size_t piece_;
+};
+
+/// An op with its type erased: a static description, and a pointer to its attributes.
+struct OpType {
+  Effect effect;
+  void (*rule)(const void* op, Rule& rule);
+  void (*kernel)(const void* op, const KernelCall& call);
+  /// Null if the op has no gradient.
+  std::shared_ptr<Node> (*make_node)(const void* op, const Needs& needs, Saves& saves);
+};
+
+using Outputs = SmallVector<Tensor, 3>;
+
+Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inputs inputs);
+
+/// Told of each op while `plan_sharding` runs.
+class Tracer {
+ public:
+  virtual ~Tracer() = default;
+  virtual void on_op(const Rule& rule, Effect effect, Inputs inputs,
+                     std::span<const Tensor> outputs) = 0;
+};
+
+template <class Op>
+constexpr OpType describe_op() {
+  OpType type{Effect::compute,
+              [](const void* op, Rule& rule) { static_cast<const Op*>(op)->rule(rule); }, nullptr,
+              nullptr};
+  if constexpr (requires { Op::effect; }) type.effect = Op::effect;
+  if constexpr (requires { &Op::kernel; }) {
+    type.kernel = [](const void* op, const KernelCall& call) {
+      static_cast<const Op*>(op)->kernel(call);
+    };
+  }
+  if constexpr (requires { &Op::gradient; }) {
+    type.make_node = [](const void* op, const Needs& needs, Saves& saves) {
+      return make_node(*static_cast<const Op*>(op), needs, saves);
+    };
+  }
+  return type;
+}
+
+template <class Op>
+Outputs run_many(const Op& op, Inputs inputs) {
+  static constexpr OpType kType = describe_op<Op>();
+  return dispatch(op.name, kType, &op, inputs);
+}
+
+template <class Op, std::same_as<Tensor>... T>
+Outputs run_many(const Op& op, const T&... inputs) {
+  const std::array<const Tensor*, sizeof...(T)> pointers{&inputs...};
+  return run_many(op, Inputs(pointers));
+}
+
+/// Runs an op and gives its first output.
+template <class Op, class... Args>
+Tensor run(const Op& op, const Args&... inputs) {
+  return std::move(run_many(op, inputs...)[0]);
+}
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,203 @@
+#include "framework/tensor/placement.h"
+
+#include <algorithm>
+
+#include "framework/sharding/reshard_plan.h"
+#include "framework/tensor/reshard.h"
+
+namespace shardgrad::detail {
+namespace {
+
+std::string describe_with_mesh(const Layout& layout) {
+  const Mesh& mesh = *layout.mapping.mesh;
+  if (mesh.is_bare_device()) return describe(layout);
+  return format("{} of {} from {}", describe(layout), mesh.handle(), mesh.devices[0]);
+}
+
+// A tensor on one CPU device may join those on any mesh or GPU.
+const Mesh& mesh_of_op(const Rule& rule, const Values& operands) {
+  const Value* leader = nullptr;
+  for (const ValuePtr& operand : operands) {
+    if (operand &&
+        (leader == nullptr || (leader->mesh().is_bare_cpu() && !operand->mesh().is_bare_cpu()))) {
+      leader = operand.get();
+    }
+  }
+  if (leader == nullptr) return *rule.preferred.value_or(Mapping{&Mesh::of(cpu())}).mesh;
+  const Mesh& mesh = leader->mesh();
+  for (const ValuePtr& operand : operands) {
+    if (!operand || &operand->mesh() == &mesh) continue;
+    if (!operand->mesh().is_bare_cpu() || mesh.is_bare_cpu()) {
+      fail<ShardingError>("the operands are on different devices: {} and {}; move one with to()",
+                          describe_with_mesh(leader->layout), describe_with_mesh(operand->layout));
+    }
+  }
+  return rule.written > 0 ? operands[0]->mesh() : mesh;
+}
+
+bool all_have(const Values& operands, const Mapping& mapping) {
+  return std::ranges::all_of(operands, [&](const ValuePtr& operand) {
+    return !operand || operand->layout.mapping == mapping;
+  });
+}
+
+Choice uniform_choice(const Rule& rule, const Mapping& mapping) {
+  Choice choice;
+  for (size_t i = 0; i < rule.inputs.size(); ++i) choice.inputs.push_back(mapping);
+  for (size_t i = 0; i < rule.outputs.size(); ++i) choice.outputs.push_back(mapping);
+  return choice;
+}
+
+// A Partial that has been reduced once is read as that copy.
+ValuePtr as_reduced(const ValuePtr& value) {
+  const Mapping& mapping = value->layout.mapping;
+  if (!mapping.has(Use::partial)) return value;
+  const auto parts = [](const Mapping& m) {
+    return std::ranges::count_if(m.axes, &AxisUse::is_partial);
+  };
+  const ValuePtr copy = value->remembered();
+  return copy && parts(copy->layout.mapping) < parts(mapping) ? copy : value;
+}
+
+// An optimizer's arithmetic on a fully sharded parameter has no reason to gather it.
+bool is_local_update(const Rule& rule, const Values& operands) {
+  const auto is_elementwise = [&](const Rule::Input& input) {
+    return input.layout == nullptr || (input.factors == rule.outputs[0].factors &&
+                                       input.layout->mapping == rule.inputs[0].layout->mapping);
+  };
+  return !thread_state.grad_enabled && operands[0] &&
+         std::ranges::all_of(rule.inputs, is_elementwise);
+}
+
+// Where the chooser should take an input to be: uploads and storage-only axes count as replicated.
+Whereabouts whereabouts(const Value& value, const Mesh& mesh, bool gathers_storage) {
+  Whereabouts found{&value.mesh() == &mesh ? value.layout.mapping : Mapping{&mesh},
+                    value.storage->is_parameter};
+  const unsigned storage_axes = gathers_storage ? value.storage->storage_axes.load() : 0;
+  for (size_t axis = 0; storage_axes >> axis != 0; ++axis) {
+    if ((storage_axes >> axis & 1U) != 0 && found.mapping.axes[axis].is_sharded()) {
+      found.mapping.set(axis, Use::replicated);
+    }
+  }
+  return found;
+}
+
+ValuePtr remembered_as(const Value& value, const Mapping& target) {
+  const ValuePtr copy = value.remembered();
+  return copy && copy->layout.mapping == target ? copy : nullptr;
+}
+
+void report(const Rule& rule, size_t input, const ReshardStep& step, const Mapping& remedy) {
+  std::vector<std::string> layouts;
+  for (const Rule::Input& operand : rule.inputs) {
+    if (operand.layout != nullptr) layouts.push_back(describe(*operand.layout));
+  }
+  const std::string message = with_op_name(
+      format("got {}, which needs an implicit {} of {} bytes along {}. To make it explicit, call "
+             "to({}) on the {} operand",
+             join(layouts, " and "), step.collective(), step.bytes,
+             in_quotes(remedy.mesh->names[step.axis]),
+             spelled_in_cpp(remedy, rank(rule.shape(input))), rule.shape(input)));
+  if (thread_state.reshard_mode == ReshardMode::raise) throw ShardingError(message);
+  warn(message);
+}
+
+// Runs before anything moves, so that an op that is refused has cost nothing.
+void report_implicit_collectives(const Rule& rule, const Values& operands,
+                                 std::span<const Whereabouts> found, const Choice& choice) {
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!operands[i] || remembered_as(*operands[i], choice.inputs[i])) continue;
+    const ReshardPlan plan = plan_reshard(rule.layout(i).on(found[i].mapping), choice.inputs[i]);
+    for (const ReshardStep& step : plan.steps) {
+      if (step.communicates()) report(rule, i, step, choice.inputs[i]);
+    }
+  }
+  for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
+    if (choice.combine[axis] == Combine::sum) continue;
+    const Layout result{rule.outputs[0].dtype, rule.outputs[0].shape, choice.outputs[0]};
+    if (result.shape.empty() || !result.mapping.axes[axis].is_partial() ||
+        result.mapping.mesh->axis_size(axis) == 1) {
+      continue;
+    }
+    Mapping whole = choice.inputs[0];
+    whole.set(axis, Use::replicated);
+    report(rule, 0, {ReshardStep::Kind::all_reduce, axis, {}, group_bytes(result, axis)}, whole);
+  }
+}
+
+// Moves one operand, and tells the graph which tensor the collectives were for.
+ValuePtr move_operand(const Tensor& input, const ValuePtr& value, const Mapping& target,
+                      Sharing sharing) {
+  std::vector<NodeCollective>& collectives = *thread_state.collectives;
+  const size_t earlier = collectives.size();
+  ValuePtr moved = reshard(value, target, sharing);
+  for (size_t i = earlier; i < collectives.size(); ++i) collectives[i].operand = input.id();
+  return moved;
+}
+
+ValuePtr move_implicitly(const Tensor& input, const ValuePtr& value, const Mapping& target,
+                         Effect effect) {
+  if (ValuePtr copy = remembered_as(*value, target)) return copy;
+  // A view's kernel counts on row-major pieces after a move.
+  ValuePtr moved = move_operand(input, value, target,
+                                effect == Effect::view ? Sharing::never : Sharing::allowed);
+  moved->storage->is_parameter = value->storage->is_parameter.load();
+  if (&value->mesh() == target.mesh && plan_reshard(value->layout, target).communicates()) {
+    value->remember(moved);
+  }
+  return moved;
+}
+
+Placed place_by_choice(Rule& rule, Effect effect, Inputs inputs, Values& operands,
+                       const Mesh& mesh) {
+  const bool gathers_storage =
+      effect == Effect::compute && rule.written == 0 && !is_local_update(rule, operands);
+  SmallVector<Whereabouts, 4> found;
+  for (ValuePtr& operand : operands) {
+    if (operand) {
+      check_known(operand->layout);
+      operand = as_reduced(operand);
+    }
+    found.push_back(operand ? whereabouts(*operand, mesh, gathers_storage) : Whereabouts{{&mesh}});
+  }
+  Placed placed{&mesh, choose(rule, mesh, found)};
+  if (thread_state.tracer != nullptr) return placed;
+  if (thread_state.reshard_mode != ReshardMode::silent) {
+    report_implicit_collectives(rule, operands, found, placed.choice);
+  }
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Mapping& target = placed.choice.inputs[i];
+    if (!operands[i] || operands[i]->layout.mapping == target) continue;
+    if (i < rule.written) {
+      fail<ShardingError>("cannot write to both {} and {}", describe(rule.layout(0)),
+                          describe(rule.layout(i)));
+    }
+    operands[i] = move_implicitly(*inputs[i], operands[i], target, effect);
+  }
+  return placed;
+}
+
+}  // namespace
+
+Placed place_operands(Rule& rule, Effect effect, Inputs inputs, Values& operands) {
+  if (effect == Effect::move && rule.preferred) {
+    const Mapping& target = *rule.preferred;
+    if (thread_state.tracer == nullptr) {
+      // The result can be written to, so it is never shared with a remembered copy.
+      const ValuePtr copy = remembered_as(*operands[0], target);
+      operands[0] =
+          move_operand(*inputs[0], copy ? copy : as_reduced(operands[0]), target, Sharing::never);
+    }
+    return {target.mesh, uniform_choice(rule, target)};
+  }
+  const Mesh& mesh = mesh_of_op(rule, operands);
+  if (rule.keeps_layout) return {&mesh, uniform_choice(rule, operands[0]->layout.mapping)};
+  if (rule.preferred && rule.preferred->mesh != &mesh) rule.preferred.reset();
+  const Mapping wish = rule.preferred.value_or(Mapping{&mesh});
+  if (all_have(operands, wish) && (wish.is_replicated() || operands.empty())) {
+    return {&mesh, uniform_choice(rule, wish)};
+  }
+  return place_by_choice(rule, effect, inputs, operands, mesh);
+}
+
+}  // namespace shardgrad::detail

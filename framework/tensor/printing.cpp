@@ -1,0 +1,128 @@
+#include <shardgrad/framework/tensor.h>
+
+#include <algorithm>
+
+#include "framework/tensor/reshard.h"
+#include "framework/tensor/tensor_impl.h"
+#include "framework/tensor/thread_state.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+// NumPy's defaults: past so many elements, each dimension shows only so many at each end.
+constexpr int64_t kMostShown = 1000;
+constexpr int64_t kEdge = 3;
+constexpr size_t kLineWidth = 80;
+constexpr std::string_view kOpening = "Tensor(";
+
+// Reads only the elements that are shown, so a huge tensor prints as quickly as a small one.
+class Printer {
+ public:
+  explicit Printer(const Value& value)
+      : value_(value), shape_(value.layout.shape), index_(filled(rank(shape_), 0)) {}
+
+  std::string print() {
+    if (numel(shape_) == 0) return "[]";
+    collect(0);
+    for (const std::string& cell : cells_) width_ = std::max(width_, cell.size());
+    write(0);
+    return text_;
+  }
+
+ private:
+  [[nodiscard]] bool skips(int64_t dim) const {
+    return numel(shape_) > kMostShown && shape_[dim] > 2 * kEdge;
+  }
+
+  template <class T>
+  T element() const {
+    T number{};
+    const Shape one = filled(rank(shape_), 1);
+    read_window(
+        {&LocalDevice::of(cpu()), reinterpret_cast<std::byte*>(&number), dtype_of<T>(), one, one},
+        index_, value_);
+    return number;
+  }
+
+  [[nodiscard]] std::string cell() const {
+    const DType dtype = value_.layout.dtype;
+    if (dtype == DType::boolean) return format("{}", element<bool>());
+    if (!is_floating_point(dtype)) return format("{}", element<int64_t>());
+    return format("{:.{}g}", element<double>(), element_size(dtype) == 2 ? 4 : 6);
+  }
+
+  void collect(int64_t dim) {
+    if (dim == rank(shape_)) return cells_.push_back(cell());
+    for (int64_t i = 0; i < shape_[dim]; ++i) {
+      if (i == kEdge && skips(dim)) i = shape_[dim] - kEdge;
+      index_[dim] = i;
+      collect(dim + 1);
+    }
+  }
+
+  void separate(int64_t dim) {
+    text_ += ',';
+    const bool in_row = dim + 1 == rank(shape_);
+    const size_t line_start = text_.rfind('\n');
+    const size_t column = line_start == std::string::npos ? kOpening.size() + text_.size()
+                                                          : text_.size() - line_start;
+    if (in_row && column + width_ + 2 <= kLineWidth) {
+      text_ += ' ';
+      return;
+    }
+    text_.append(dim + 2 < rank(shape_) ? 2 : 1, '\n');
+    text_.append(kOpening.size() + dim + 1, ' ');
+  }
+
+  void write(int64_t dim) {
+    if (dim == rank(shape_)) {
+      text_ += format("{:>{}}", cells_[next_cell_++], width_);
+      return;
+    }
+    text_ += '[';
+    for (int64_t i = 0; i < (skips(dim) ? 2 * kEdge : shape_[dim]); ++i) {
+      if (i > 0) separate(dim);
+      if (i == kEdge && skips(dim)) {
+        text_ += "...";
+        separate(dim);
+      }
+      write(dim + 1);
+    }
+    text_ += ']';
+  }
+
+  const Value& value_;
+  const Shape& shape_;
+  Shape index_;
+  std::vector<std::string> cells_;
+  size_t next_cell_ = 0, width_ = 0;
+  std::string text_;
+};
+
+}  // namespace
+}  // namespace detail
+
+using namespace detail;
+
+std::string to_string(const Tensor& tensor) {
+  if (!tensor.defined()) return "Tensor(undefined)";
+  const OpScope scope("to_string");
+  const ValuePtr& value = TensorImpl::of(tensor)->value;
+  const bool has_values =
+      !value->pieces.empty() && !value->is_stale() && !value->layout.mapping.has(Use::unknown);
+  std::string text(kOpening);
+  text += has_values ? Printer(*readable(value)).print() : "?";
+  text += ", ";
+  const bool on_default_device = tensor.mapping() == DeviceMapping(cpu());
+  text += on_default_device ? to_string(tensor.spec()) : describe(value->layout);
+  if (const std::optional<std::string> name = tensor.name()) text += ", name=" + in_quotes(*name);
+  return text + (tensor.requires_grad() ? ", requires_grad)" : ")");
+}
+
+std::string to_string(const Operand& operand) {
+  const std::optional<Scalar>& number = operand.number();
+  return number ? to_string(*number) : to_string(operand.tensor());
+}
+
+}  // namespace shardgrad

@@ -1,0 +1,148 @@
+// Where tensors meet raw pointers.
+#include <shardgrad/framework/autograd.h>
+#include <shardgrad/framework/creation.h>
+
+#include <algorithm>
+
+#include "framework/tensor/reshard.h"
+#include "framework/tensor/tensor_impl.h"
+#include "framework/tensor/thread_state.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+// Runs the lender's callback, once it has been armed.
+struct Loan {
+  ~Loan() {
+    if (release) release();
+  }
+  std::function<void()> release;
+};
+
+void check_strides(const Shape& shape, const Shape& strides, DType dtype) {
+  if (strides.size() != shape.size() ||
+      std::ranges::any_of(strides, [](int64_t s) { return s < 0; })) {
+    fail<ValueError>("shape {} needs one stride of 0 or more per dimension, not {}", shape,
+                     strides);
+  }
+  int64_t reach = 0;
+  for (int64_t dim = 0; dim < rank(shape); ++dim) {
+    reach = checked_add(reach, checked_mul(shape[dim], strides[dim]));
+  }
+  checked_mul(reach, element_size(dtype));
+}
+
+}  // namespace
+
+Tensor borrow(const void* data, DType dtype, bool writable, const Shape& shape,
+              const Shape& strides, std::function<void()> release) {
+  const OpScope scope("from_blob");
+  check_shape(shape);
+  const Shape steps = strides.empty() ? row_major_strides(shape) : strides;
+  check_strides(shape, steps, dtype);
+  if (data == nullptr && numel(shape) > 0) fail<ValueError>("got no data for shape {}", shape);
+
+  const std::shared_ptr<Value> value = shape_only({dtype, shape, Mapping{&Mesh::of(cpu())}});
+  value->pieces.push_back({&LocalDevice::of(cpu()),
+                           static_cast<std::byte*>(const_cast<void*>(data)), dtype, shape, steps});
+  value->read_only = !writable;
+  value->storage->exposed = true;
+  const auto loan = std::make_shared<Loan>();
+  value->storage->lender = loan;
+  Tensor tensor = TensorImpl::make(value);
+  loan->release = std::move(release);
+  return tensor;
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+DeviceTensor::DeviceTensor(TensorSpec spec, Device device) {
+  const OpScope scope("DeviceTensor");
+  check_shape(spec.shape);
+  value_ = allocate({spec.dtype, std::move(spec.shape), Mapping{&Mesh::of(device)}});
+}
+
+const Value& DeviceTensor::value() const {
+  if (!value_) fail<ValueError>("the DeviceTensor has been moved from");
+  return *value_;
+}
+
+TensorSpec DeviceTensor::spec() const { return {value().layout.dtype, value().layout.shape}; }
+Device DeviceTensor::device() const { return value().mesh().devices[0]; }
+void* DeviceTensor::data() const {
+  value().storage->exposed = true;
+  return value().pieces[0].data;
+}
+
+Tensor::Tensor(DeviceTensor&& memory) {
+  static_cast<void>(memory.value());
+  *this = TensorImpl::make(std::move(memory.value_));
+}
+
+DeviceTensor Tensor::to_device_tensor() && {
+  const OpScope scope("to_device_tensor");
+  const Mapping bare{&Mesh::of(device())};
+  const ValuePtr& value = value_of(*this);
+  const bool can_hand_over = is_exclusive(*this) && value->is_contiguous() &&
+                             value->layout.mapping == bare && !value->pieces.empty();
+  DeviceTensor memory(can_hand_over ? value : reshard(value, bare, Sharing::never));
+  impl_.reset();
+  return memory;
+}
+
+UnsafeSlice Tensor::window() const {
+  const Device where = device();
+  const Value& value = *value_of(*this);
+  if (value.pieces.empty()) fail<ShardingError>("plan_sharding works on shapes, with no memory");
+  value.storage->exposed = true;
+  const Strided& piece = value.pieces[0];
+  return {{piece.dtype, piece.shape}, piece.strides, piece.data, where};
+}
+
+UnsafeSlice Tensor::unsafe_slice(const std::vector<TensorIndex>& indices) const& {
+  const OpScope scope("unsafe_slice");
+  static_cast<void>(device());
+  // A mesh of one device can still have placements, and a slice must not be a moved copy.
+  return local(0).slice(indices).window();
+}
+
+void Tensor::check_dtype(DType dtype) const {
+  if (dtype != this->dtype()) {
+    fail<ValueError>("unsafe_ptr: asked for {}, but the tensor holds {}", dtype, this->dtype());
+  }
+}
+
+void* UnsafeSlice::element(DType dtype, std::initializer_list<int64_t> indices) const {
+  if (!device_.is_cpu()) fail<DeviceError>("at: the elements are on {}, not on a CPU", device_);
+  if (dtype != spec_.dtype) {
+    fail<ValueError>("at: asked for {}, but the tensor holds {}", dtype, spec_.dtype);
+  }
+  const Shape& shape = spec_.shape;
+  if (indices.size() != shape.size()) {
+    fail<IndexError>("at: got {} indices for shape {}", indices.size(), shape);
+  }
+  int64_t offset = 0;
+  for (int64_t dim = 0; const int64_t index : indices) {
+    if (index < -shape[dim] || index >= shape[dim]) {
+      fail<IndexError>("at: index {} is out of range for shape {}", Shape(indices), shape);
+    }
+    offset += (index < 0 ? index + shape[dim] : index) * strides_[dim];
+    ++dim;
+  }
+  return static_cast<std::byte*>(data_) + offset * element_size(dtype);
+}
+
+std::string to_string(const TensorSpec& spec) {
+  return detail::format("{} {}", spec.dtype, spec.shape);
+}
+std::string to_string(const DeviceTensor& memory) {
+  return detail::format("DeviceTensor({} on {})", memory.spec(), memory.device());
+}
+std::string to_string(const UnsafeSlice& slice) {
+  return detail::format("UnsafeSlice({}, strides {})", slice.spec(), slice.strides());
+}
+
+}  // namespace shardgrad

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <shardgrad/framework/tensor.h>
+
+#include <mutex>
+
+#include "framework/tensor/value.h"
+
+namespace shardgrad::detail {
+
+struct Vertex;
+
+/// What the copies of a Tensor share.
+struct TensorImpl {
+  explicit TensorImpl(ValuePtr data);
+
+  ValuePtr value;
+  bool requires_grad = false;
+  uint64_t made_in_call;  // See ThreadState::call; 0 if it was made outside any op.
+
+  std::mutex mutex;                // Guards the two below.
+  std::shared_ptr<Vertex> vertex;  // Made when it is first needed.
+  Tensor grad;
+
+  static Tensor make(ValuePtr data);
+  /// ValueError if the tensor is undefined.
+  static const std::shared_ptr<TensorImpl>& of(const Tensor& tensor) {
+    if (!tensor.impl_) fail_undefined();
+    return tensor.impl_;
+  }
+
+ private:
+  [[noreturn]] static void fail_undefined();
+};
+
+inline const Layout& layout_of(const Tensor& tensor) {
+  return TensorImpl::of(tensor)->value->layout;
+}
+inline const Shape& shape_of(const Tensor& tensor) { return layout_of(tensor).shape; }
+
+/// The tensor's data, for reading: an error if it is a view that has gone stale.
+const ValuePtr& value_of(const Tensor& tensor);
+
+/// Whether nothing but this handle can see the tensor's elements.
+inline bool is_exclusive(const Tensor& tensor) {
+  const std::shared_ptr<TensorImpl>& impl = TensorImpl::of(tensor);
+  return impl.use_count() == 1 && is_exclusive(impl->value);
+}
+
+/// Whether a mesh axis of several devices splits any of these dimensions.
+bool is_split(const Tensor& tensor, DimSet dims);
+
+/// Gives a leaf the data of `replacement`, in any layout and dtype, and `grad` as its gradient.
+/// Every handle to the leaf sees the change.
+void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& grad);
+
+/// Makes the tensor a module's parameter: it requires a gradient, and charts draw it as one.
+void mark_as_parameter(Tensor& tensor);
+
+}  // namespace shardgrad::detail

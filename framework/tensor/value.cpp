@@ -1,0 +1,74 @@
+#include "framework/tensor/value.h"
+
+#include <algorithm>
+
+#include "backends/api/backend.h"
+
+namespace shardgrad::detail {
+
+bool Value::is_contiguous() const { return std::ranges::all_of(pieces, &Strided::is_contiguous); }
+
+ValuePtr Value::remembered() const {
+  const SpinLock::Hold hold(lock_);
+  const bool is_true =
+      copy_ && copy_version_ == storage->version && !storage->exposed && !copy_->storage->exposed;
+  return is_true ? copy_ : nullptr;
+}
+
+void Value::remember(const ValuePtr& copy) const {
+  // A parameter's copy would undo the saving of splitting it.
+  if (storage->is_parameter || storage->exposed) return;
+  ValuePtr old = copy;  // Freed after the lock is.
+  const SpinLock::Hold hold(lock_);
+  copy_.swap(old);
+  copy_version_ = storage->version;
+}
+
+std::shared_ptr<Value> shape_only(Layout layout) {
+  auto value = std::make_shared<Value>(std::move(layout));
+  value->storage = std::make_shared<Storage>();
+  return value;
+}
+
+std::shared_ptr<Value> allocate(Layout layout, const Shape& memory_order) {
+  std::shared_ptr<Value> value = shape_only(std::move(layout));
+  const Mesh& mesh = value->mesh();
+  for (size_t i = 0; i < mesh.local_positions.size(); ++i) {
+    Strided& piece = value->pieces.emplace_back();
+    piece.device = &mesh.device_of(i);
+    piece.dtype = value->layout.dtype;
+    piece.shape = value->layout.local_shape(mesh.local_positions[i]);
+    piece.strides = memory_order.empty()
+                        ? row_major_strides(piece.shape)
+                        : permuted(row_major_strides(permuted(piece.shape, memory_order)),
+                                   inverse_order(memory_order));
+    piece.data = value->storage->blocks.emplace_back(*piece.device, piece.bytes()).data();
+  }
+  return value;
+}
+
+std::shared_ptr<Value> view_of(const Value& base, Layout layout) {
+  auto view = std::make_shared<Value>(std::move(layout));
+  view->storage = base.storage;
+  view->read_only = base.read_only;
+  view->origin = base.origin;
+  view->origin_version = base.origin_version;
+  return view;
+}
+
+std::shared_ptr<Value> compact_copy(const Value& value) {
+  std::shared_ptr<Value> result = allocate(value.layout);
+  for (size_t i = 0; i < value.pieces.size(); ++i) copy(result->pieces[i], value.pieces[i]);
+  return result;
+}
+
+bool is_exclusive(const ValuePtr& value) {
+  const Storage& storage = *value->storage;
+  if (value.use_count() > 1 || value->storage.use_count() > 1) return false;
+  if (storage.lender || storage.is_parameter || value->read_only || value->origin) return false;
+  return std::ranges::all_of(value->pieces, [](const Strided& piece) {
+    return piece.is_contiguous() || piece.permuted(piece.memory_order()).is_contiguous();
+  });
+}
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,72 @@
+// A tensor's data, without its identity or history.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "backends/api/strided.h"
+#include "framework/sharding/mapping.h"
+
+namespace shardgrad::detail {
+
+/// The memory that a tensor and its views share.
+struct Storage {
+  Storage() {}  // NOLINT(modernize-use-equals-default): make_shared would zero it first.
+
+  SmallVector<Block, 2> blocks;
+  std::shared_ptr<const void> lender;  // Keeps alive memory that is not in `blocks`.
+  std::atomic<uint64_t> version = 0;   // Counts writes.
+  /// A raw pointer to it is about, so it may change without a new version.
+  std::atomic<bool> exposed = false;
+  std::atomic<bool> is_parameter = false;
+  /// A bit for each mesh axis that splits it only to save memory, as `fully_shard` asks.
+  std::atomic<uint8_t> storage_axes = 0;
+};
+
+struct Value;
+using ValuePtr = std::shared_ptr<const Value>;
+
+/// Its description never changes once it is shared, though its elements may.
+struct Value {
+  explicit Value(Layout description) : layout(std::move(description)) {}
+
+  Layout layout;
+  /// One for each of the mesh's local positions; none for a value that has only a shape.
+  SmallVector<Strided, 2> pieces;
+  std::shared_ptr<Storage> storage;
+  bool read_only = false;
+
+  /// Set if this stands for a view of `origin`, but is a copy because data had to move.
+  std::shared_ptr<const Storage> origin;
+  uint64_t origin_version = 0;
+
+  [[nodiscard]] const Mesh& mesh() const { return *layout.mapping.mesh; }
+  [[nodiscard]] bool is_contiguous() const;
+  [[nodiscard]] bool is_stale() const { return origin && origin->version != origin_version; }
+
+  /// The last copy that communication made of this, if it is still true.
+  [[nodiscard]] ValuePtr remembered() const;
+  void remember(const ValuePtr& copy) const;
+
+ private:
+  mutable SpinLock lock_;
+  mutable ValuePtr copy_;
+  mutable uint64_t copy_version_ = 0;
+};
+
+/// Uninitialised. `memory_order` is outermost first, or empty for row-major.
+std::shared_ptr<Value> allocate(Layout layout, const Shape& memory_order = {});
+
+/// A value with no pieces, for running ops on shapes alone.
+std::shared_ptr<Value> shape_only(Layout layout);
+
+/// A value, with no pieces yet, that will point into the base's memory and is as writable as it.
+std::shared_ptr<Value> view_of(const Value& base, Layout layout);
+
+/// A row-major copy in new memory.
+std::shared_ptr<Value> compact_copy(const Value& value);
+
+/// Whether nothing else can see these elements, and no two of them share memory.
+bool is_exclusive(const ValuePtr& value);
+
+}  // namespace shardgrad::detail

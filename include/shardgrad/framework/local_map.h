@@ -1,0 +1,18 @@
+// Working on the pieces of sharded tensors by hand.
+#pragma once
+
+#include <shardgrad/framework/tensor.h>
+
+#include <functional>
+
+namespace shardgrad {
+
+/// Copies one piece per local mesh position into a tensor of this layout. Differentiable.
+[[nodiscard]] Tensor from_locals(const TensorLayout& layout, const std::vector<Tensor>& pieces);
+
+/// Calls `function` on each position's pieces, which are read-only, and declares how the results
+/// fit together. Differentiable.
+Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
+                  const std::vector<TensorLayout>& outputs);
+
+}  // namespace shardgrad
