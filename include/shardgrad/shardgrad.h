@@ -1,0 +1,29 @@
+// All of shardgrad.
+#pragma once
+
+#include <shardgrad/backends/device.h>
+#include <shardgrad/backends/dtype.h>
+#include <shardgrad/backends/error.h>
+#include <shardgrad/backends/shape.h>
+#include <shardgrad/framework/autograd.h>
+#include <shardgrad/framework/communication.h>
+#include <shardgrad/framework/creation.h>
+#include <shardgrad/framework/device_tensor.h>
+#include <shardgrad/framework/layout.h>
+#include <shardgrad/framework/local_map.h>
+#include <shardgrad/framework/mesh.h>
+#include <shardgrad/framework/random.h>
+#include <shardgrad/framework/tensor.h>
+#include <shardgrad/framework/views.h>
+#include <shardgrad/ops/activation.h>
+#include <shardgrad/ops/attention.h>
+#include <shardgrad/ops/elementwise.h>
+#include <shardgrad/ops/images.h>
+#include <shardgrad/ops/indexing.h>
+#include <shardgrad/ops/loss.h>
+#include <shardgrad/ops/normalization.h>
+#include <shardgrad/ops/ordering.h>
+#include <shardgrad/ops/products.h>
+#include <shardgrad/ops/rearranging.h>
+#include <shardgrad/ops/reduction.h>
+#include <shardgrad/ops/sampling.h>
