@@ -1,0 +1,278 @@
+// Attention, a block of queries at a time. Each block's scores against all the keys that it may see
+// are made, used and forgotten, so working memory is linear in the number of keys.
+#include "backends/cpu/evaluator.h"
+#include "backends/cpu/gemm.h"
+#include "backends/cpu/random.h"
+#include "backends/cpu/staged.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace shardgrad::detail {
+namespace {
+
+constexpr int64_t kBlockQueries = 48;
+
+struct QueryBlock {
+  int64_t batch, head, key_head;
+  int64_t first, rows;
+  int64_t keys;  // As many as its last query may see.
+};
+
+int64_t offset_of(const Shape& strides, int64_t batch, int64_t head, int64_t row) {
+  return batch * strides[0] + head * strides[1] + row * strides[2];
+}
+
+template <class T>
+Rows<T> rows_of(const Staged& array, int64_t batch, int64_t head, int64_t row) {
+  return {array->as<T>() + offset_of(array->strides, batch, head, row), array->strides[2]};
+}
+
+template <class T>
+Matrix<T> matrix_of(const Staged& array, int64_t batch, int64_t head, int64_t row) {
+  return {rows_of<T>(array, batch, head, row).data, array->strides[2], array->strides[3]};
+}
+
+template <class T>
+Matrix<T> matrix_of(Rows<T> rows) {
+  return {rows.data, rows.stride, 1};
+}
+
+template <class T>
+class Attender {
+ public:
+  explicit Attender(const Attention& attention)
+      : attention_(attention),
+        q_(input(attention.q)),
+        k_(input(attention.k)),
+        v_(input(attention.v)),
+        heads_(attention.q.shape[1]),
+        key_heads_(attention.k.shape[1]),
+        queries_(attention.q.shape[2]),
+        keys_(attention.k.shape[2]),
+        depth_(attention.q.shape[3]),
+        value_depth_(attention.v.shape[3]) {
+    if (attention.mask == nullptr) return;
+    mask_ = attention.mask->broadcast_to({attention.q.shape[0], heads_, queries_, keys_});
+  }
+
+  void forward() const {
+    const Staged out = output(attention_.out);
+    const int64_t blocks = ceil_div(queries_, kBlockQueries);
+    const int64_t tasks = q_->shape[0] * heads_ * blocks;
+    parallel_ranges(
+        tasks, grain(std::min(queries_, kBlockQueries)), [&](int64_t begin, int64_t end) {
+          const Scratch space = score_space();
+          for (int64_t task = begin; task < end; ++task) {
+            // A causal head's longest blocks go first, so that the threads finish together.
+            const int64_t first = (blocks - 1 - task % blocks) * kBlockQueries;
+            forward_block(block_at(task / blocks / heads_, task / blocks % heads_, first), out,
+                          *space);
+          }
+        });
+    out.write_back();
+  }
+
+  // A task has one key head to itself, and so all that is added to its gradients.
+  void backward(const Strided& q_grad, const Strided& k_grad, const Strided& v_grad,
+                const Strided& out_grad) const {
+    const Gradients grads{output(q_grad), output(k_grad), output(v_grad), input(out_grad)};
+    const int64_t group = heads_ / key_heads_;
+    const int64_t tasks = q_->shape[0] * key_heads_;
+    parallel_ranges(tasks, grain(2 * group * queries_), [&](int64_t begin, int64_t end) {
+      const Scratch weights = score_space();
+      const Scratch score_grads = score_space();
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t batch = task / key_heads_;
+        const int64_t key_head = task % key_heads_;
+        clear(rows_of<T>(grads.k, batch, key_head, 0), depth_);
+        clear(rows_of<T>(grads.v, batch, key_head, 0), value_depth_);
+        for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
+          for (int64_t first = 0; first < queries_; first += kBlockQueries) {
+            backward_block(block_at(batch, head, first), grads, *weights, *score_grads);
+          }
+        }
+      }
+    });
+    grads.q.write_back();
+    grads.k.write_back();
+    grads.v.write_back();
+  }
+
+ private:
+  struct Gradients {
+    Staged q, k, v, out;
+  };
+
+  static Staged input(const Strided& array) {
+    return Staged::input(array, dtype_of<T>(), Staged::Layout::any);
+  }
+  static Staged output(const Strided& array) {
+    return Staged::output(array, dtype_of<T>(), Staged::Layout::unit_rows);
+  }
+
+  [[nodiscard]] int64_t grain(int64_t queries) const {
+    return grain_for(queries * keys_ * ceil_div(depth_ + value_depth_, 16));
+  }
+
+  [[nodiscard]] Scratch score_space() const {
+    return {*q_->device, dtype_of<T>(), {std::min(queries_, kBlockQueries), round_up(keys_, 16)}};
+  }
+
+  [[nodiscard]] int64_t visible_keys(int64_t query) const {
+    if (!attention_.first_query) return keys_;
+    return std::clamp<int64_t>(*attention_.first_query + query + 1, 0, keys_);
+  }
+
+  [[nodiscard]] QueryBlock block_at(int64_t batch, int64_t head, int64_t first) const {
+    const int64_t rows = std::min(kBlockQueries, queries_ - first);
+    return {batch, head, head / (heads_ / key_heads_), first, rows, visible_keys(first + rows - 1)};
+  }
+
+  void clear(Rows<T> rows, int64_t width) const {
+    for (int64_t key = 0; key < keys_; ++key) std::fill_n(rows[key], width, T{0});
+  }
+
+  // How many of a row's scores to work on: whole vectors cost less than a ragged end.
+  [[nodiscard]] int64_t padded_keys(const QueryBlock& block, int64_t row) const {
+    return round_up(visible_keys(block.first + row), 16);
+  }
+
+  void apply_mask(const Strided& mask, T* scores, const QueryBlock& block, int64_t row,
+                  int64_t keys) const {
+    const int64_t offset = offset_of(mask.strides, block.batch, block.head, block.first + row);
+    const int64_t step = mask.strides[3];
+    if (mask.dtype == DType::boolean) {
+      const uint8_t* keeps = mask.as<uint8_t>() + offset;
+      for (int64_t j = 0; j < keys; ++j) scores[j] = keeps[j * step] != 0 ? scores[j] : kHidden;
+      return;
+    }
+    BlockView<T> view;
+    for (int64_t done = 0; done < keys; done += kBlock) {
+      const int64_t count = std::min(kBlock, keys - done);
+      const T* added = view.read(mask, offset + done * step, step, count);
+      for (int64_t j = 0; j < count; ++j) scores[done + j] += added[j];
+    }
+  }
+
+  // Backward repeats this in full. exp(score - log_sum) would be a little cheaper, but log_sum has
+  // too few digits when scores are large.
+  void compute_weights(const QueryBlock& block, Rows<T> weights, T* log_sums,
+                       int64_t log_sum_step) const {
+    multiply<T>({block.rows, block.keys, depth_,
+                 matrix_of<T>(q_, block.batch, block.head, block.first),
+                 matrix_of<T>(k_, block.batch, block.key_head, 0).transposed(), weights});
+    for (int64_t row = 0; row < block.rows; ++row) {
+      T* scores = weights[row];
+      const int64_t keys = visible_keys(block.first + row);
+      const int64_t padded = padded_keys(block, row);
+      std::fill(scores + std::min(block.keys, padded), scores + padded, T{0});
+      kernels_.scale(scores, attention_.scale, padded);
+      if (mask_) apply_mask(*mask_, scores, block, row, keys);
+      std::fill(scores + keys, scores + padded, kHidden);
+      const T log_sum = kernels_.softmax(scores, scores, padded, false);
+      std::fill(scores + (log_sum == kHidden ? 0 : padded), scores + std::max(block.keys, padded),
+                T{0});
+      if (log_sums != nullptr) log_sums[row * log_sum_step] = log_sum;
+    }
+  }
+
+  [[nodiscard]] bool drops() const { return attention_.keep.probability < 1; }
+
+  // Calls `use(key, factor)` with what dropout multiplies each of a row's weights by.
+  template <class Use>
+  void for_each_dropout_factor(const QueryBlock& block, int64_t row, const Use& use) const {
+    const auto& [origin, strides] = attention_.score_index;
+    const int64_t first = origin + offset_of(strides, block.batch, block.head, block.first + row);
+    const int64_t keys = visible_keys(block.first + row);
+    const T gain = attention_.keep.probability > 0 ? 1 / attention_.keep.probability : 0;
+    std::array<uint8_t, kBlock> kept;
+    for (int64_t done = 0; done < keys; done += kBlock) {
+      const int64_t count = std::min(kBlock, keys - done);
+      draw_bernoulli(kept.data(), attention_.keep, first + done * strides[3], strides[3], count);
+      for (int64_t j = 0; j < count; ++j) use(done + j, kept[j] * gain);
+    }
+  }
+
+  void forward_block(const QueryBlock& block, const Staged& out, const Strided& space) const {
+    const Rows<T> weights{space.as<T>(), round_up(block.keys, 16)};
+    const Strided& log_sum = attention_.log_sum;
+    compute_weights(
+        block, weights,
+        log_sum.as<T>() + offset_of(log_sum.strides, block.batch, block.head, block.first),
+        log_sum.strides[2]);
+    for (int64_t row = 0; row < block.rows && drops(); ++row) {
+      T* weight = weights[row];
+      for_each_dropout_factor(block, row, [&](int64_t key, T factor) { weight[key] *= factor; });
+    }
+    multiply<T>({block.rows, value_depth_, block.keys, matrix_of(weights),
+                 matrix_of<T>(v_, block.batch, block.key_head, 0),
+                 rows_of<T>(out, block.batch, block.head, block.first)});
+  }
+
+  void backward_block(const QueryBlock& block, const Gradients& grads, const Strided& weight_space,
+                      const Strided& grad_space) const {
+    const auto& [batch, head, key_head, first, rows, keys] = block;
+    const Rows<T> weights{weight_space.as<T>(), round_up(keys, 16)};
+    const Rows<T> score_grads{grad_space.as<T>(), weights.stride};
+    const Matrix<T> out_grad = matrix_of<T>(grads.out, batch, head, first);
+    compute_weights(block, weights, nullptr, 0);
+    multiply<T>({rows, keys, value_depth_, out_grad,
+                 matrix_of<T>(v_, batch, key_head, 0).transposed(), score_grads});
+    for (int64_t row = 0; row < rows; ++row) {
+      backward_row(block, row, weights[row], score_grads[row]);
+    }
+    const Rows<T> v_grad = rows_of<T>(grads.v, batch, key_head, 0);
+    const Rows<T> k_grad = rows_of<T>(grads.k, batch, key_head, 0);
+    multiply<T>(
+        {keys, value_depth_, rows, matrix_of(weights).transposed(), out_grad, v_grad, v_grad});
+    multiply<T>({keys, depth_, rows, matrix_of(score_grads).transposed(),
+                 matrix_of<T>(q_, batch, head, first), k_grad, k_grad});
+    multiply<T>({rows, depth_, keys, matrix_of(score_grads), matrix_of<T>(k_, batch, key_head, 0),
+                 rows_of<T>(grads.q, batch, head, first)});
+  }
+
+  // Turns the gradient of the weights into that of q . k, and applies dropout to the weights.
+  void backward_row(const QueryBlock& block, int64_t row, T* weight, T* grad) const {
+    const int64_t padded = padded_keys(block, row);
+    std::fill(grad + visible_keys(block.first + row), grad + std::max(block.keys, padded), T{0});
+    if (drops()) {
+      for_each_dropout_factor(block, row, [&](int64_t key, T factor) { grad[key] *= factor; });
+    }
+    kernels_.softmax_backward(grad, weight, attention_.scale, padded);
+    if (drops()) {
+      for_each_dropout_factor(block, row, [&](int64_t key, T factor) { weight[key] *= factor; });
+    }
+  }
+
+  static constexpr T kHidden = -kInfinity;
+
+  const RowKernels<T>& kernels_ = row_kernels<T>();
+  const Attention& attention_;
+  Staged q_, k_, v_;
+  std::optional<Strided> mask_;
+  int64_t heads_, key_heads_, queries_, keys_, depth_, value_depth_;
+};
+
+}  // namespace
+
+void CpuBackend::attend(const Attention& attention) {
+  if (attention.log_sum.numel() == 0) return;
+  if (attention.k.shape[1] == 0 || attention.k.shape[2] == 0) {
+    fill(attention.out, 0);
+    return fill(attention.log_sum, -kInfinity);
+  }
+  with_float_type(attention.log_sum.dtype, [&]<class T>(T) { Attender<T>(attention).forward(); });
+}
+
+void CpuBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
+                                 const Strided& v_grad, const Attention& attention,
+                                 const Strided& out_grad) {
+  if (out_grad.numel() == 0 || attention.v.numel() == 0) {
+    for (const Strided* grad : {&q_grad, &k_grad, &v_grad}) fill(*grad, 0);
+    return;
+  }
+  with_float_type(attention.log_sum.dtype, [&]<class T>(T) {
+    Attender<T>(attention).backward(q_grad, k_grad, v_grad, out_grad);
+  });
+}
+
+}  // namespace shardgrad::detail

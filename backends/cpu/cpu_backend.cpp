@@ -1,0 +1,82 @@
+// The CPU devices, their memory, and how an op's positions share the threads.
+#include "backends/cpu/cpu_backend.h"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstdlib>
+
+#include "backends/api/communicator.h"
+#include "backends/api/fail.h"
+#include "backends/api/process_group.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+constexpr int64_t kHugePage = int64_t{2} << 20;
+
+// A tree that only grows, in which the bits of an index spell the path to its device. It needs no
+// lock, so a fork cannot catch one held.
+struct DeviceNode {
+  LocalDevice device;
+  std::array<std::atomic<DeviceNode*>, 2> children{};
+};
+
+DeviceNode& root() {
+  static auto* const node = new DeviceNode{{*new CpuBackend, 0}};
+  return *node;
+}
+
+DeviceNode& node_of(int index) {
+  if (index == 0) return root();
+  std::atomic<DeviceNode*>& slot = node_of(index / 2).children[index % 2];
+  DeviceNode* existing = slot;
+  if (existing != nullptr) return *existing;
+  std::unique_ptr<DeviceNode> fresh(new DeviceNode{{root().device.backend(), index}});
+  return slot.compare_exchange_strong(existing, fresh.get()) ? *fresh.release() : *existing;
+}
+
+}  // namespace
+
+std::byte* CpuBackend::allocate(int /*device*/, int64_t bytes) noexcept {
+  const bool huge = bytes >= kHugePage;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, huge ? kHugePage : LocalDevice::kAlignment, bytes) != 0) {
+    return nullptr;
+  }
+#ifdef MADV_HUGEPAGE
+  // Fewer page faults and TLB misses. It is only advice, so a refusal does not matter.
+  if (huge) madvise(memory, bytes - bytes % kHugePage, MADV_HUGEPAGE);
+#endif
+  return static_cast<std::byte*>(memory);
+}
+
+void CpuBackend::free(int /*device*/, std::byte* memory) noexcept { std::free(memory); }
+
+std::unique_ptr<Communicator> CpuBackend::make_communicator(std::span<const Device> members) {
+  for (const Device member : members) {
+    if (!ProcessGroup::is_local(member))
+      return ProcessGroup::of(member)->make_communicator(members);
+  }
+  return make_shared_memory_communicator();
+}
+
+void CpuBackend::launch_each(int64_t count, int64_t work, FunctionRef<void(int64_t)> launch) {
+  if (count > 1 && work >= 2 * kTaskElements) {
+    // A position that is a task runs its kernels on one thread, so they must share out evenly.
+    const int64_t threads = available_threads();
+    if (count % threads == 0 || count >= 4 * threads) return parallel_for(count, launch);
+  }
+  for (int64_t i = 0; i < count; ++i) launch(i);
+}
+
+}  // namespace detail
+
+Device cpu(int index) {
+  if (index < 0) detail::fail<ValueError>("cpu({}): a device's index cannot be negative", index);
+  return (index == 0 ? detail::root() : detail::node_of(index)).device.handle();
+}
+
+}  // namespace shardgrad

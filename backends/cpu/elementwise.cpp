@@ -1,0 +1,160 @@
+// Kernels in which each element is on its own: copy, map, iota and Adam.
+#include <cmath>
+
+#include "backends/api/lane.h"
+#include "backends/cpu/evaluator.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace shardgrad::detail {
+namespace {
+
+constexpr int64_t kTile = 32;
+
+// The dimension of a copy along which the input lies closest together.
+size_t densest_input_dim(const Loop& loop) {
+  const auto spacing = [&](size_t dim) { return std::abs(loop.dims()[dim].strides[1]); };
+  size_t densest = 0;
+  for (size_t dim = 1; dim < loop.dims().size(); ++dim) {
+    if (spacing(dim) != 0 && spacing(dim) < spacing(densest)) densest = dim;
+  }
+  return densest;
+}
+
+// The two sides run along different dimensions, so go by tiles, whose cache lines are used up on
+// both sides before they are evicted.
+void copy_transposed(const Strided& out, const Strided& in, const Loop& loop, size_t input_dim) {
+  const Loop::Dim& along = loop.inner();
+  const Loop::Dim& across = loop.dims()[input_dim];
+  const int64_t height = std::min(across.size, kTile);
+  const int64_t width = std::min(along.size, kTile * kTile / height);
+  const int64_t tiles_along = ceil_div(along.size, width);
+  const int64_t tiles_across = ceil_div(across.size, height);
+  const int64_t tiles = loop.count() / (along.size * across.size) * tiles_along * tiles_across;
+  const bool plain_floats = out.dtype == DType::float32 && in.dtype == DType::float32 &&
+                            along.strides[0] == 1 && across.strides[1] == 1;
+  const Converter convert = converter(out.dtype, in.dtype);
+
+  const auto copy_tile = [&](int64_t tile) {
+    const int64_t column = tile % tiles_along * width;
+    const int64_t row = tile / tiles_along % tiles_across * height;
+    int64_t to = column * along.strides[0] + row * across.strides[0];
+    int64_t from = column * along.strides[1] + row * across.strides[1];
+    int64_t rest = tile / tiles_along / tiles_across;
+    for (size_t d = 1; rest > 0; ++d) {
+      if (d == input_dim) continue;
+      const Loop::Dim& dim = loop.dims()[d];
+      to += rest % dim.size * dim.strides[0];
+      from += rest % dim.size * dim.strides[1];
+      rest /= dim.size;
+    }
+    const int64_t columns = std::min(width, along.size - column);
+    const int64_t rows = std::min(height, across.size - row);
+    if (plain_floats) {
+      return gemm_kernels().transpose({out.as<float>() + to, across.strides[0]},
+                                      {in.as<float>() + from, along.strides[1]}, columns, rows);
+    }
+    for (int64_t i = 0; i < rows; ++i) {
+      convert(out.at(to + i * across.strides[0]), along.strides[0],
+              in.at(from + i * across.strides[1]), along.strides[1], columns);
+    }
+  };
+  parallel_ranges(tiles, grain_for(width * height), [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile) copy_tile(tile);
+  });
+}
+
+template <class T>
+void map_as(const Strided& out, const Expression& expression) {
+  const Loop loop(out.shape, arrays_of(out, expression), 0);
+  const int64_t step = loop.inner().strides[0];
+  parallel_ranges(loop.count(), kTaskElements, [&](int64_t begin, int64_t end) {
+    Evaluator<T> evaluator(expression, loop.inner());
+    BlockView<T> result;
+    loop.for_each_row(begin, end, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
+      evaluator.evaluate_into(result.place(out, offsets[0], step), offsets, count);
+      result.write(out, offsets[0], step, count);
+    });
+  });
+}
+
+template <class T>
+void iota_as(const Strided& out, Lane<T> start, Lane<T> step, int64_t first) {
+  parallel_ranges(out.shape[0], kTaskElements, [&](int64_t begin, int64_t end) {
+    BlockView<T> result;
+    for (; begin < end; begin += kBlock) {
+      const int64_t count = std::min(kBlock, end - begin);
+      T* values = result.place(out, begin * out.strides[0], out.strides[0]);
+      for (int64_t i = 0; i < count; ++i) values[i] = (start + step * (first + begin + i)).value;
+      result.write(out, begin * out.strides[0], out.strides[0], count);
+    }
+  });
+}
+
+template <class T>
+AdamFactors<T> factors_of(const AdamStep& step) {
+  const auto correction = [&](double beta) { return 1 - std::pow(beta, step.step); };
+  return {.shrink = static_cast<T>(1 - step.lr * step.decay),
+          .l2 = static_cast<T>(step.l2),
+          .mean_rate = static_cast<T>(1 - step.beta1),
+          .beta2 = static_cast<T>(step.beta2),
+          .variance_rate = static_cast<T>(1 - step.beta2),
+          .step_size = static_cast<T>(step.lr / correction(step.beta1)),
+          .root_correction = static_cast<T>(1 / std::sqrt(correction(step.beta2))),
+          .eps = static_cast<T>(step.eps)};
+}
+
+// The arrays are the parameter, its mean and variance, and its gradient.
+template <class T>
+void adam_as(const Loop::Arrays& arrays, const AdamStep& step) {
+  const AdamFactors<T> factors = factors_of<T>(step);
+  const auto kernel = row_kernels<T>().adam;
+  const Loop loop(arrays[0]->shape, arrays, 0);
+  const Loop::Offsets& steps = loop.inner().strides;
+  parallel_ranges(loop.count(), kTaskElements, [&](int64_t begin, int64_t end) {
+    std::array<BlockView<T>, 4> views;
+    loop.for_each_row(begin, end, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
+      const auto read = [&](size_t i) {
+        return views[i].read(*arrays[i], offsets[i], steps[i], count);
+      };
+      kernel(read(0), read(1), read(2), read(3), factors, count);
+      for (size_t i = 0; i < 3; ++i) views[i].write(*arrays[i], offsets[i], steps[i], count);
+    });
+  });
+}
+
+}  // namespace
+
+void CpuBackend::copy(const Strided& out, const Strided& in) {
+  const Loop loop(out.shape, {&out, &in}, 0);
+  if (loop.count() == 0) return;
+  if (const size_t dim = densest_input_dim(loop); dim != 0) {
+    return copy_transposed(out, in, loop, dim);
+  }
+  const Converter convert = converter(out.dtype, in.dtype);
+  const Loop::Offsets& steps = loop.inner().strides;
+  parallel_ranges(loop.count(), 2 * kTaskElements, [&](int64_t begin, int64_t end) {
+    loop.for_each_row(begin, end, end, [&](const Loop::Offsets& offsets, int64_t count) {
+      convert(out.at(offsets[0]), steps[0], in.at(offsets[1]), steps[1], count);
+    });
+  });
+}
+
+void CpuBackend::map(const Strided& out, const Expression& expression) {
+  with_compute_type(expression.compute, [&]<class T>(T) { map_as<T>(out, expression); });
+}
+
+void CpuBackend::iota(const Strided& out, Scalar start, Scalar step, int64_t first) {
+  if (start.dtype() == DType::float64 || step.dtype() == DType::float64) {
+    iota_as<double>(out, start.as<double>(), step.as<double>(), first);
+  } else {
+    iota_as<int64_t>(out, start.as<int64_t>(), step.as<int64_t>(), first);
+  }
+}
+
+void CpuBackend::adam(const Strided& parameter, const Strided& mean, const Strided& variance,
+                      const Strided& grad, const AdamStep& step) {
+  with_float_type(parameter.dtype,
+                  [&]<class T>(T) { adam_as<T>({&parameter, &mean, &variance, &grad}, step); });
+}
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,181 @@
+// Picks the kernel for a matrix product, and shares out batches, rows and columns among threads.
+// The inner dimension is never split, so threads do not change the bits.
+#include "backends/cpu/gemm.h"
+
+#include "backends/api/lane.h"
+#include "backends/api/loop.h"
+#include "backends/cpu/cpu_backend.h"
+#include "backends/cpu/staged.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace shardgrad::detail {
+namespace {
+
+constexpr int64_t kTaskMultiplies = int64_t{1} << 18;
+
+template <class T>
+using Kernel = void (*)(const Product<T>&);
+
+template <class T>
+void write_start(const Product<T>& product) {
+  if (product.start.data == product.c.data) return;
+  for (int64_t i = 0; i < product.m; ++i) {
+    if (product.start.data == nullptr) {
+      std::fill_n(product.c[i], product.n, T{0});
+    } else {
+      std::copy_n(product.start[i], product.n, product.c[i]);
+    }
+  }
+}
+
+void multiply_doubles(const Product<double>& product) {
+  write_start(product);
+  add_product_by_eigen(product);
+}
+
+void multiply_integers(const Product<int64_t>& product) {
+  write_start(product);
+  for (int64_t i = 0; i < product.m; ++i) {
+    for (int64_t p = 0; p < product.k; ++p) {
+      const Lane<int64_t> factor = *product.a.from(i, p).data;
+      for (int64_t j = 0; j < product.n; ++j) {
+        product.c[i][j] = (product.c[i][j] + factor * *product.b.from(p, j).data).value;
+      }
+    }
+  }
+}
+
+template <class T>
+Kernel<T> kernel_for(const Product<T>& product) {
+  if (product.k == 0) return write_start<T>;
+  if constexpr (std::is_same_v<T, float>) {
+    // With so few rows or columns, packing would cost more than the product.
+    const bool dots = std::min(product.m, product.n) <= 3 && product.k >= 16 &&
+                      product.a.column_stride == 1 && product.b.row_stride == 1;
+    return dots ? gemm_kernels().multiply_dots : gemm_kernels().multiply_tiles;
+  } else if constexpr (std::is_same_v<T, double>) {
+    return multiply_doubles;
+  } else {
+    return multiply_integers;
+  }
+}
+
+struct PartSize {
+  int64_t rows, columns;
+};
+
+// Cuts c into about `wanted` parts. Each part packs its own columns of b and reads its own rows of
+// a, so the squarest parts repeat the least.
+PartSize part_size(int64_t m, int64_t n, int64_t wanted) {
+  PartSize best{m, n};
+  int64_t least = INT64_MAX;
+  for (int64_t across = wanted; across >= 1; --across) {
+    if (wanted % across != 0) continue;
+    const PartSize size{
+        std::min(m, round_up(ceil_div(m, wanted / across), gemm_kernels().tile_rows)),
+        std::min(n, round_up(ceil_div(n, across), gemm_kernels().tile_columns))};
+    const int64_t cost = size.rows * size.columns + 16 * size.columns + 8 * size.rows;
+    if (cost < least) best = size;
+    least = std::min(least, cost);
+  }
+  return best;
+}
+
+template <class T>
+PartSize plan_parts(const Product<T>& product, int64_t batch) {
+  // Eigen's rounding depends on the sizes that it is given, so they must not follow the threads.
+  if (!std::is_same_v<T, float>) return {256, 256};
+  const double work = static_cast<double>(std::max<int64_t>(product.m, 8)) * product.n * product.k;
+  if (work < 2 * kTaskMultiplies) return {product.m, product.n};
+  const int64_t threads = available_threads();
+  if (batch % threads == 0 || batch >= 4 * threads) return {product.m, product.n};
+  return part_size(product.m, product.n, std::min<double>(threads, work / kTaskMultiplies));
+}
+
+template <class T>
+Matrix<T> matrix_of(const Strided& array) {
+  return {array.as<T>(), array.strides[-2], array.strides[-1]};
+}
+
+// `out` has rows of unit stride, or is to be made as its own transpose.
+template <class T>
+void multiply_batch(const Strided& out, const Strided& a, const Strided& b, const T* bias,
+                    bool transposed) {
+  Product<T> whole{out.shape[-2],   out.shape[-1],   a.shape[-1],
+                   matrix_of<T>(a), matrix_of<T>(b), {out.as<T>(), out.strides[-2]},
+                   {bias, 0}};
+  if (transposed) {
+    whole = {whole.n,
+             whole.m,
+             whole.k,
+             whole.b.transposed(),
+             whole.a.transposed(),
+             {whole.c.data, out.strides[-1]}};
+  }
+  DimSet matrix_dims;
+  matrix_dims.add(out.rank() - 2);
+  matrix_dims.add(out.rank() - 1);
+  const Loop batch(out.shape, {&out, transposed ? &b : &a, transposed ? &a : &b}, 0, matrix_dims);
+  const Kernel<T> kernel = kernel_for(whole);
+  const PartSize size = plan_parts(whole, batch.count());
+  const int64_t across = ceil_div(whole.n, size.columns);
+  const int64_t parts = ceil_div(whole.m, size.rows) * across;
+
+  const auto multiply_part = [&](const Loop::Offsets& offsets, int64_t part) {
+    const int64_t row = part / across * size.rows;
+    const int64_t column = part % across * size.columns;
+    Product<T> product = whole;
+    product.m = std::min(size.rows, whole.m - row);
+    product.n = std::min(size.columns, whole.n - column);
+    product.c.data = whole.c[row] + column + offsets[0];
+    if (whole.k > 0) {
+      product.a.data = whole.a.from(row, 0).data + offsets[1];
+      product.b.data = whole.b.from(0, column).data + offsets[2];
+    }
+    if (bias != nullptr) product.start.data += column;
+    kernel(product);
+  };
+  if (parts > 1) {
+    return parallel_for(batch.count() * parts, [&](int64_t task) {
+      batch.for_each(task / parts, task / parts + 1,
+                     [&](const Loop::Offsets& offsets) { multiply_part(offsets, task % parts); });
+    });
+  }
+  const int64_t grain = ceil_div(kTaskMultiplies / (whole.k + 1) + 1, whole.m * whole.n);
+  parallel_ranges(batch.count(), grain, [&](int64_t begin, int64_t end) {
+    batch.for_each(begin, end, [&](const Loop::Offsets& offsets) { multiply_part(offsets, 0); });
+  });
+}
+
+// Whether c's columns are adjacent in memory, and a better direction for vectors than its rows.
+bool suits_transposing(const Strided& out, const Strided& a) {
+  if (out.strides[-2] != 1 || out.shape[-2] == 1) return false;
+  return out.shape[-1] > 1 ? out.strides[-1] != 1 : a.strides[-2] == 1 || a.strides[-1] == 1;
+}
+
+}  // namespace
+
+template <class T>
+void multiply(const Product<T>& product) {
+  if (product.m > 0 && product.n > 0) kernel_for(product)(product);
+}
+
+template void multiply(const Product<float>&);
+template void multiply(const Product<double>&);
+template void multiply(const Product<int64_t>&);
+
+void CpuBackend::gemm(const Strided& out, const Strided& a, const Strided& b, const Strided* bias) {
+  if (out.numel() == 0) return;
+  with_compute_type(out.dtype, [&]<class T>(T) {
+    using enum Staged::Layout;
+    const bool transposed =
+        bias == nullptr && out.dtype == dtype_of<T>() && suits_transposing(out, a);
+    const Staged result = Staged::output(out, dtype_of<T>(), transposed ? any : unit_rows);
+    multiply_batch(*result, *Staged::input(a, dtype_of<T>(), any),
+                   *Staged::input(b, dtype_of<T>(), any), OptionalInput<T>(bias).data(),
+                   transposed);
+    result.write_back();
+  });
+}
+
+}  // namespace shardgrad::detail

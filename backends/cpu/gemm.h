@@ -1,0 +1,15 @@
+// Matrix products on the calling thread, for kernels that share out their own work.
+#pragma once
+
+#include "backends/cpu/simd/tables.h"
+
+namespace shardgrad::detail {
+
+/// T is float, double or int64_t. Any size may be 0.
+template <class T>
+void multiply(const Product<T>& product);
+
+/// c += a x b.
+void add_product_by_eigen(const Product<double>& product);
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,89 @@
+// Layer norm and RMS norm, a row at a time.
+#include "backends/cpu/cpu_backend.h"
+#include "backends/cpu/simd/tables.h"
+#include "backends/cpu/staged.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace shardgrad::detail {
+namespace {
+
+constexpr auto kUnitRows = Staged::Layout::unit_rows;
+
+template <class T>
+T* row_of(const Strided& array, int64_t row) {
+  return array.as<T>() + row * array.strides[0];
+}
+
+template <class T>
+void normalize_as(const Strided& out, const Normalization& norm, const Strided* bias, double eps) {
+  const int64_t width = norm.x.shape[1];
+  const Staged x = Staged::input(norm.x, dtype_of<T>(), kUnitRows);
+  const Staged y = Staged::output(out, dtype_of<T>(), kUnitRows);
+  const OptionalInput<T> gains(norm.weight);
+  const OptionalInput<T> shifts(bias);
+  const auto kernel = row_kernels<T>().normalize;
+  parallel_ranges(norm.x.shape[0], grain_for(width), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      NormRow<T> row{row_of<T>(*x, i), gains.data(), width, norm.centered};
+      kernel(row_of<T>(*y, i), row, shifts.data(), eps);
+      *row_of<T>(norm.mean, i) = row.mean;
+      *row_of<T>(norm.rstd, i) = row.rstd;
+    }
+  });
+  y.write_back();
+}
+
+template <class T>
+void normalize_backward_as(const Strided& x_grad, const Strided& weight_grad,
+                           const Strided& bias_grad, const Normalization& norm,
+                           const Strided& out_grad) {
+  const int64_t rows = norm.x.shape[0];
+  const int64_t width = norm.x.shape[1];
+  const Staged x = Staged::input(norm.x, dtype_of<T>(), kUnitRows);
+  const Staged dy = Staged::input(out_grad, dtype_of<T>(), kUnitRows);
+  const Staged dx = Staged::output(x_grad, dtype_of<T>(), kUnitRows);
+  const OptionalInput<T> gains(norm.weight);
+  // Each task sums the parameters' gradients over its own rows.
+  const int64_t grain = std::clamp<int64_t>(grain_for(width), 32, 256);
+  const Shape partial_shape{ceil_div(rows, grain), width};
+  const Scratch weight_sums(*x_grad.device, dtype_of<T>(), partial_shape);
+  const Scratch bias_sums(*x_grad.device, dtype_of<T>(), partial_shape);
+  const auto kernel = row_kernels<T>().normalize_backward;
+  parallel_ranges(rows, grain, [&](int64_t begin, int64_t end) {
+    T* weight_sum = row_of<T>(*weight_sums, begin / grain);
+    T* bias_sum = row_of<T>(*bias_sums, begin / grain);
+    std::fill_n(weight_sum, width, T{0});
+    std::fill_n(bias_sum, width, T{0});
+    for (int64_t i = begin; i < end; ++i) {
+      const T mean = norm.centered ? *row_of<T>(norm.mean, i) : 0;
+      kernel(row_of<T>(*dx, i), weight_sum, bias_sum,
+             {row_of<T>(*x, i), gains.data(), width, norm.centered, mean, *row_of<T>(norm.rstd, i)},
+             row_of<T>(*dy, i));
+    }
+  });
+  dx.write_back();
+  const auto add_up = [&](const Strided& total, const Strided& sums) {
+    total.backend().reduce(total.broadcast_to({1, width}), Combine::sum,
+                           {Formula::identity, dtype_of<T>(), {sums}}, partial_shape);
+  };
+  add_up(weight_grad, *weight_sums);
+  add_up(bias_grad, *bias_sums);
+}
+
+}  // namespace
+
+void CpuBackend::normalize(const Strided& out, const Normalization& norm, const Strided* bias,
+                           double eps) {
+  with_float_type(norm.rstd.dtype, [&]<class T>(T) { normalize_as<T>(out, norm, bias, eps); });
+}
+
+void CpuBackend::normalize_backward(const Strided& x_grad, const Strided& weight_grad,
+                                    const Strided& bias_grad, const Normalization& norm,
+                                    const Strided& out_grad) {
+  if (norm.x.shape[1] == 0) return;
+  with_float_type(norm.rstd.dtype, [&]<class T>(T) {
+    normalize_backward_as<T>(x_grad, weight_grad, bias_grad, norm, out_grad);
+  });
+}
+
+}  // namespace shardgrad::detail

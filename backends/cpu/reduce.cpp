@@ -1,0 +1,229 @@
+// Reductions. A few values at a time are combined in the compute type, and those results in double
+// or int64. How the work is cut up depends on sizes alone, so the threads do not change the bits.
+#include <cmath>
+
+#include "backends/api/lane.h"
+#include "backends/cpu/evaluator.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace shardgrad::detail {
+namespace {
+
+constexpr int64_t kRowsPerRun = 32;
+constexpr int64_t kEnoughTasks = 32;
+
+// A walk split in two: over the outputs, and over what is combined into each.
+struct SplitWalk {
+  Loop kept, folded;
+};
+
+SplitWalk split_walk(const Shape& shape, const Loop::Arrays& arrays, size_t leader) {
+  DimSet kept;
+  DimSet folded;
+  for (int64_t dim = 0; dim < rank(shape); ++dim) {
+    (arrays[0]->shape[dim] == 1 ? folded : kept).add(dim);
+  }
+  return {Loop(shape, arrays, leader, folded), Loop(shape, arrays, leader, kept)};
+}
+
+// The largest operand, whose order in memory the walk should follow.
+size_t leader_of(const Loop::Arrays& arrays) {
+  size_t leader = 1;
+  for (size_t i = 2; i < arrays.size(); ++i) {
+    if (arrays[i] == nullptr) continue;
+    if (arrays[leader] == nullptr || arrays[i]->numel() > arrays[leader]->numel()) leader = i;
+  }
+  return leader;
+}
+
+// Whether to combine whole rows of outputs at a time, rather than finish each output in turn.
+bool goes_by_columns(const SplitWalk& walk, size_t leader) {
+  const Loop::Dim& kept = walk.kept.inner();
+  const Loop::Dim& folded = walk.folded.inner();
+  if (std::min(kept.size, folded.size) < 8) return kept.size > folded.size;
+  return kept.strides[leader] != 0 &&
+         std::abs(kept.strides[leader]) < std::abs(folded.strides[leader]);
+}
+
+// An empty shard's result is combined with others later, so it must fit the output's own dtype.
+Scalar empty_result(Combine combine, DType dtype) {
+  switch (dtype) {
+    case DType::boolean: return identity_of<bool>(combine);
+    case DType::uint8: return identity_of<uint8_t>(combine);
+    case DType::int32: return identity_of<int32_t>(combine);
+    case DType::int64: return identity_of<int64_t>(combine);
+    default: return identity_of<double>(combine);
+  }
+}
+
+template <class T>
+class Reduction {
+ public:
+  Reduction(const Strided& out, Combine combine, const Expression& expression,
+            const SplitWalk& walk, bool by_columns)
+      : out_(out),
+        combine_(combine),
+        expression_(expression),
+        kept_(walk.kept),
+        folded_(walk.folded),
+        by_columns_(by_columns) {}
+
+  void run() const {
+    const int64_t outputs = kept_.count();
+    const int64_t grain = std::max(grain_for(folded_.count()), by_columns_ ? kBlock : 1);
+    const int64_t groups = ceil_div(outputs, grain);
+    // With few outputs, each is made in several chunks.
+    const int64_t shortest = std::max(grain_for(std::min(outputs, grain)) * 2, kRowsPerRun);
+    const int64_t chunks = std::min(kEnoughTasks / groups, folded_.count() / shortest);
+    if (chunks <= 1) {
+      return parallel_ranges(outputs, grain, [&](int64_t begin, int64_t end) {
+        for_each_total(
+            {begin, end}, {0, folded_.count()},
+            [&](int64_t offset, const W* totals, int64_t count) { write(offset, totals, count); });
+      });
+    }
+    const Scratch memory(*out_.device, dtype_of<W>(), {chunks, outputs});
+    const Rows<W> partial{memory->as<W>(), outputs};
+    const int64_t length = ceil_div(folded_.count(), chunks);
+    parallel_for(groups * chunks, [&](int64_t task) {
+      const int64_t begin = task % groups * grain;
+      const int64_t chunk = task / groups;
+      W* next = partial[chunk] + begin;
+      for_each_total({begin, std::min(outputs, begin + grain)},
+                     {chunk * length, std::min(folded_.count(), (chunk + 1) * length)},
+                     [&](int64_t, const W* totals, int64_t count) {
+                       next = std::copy_n(totals, count, next);
+                     });
+    });
+    combine_rows<W>({partial[0], 0}, {partial[1], outputs}, chunks - 1, outputs);
+    const W* next = partial[0];
+    kept_.for_each_row(0, outputs, outputs, [&](const Loop::Offsets& offsets, int64_t count) {
+      write(offsets[0], std::exchange(next, next + count), count);
+    });
+  }
+
+ private:
+  using W = Wide<T>;
+  using Deliver = FunctionRef<void(int64_t offset, const W* totals, int64_t count)>;
+
+  template <class U>
+  void combine_rows(Rows<U> to, Rows<const U> from, int64_t rows, int64_t width) const {
+    formula_kernels<U>().combine_rows[static_cast<size_t>(combine_)](to, from, rows, width);
+  }
+
+  [[nodiscard]] W combined(Lane<W> a, Lane<W> b) const {
+    if (combine_ == Combine::sum) return (a + b).value;
+    if (combine_ == Combine::prod) return (a * b).value;
+    return (a.is_nan() || (combine_ == Combine::max ? a > b : a < b) ? a : b).value;
+  }
+
+  void write(int64_t offset, const W* totals, int64_t count) const {
+    converter(out_.dtype, dtype_of<W>())(out_.at(offset), kept_.inner().strides[0], totals, 1,
+                                         count);
+  }
+
+  // Combines the `inputs` of each of the `outputs`, and delivers the totals in order, by rows.
+  void for_each_total(Range outputs, Range inputs, Deliver deliver) const {
+    Evaluator<T> evaluator(expression_, by_columns_ ? kept_.inner() : folded_.inner());
+    std::array<W, kBlock> totals;
+    kept_.for_each_row(outputs.start, outputs.stop, kBlock,
+                       [&](const Loop::Offsets& first, int64_t count) {
+                         std::fill_n(totals.data(), count, identity_of<W>(combine_));
+                         if (by_columns_) {
+                           fold_columns(totals.data(), count, evaluator, first, inputs);
+                         } else {
+                           fold_rows(totals.data(), count, evaluator, first, inputs);
+                         }
+                         deliver(first[0], totals.data(), count);
+                       });
+  }
+
+  void fold_rows(W* totals, int64_t outputs, Evaluator<T>& evaluator, Loop::Offsets first,
+                 Range inputs) const {
+    const auto fold = formula_kernels<T>().fold[static_cast<size_t>(combine_)];
+    alignas(64) std::array<T, kBlock> spare;
+    for (int64_t i = 0; i < outputs; ++i, first = first + kept_.inner().strides) {
+      folded_.for_each_row(
+          inputs.start, inputs.stop, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
+            const T* values = evaluator.evaluate(spare.data(), first + offsets, count);
+            totals[i] = combined(totals[i], fold(values, count));
+          });
+    }
+  }
+
+  void fold_columns(W* totals, int64_t outputs, Evaluator<T>& evaluator, const Loop::Offsets& first,
+                    Range inputs) const {
+    const Strided* array = expression_.terms[0].array;
+    const bool in_place = expression_.formula == Formula::identity && array != nullptr &&
+                          array->dtype == dtype_of<T>() && kept_.inner().strides[1] == 1;
+    const Loop::Offsets& steps = folded_.inner().strides;
+    alignas(64) std::array<T, kBlock> spare;
+    alignas(64) std::array<T, kBlock> run;
+    std::array<W, kBlock> widened;
+    const auto add_to_run = [&](const Loop::Offsets& offsets, int64_t rows) {
+      const T* values = evaluator.evaluate(spare.data(), first + offsets, outputs);
+      combine_rows<T>({run.data(), 0}, {values, steps[1]}, rows, outputs);
+    };
+    for (int64_t begin = inputs.start; begin < inputs.stop; begin += kRowsPerRun) {
+      formula_kernels<T>().fill(run.data(), identity_of<T>(combine_), outputs);
+      folded_.for_each_row(begin, std::min(inputs.stop, begin + kRowsPerRun),
+                           in_place ? kRowsPerRun : 1, add_to_run);
+      std::copy_n(run.data(), outputs, widened.data());
+      combine_rows<W>({totals, 0}, {widened.data(), 0}, 1, outputs);
+    }
+  }
+
+  const Strided& out_;
+  Combine combine_;
+  const Expression& expression_;
+  const Loop& kept_;
+  const Loop& folded_;
+  bool by_columns_;
+};
+
+template <class T>
+void find_first_as(const Strided& out, const Strided& in, const Strided& wanted,
+                   const GlobalIndex& index) {
+  const Strided numbering{.shape = in.shape, .strides = index.strides};
+  const SplitWalk walk = split_walk(in.shape, {&out, &in, &wanted, &numbering}, 1);
+  const Loop::Offsets& steps = walk.folded.inner().strides;
+  const int64_t inputs = walk.folded.count();
+  parallel_ranges(walk.kept.count(), grain_for(inputs), [&](int64_t begin, int64_t end) {
+    BlockView<T> view;
+    walk.kept.for_each(begin, end, [&](const Loop::Offsets& first) {
+      const T target = *view.read(wanted, first[2], 1, 1);
+      int64_t lowest = INT64_MAX;
+      walk.folded.for_each_row(0, inputs, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
+        const int64_t number = index.first + first[3] + offsets[3];
+        if (number >= lowest) return;
+        const T* values = view.read(in, first[1] + offsets[1], steps[1], count);
+        const T* found = std::find_if(values, values + count, [&](Lane<T> value) {
+          return value == target || value.is_nan();
+        });
+        if (found != values + count)
+          lowest = std::min(lowest, number + (found - values) * steps[3]);
+      });
+      converter(out.dtype, DType::int64)(out.at(first[0]), 1, &lowest, 1, 1);
+    });
+  });
+}
+
+}  // namespace
+
+void CpuBackend::reduce(const Strided& out, Combine combine, const Expression& expression,
+                        const Shape& shape) {
+  if (numel(shape) == 0) return fill(out, empty_result(combine, out.dtype));
+  const Loop::Arrays arrays = arrays_of(out, expression);
+  const size_t leader = leader_of(arrays);
+  const SplitWalk walk = split_walk(shape, arrays, leader);
+  with_compute_type(expression.compute, [&]<class T>(T) {
+    Reduction<T>(out, combine, expression, walk, goes_by_columns(walk, leader)).run();
+  });
+}
+
+void CpuBackend::find_first(const Strided& out, const Strided& in, const Strided& wanted,
+                            const GlobalIndex& index) {
+  with_compute_type(in.dtype, [&]<class T>(T) { find_first_as<T>(out, in, wanted, index); });
+}
+
+}  // namespace shardgrad::detail

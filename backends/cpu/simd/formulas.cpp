@@ -1,0 +1,159 @@
+// Every formula and every reduction, as a loop over rows.
+#include "backends/cpu/simd/tables.h"
+#include "backends/cpu/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/simd/formulas.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd/math.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardgrad::detail::HWY_NAMESPACE {
+namespace {
+
+template <class V>
+struct Formulas {
+#define OPERANDS_1 V a
+#define OPERANDS_2 V a, V b
+#define OPERANDS_3 V a, V b, V c
+#define OPERANDS_4 V a, V b, V c, V d
+#define FORMULA(name, arity, domain, ...) \
+  static HWY_INLINE V name(OPERANDS_##arity) { __VA_ARGS__ }
+#include "backends/api/formulas.inc"
+#undef FORMULA
+};
+
+template <class V, class T = typename V::Element>
+struct Loops {
+  template <auto formula, size_t... Operand>
+  static HWY_INLINE void map_operands(T* out, const T* const* operands, int64_t count,
+                                      std::index_sequence<Operand...> /*unused*/) {
+    const std::array in{operands[Operand]...};
+    for_each_place<V>(0, count, [&](Place<V> at) SHARDGRAD_SIMD_LAMBDA {
+      at.store(out, formula(at.load(in[Operand], 1)...));
+    });
+  }
+
+  template <auto formula, size_t kArity>
+  static void map(T* out, const T* const* operands, int64_t count) {
+    map_operands<formula>(out, operands, count, std::make_index_sequence<kArity>());
+  }
+
+  template <Combine kHow, class W>
+  static HWY_INLINE W combined(W a, W b) {
+    if constexpr (kHow == Combine::sum) return a + b;
+    if constexpr (kHow == Combine::prod) return a * b;
+    return kHow == Combine::max ? Formulas<W>::maximum(a, b) : Formulas<W>::minimum(a, b);
+  }
+
+  template <Combine kHow>
+  static T fold(const T* in, int64_t count) {
+    constexpr T kIdentity = identity_of<T>(kHow);
+    V a = kIdentity, b = a, c = a, d = a;  // Four chains hide the latency of one.
+    int64_t i = 0;
+    for (; i + 4 * V::kCount <= count; i += 4 * V::kCount) {
+      a = combined<kHow>(a, V::load(in + i));
+      b = combined<kHow>(b, V::load(in + i + V::kCount));
+      c = combined<kHow>(c, V::load(in + i + 2 * V::kCount));
+      d = combined<kHow>(d, V::load(in + i + 3 * V::kCount));
+    }
+    a = combined<kHow>(combined<kHow>(a, b), combined<kHow>(c, d));
+    for_each_place<V>(i, count, [&](Place<V> at) SHARDGRAD_SIMD_LAMBDA {
+      a = combined<kHow>(a, at.load(in, kIdentity));
+    });
+    if constexpr (kHow == Combine::sum) return a.sum();
+    std::array<T, V::kCount> lanes;
+    a.store(lanes.data());
+    Lane<T> result = kIdentity;
+    for (const T lane : lanes) result = combined<kHow>(result, Lane<T>(lane));
+    return result.value;
+  }
+
+  // The last few columns go one at a time and down the rows, which also suits very narrow ones.
+  template <class Update>
+  static HWY_INLINE void update_rows(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width,
+                                     const Update& update) {
+    const int64_t whole = width - width % V::kCount;
+    for (int64_t row = 0; row < rows && whole > 0; ++row) {
+      T* out = to[row];
+      const T* in = from[row];
+      for (int64_t i = 0; i < whole; i += V::kCount) {
+        update(V::load(out + i), V::load(in + i)).store(out + i);
+      }
+    }
+    for (int64_t i = whole; i < width; ++i) {
+      for (int64_t row = 0; row < rows; ++row) {
+        to[row][i] = update(Lane<T>(to[row][i]), Lane<T>(from[row][i])).value;
+      }
+    }
+  }
+
+  template <Combine kHow>
+  struct Combining {
+    template <class W>
+    HWY_INLINE W operator()(W a, W b) const {
+      return combined<kHow>(a, b);
+    }
+  };
+
+  struct Replacing {
+    template <class W>
+    HWY_INLINE W operator()(W /*old*/, W fresh) const {
+      return fresh;
+    }
+  };
+
+  template <class Update>
+  static void update(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width) {
+    update_rows(to, from, rows, width, Update());
+  }
+
+  static void fill(T* out, T value, int64_t count) {
+    for_each_place<V>(0, count, [&](Place<V> at) SHARDGRAD_SIMD_LAMBDA { at.store(out, value); });
+  }
+
+  static constexpr FormulaKernels<T> table() {
+    using enum Combine;
+    FormulaKernels<T> kernels{.fold = {fold<sum>, fold<prod>, fold<max>, fold<min>},
+                              .combine_rows = {update<Combining<sum>>, update<Combining<prod>>,
+                                               update<Combining<max>>, update<Combining<min>>},
+                              .copy_rows = update<Replacing>,
+                              .fill = fill};
+    constexpr bool any = true;
+    constexpr bool real = std::is_floating_point_v<T>;
+#define FORMULA(name, arity, domain, ...) \
+  if constexpr (domain)                   \
+    kernels.map[static_cast<size_t>(Formula::name)] = map<Formulas<V>::name, arity>;
+#include "backends/api/formulas.inc"
+#undef FORMULA
+    return kernels;
+  }
+};
+
+constexpr FormulaKernels<float> kTable = Loops<Floats>::table();
+
+}  // namespace
+}  // namespace shardgrad::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shardgrad::detail {
+
+template <class T>
+const FormulaKernels<T>& formula_kernels() {
+  if constexpr (std::is_same_v<T, float>) {
+    static constexpr std::array<const FormulaKernels<T>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable);
+    return active_table(by_isa);
+  } else {
+    static constexpr FormulaKernels<T> table = HWY_NAMESPACE::Loops<Lane<T>>::table();
+    return table;
+  }
+}
+
+template const FormulaKernels<float>& formula_kernels();
+template const FormulaKernels<double>& formula_kernels();
+template const FormulaKernels<int64_t>& formula_kernels();
+
+}  // namespace shardgrad::detail
+#endif

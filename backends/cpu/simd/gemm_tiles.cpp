@@ -1,0 +1,302 @@
+// The float32 matrix product on one thread. A tile of c stays in registers while k runs; the few
+// rows of a that it needs stay in L1, and a block of b, packed into panels as wide as the tile,
+// stays in L2.
+#include <algorithm>
+#include <cstring>
+
+#include "backends/api/shapes.h"
+#include "backends/cpu/simd/tables.h"
+#include "backends/cpu/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/simd/gemm_tiles.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd/lanes.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardgrad::detail::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kLanes = Floats::kCount;
+constexpr int64_t kTileRows = 6;
+constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
+constexpr int64_t kTileColumns = kTileVectors * kLanes;
+
+constexpr int64_t kBlockDepth = 256;
+constexpr int64_t kBlockFloats = kBlockDepth * 256;  // Of b.
+constexpr int64_t kBlockRows = 16 * kTileRows;       // Of a, when it is packed.
+constexpr int64_t kL1Floats = 6144;
+static_assert(kBlockFloats + kBlockRows * kBlockDepth <= kPackingFloats);
+
+#if SHARDGRAD_HAS_VECTORS
+// Four adjacent floats from each of rows 0, 4, 8, ...
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_quads(Tag tag, const float* from, int64_t stride) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return hn::LoadU(tag, from);
+  } else {
+    const hn::Half<Tag> half;
+    const float* upper = from + static_cast<int64_t>(hn::MaxLanes(half)) * stride;
+    return hn::Combine(tag, load_quads(half, upper, stride), load_quads(half, from, stride));
+  }
+}
+
+// Of kLanes rows and four columns.
+HWY_INLINE void transpose_strip(Rows<float> to, Rows<const float> from) {
+  const FloatTag tag;
+  const auto row0 = load_quads(tag, from[0], from.stride);
+  const auto row1 = load_quads(tag, from[1], from.stride);
+  const auto row2 = load_quads(tag, from[2], from.stride);
+  const auto row3 = load_quads(tag, from[3], from.stride);
+  const auto even_low = hn::InterleaveLower(tag, row0, row2);
+  const auto even_high = hn::InterleaveUpper(tag, row0, row2);
+  const auto odd_low = hn::InterleaveLower(tag, row1, row3);
+  const auto odd_high = hn::InterleaveUpper(tag, row1, row3);
+  hn::StoreU(hn::InterleaveLower(tag, even_low, odd_low), tag, to[0]);
+  hn::StoreU(hn::InterleaveUpper(tag, even_low, odd_low), tag, to[1]);
+  hn::StoreU(hn::InterleaveLower(tag, even_high, odd_high), tag, to[2]);
+  hn::StoreU(hn::InterleaveUpper(tag, even_high, odd_high), tag, to[3]);
+}
+#else
+HWY_INLINE void transpose_strip(Rows<float> to, Rows<const float> from) {
+  for (int64_t j = 0; j < 4; ++j) *to[j] = from.data[j];
+}
+#endif
+
+void transpose(Rows<float> to, Rows<const float> from, int64_t rows, int64_t width) {
+  const int64_t whole_rows = rows - rows % kLanes;
+  const int64_t whole_width = width - width % 4;
+  for (int64_t i = 0; i < whole_rows; i += kLanes) {
+    for (int64_t j = 0; j < whole_width; j += 4) {
+      transpose_strip({to[j] + i, to.stride}, {from[i] + j, from.stride});
+    }
+  }
+  for (int64_t i = whole_width == width ? whole_rows : 0; i < rows; ++i) {
+    for (int64_t j = i < whole_rows ? whole_width : 0; j < width; ++j) to[j][i] = from[i][j];
+  }
+}
+
+// Lays b out as panels of (k, kTileColumns), the last padded with zeros.
+void pack_b(float* packed, Matrix<float> b, int64_t k, int64_t n) {
+  const int64_t whole = n - n % kTileColumns;
+  if (whole < n) std::fill_n(packed + whole * k, k * kTileColumns, 0.0F);
+  int64_t done = 0;
+  if (b.column_stride == 1) {
+    for (int64_t p = 0; p < k; ++p) {
+      for (int64_t j = 0; j < whole; j += kTileColumns) {
+        for (int64_t v = 0; v < kTileColumns; v += kLanes) {
+          Floats::load(b.from(p, 0).data + j + v).store(packed + j * k + p * kTileColumns + v);
+        }
+      }
+    }
+    done = whole;
+  }
+  for (int64_t j = done; j < n; j += kTileColumns) {
+    const Rows<float> panel{packed + j * k, kTileColumns};
+    const int64_t width = std::min(kTileColumns, n - j);
+    if (b.row_stride == 1) {
+      transpose(panel, {b.from(0, j).data, b.column_stride}, width, k);
+      continue;
+    }
+    for (int64_t i = 0; i < width; ++i) {
+      for (int64_t p = 0; p < k; ++p) panel[p][i] = *b.from(p, j + i).data;
+    }
+  }
+}
+
+// Lays a column-major a out as panels of (k, kTileRows).
+void pack_a(float* packed, Matrix<float> a, int64_t m, int64_t k) {
+  const int64_t whole = m - m % kTileRows;
+  for (int64_t p = 0; p < k; ++p) {
+    const float* column = a.from(0, p).data;
+    float* to = packed + p * kTileRows;
+    for (int64_t i = 0; i < whole; i += kTileRows) {
+      std::memcpy(to + i * k, column + i, kTileRows * sizeof(float));
+    }
+    for (int64_t i = whole; i < m; ++i) to[whole * k + i - whole] = column[i];
+  }
+}
+
+// Columns of b, of which those of one tile are adjacent.
+struct Panels {
+  const float* data;
+  int64_t row_stride, panel_stride;
+};
+
+// At most kTileRows rows of a product, with b in panels.
+struct Strip {
+  int64_t n, k;
+  Matrix<float> a;
+  Panels b;
+  Rows<float> c;
+  Rows<const float> start;
+};
+
+// The last vector of each row has `last_count` columns of c, but is whole in b.
+template <int64_t kRows, int64_t kVectors>
+HWY_INLINE void multiply_tile(const Strip& strip, int64_t column, int64_t last_count) {
+  std::array<std::array<Floats, kVectors>, kRows> sums;
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < kRows; ++i) {
+    __builtin_prefetch(strip.c[i] + column + kVectors * kLanes - 1, 1);
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kVectors; ++v) sums[i][v] = 0;
+  }
+  const float* a = strip.a.data;
+  const float* b = strip.b.data + column / kTileColumns * strip.b.panel_stride;
+#pragma GCC unroll 2
+  for (int64_t p = strip.k; p > 0; --p, a += strip.a.column_stride, b += strip.b.row_stride) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kRows; ++i) {
+      const Floats factor = a[i * strip.a.row_stride];
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) {
+        sums[i][v] = mul_add(factor, Floats::load(b + v * kLanes), sums[i][v]);
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kVectors; ++v) {
+      const Place<Floats> at{column + v * kLanes, v + 1 == kVectors ? last_count : kLanes};
+      if (strip.start.data != nullptr) sums[i][v] = sums[i][v] + at.load(strip.start[i]);
+      at.store(strip.c[i], sums[i][v]);
+    }
+  }
+}
+
+template <int64_t kRows, int64_t kVectors = kTileVectors>
+HWY_NOINLINE void multiply_edge(const Strip& strip, int64_t column) {
+  const int64_t last_count = strip.n - column - (kVectors - 1) * kLanes;
+  if constexpr (kVectors > 1) {
+    if (last_count <= 0) return multiply_edge<kRows, kVectors - 1>(strip, column);
+  }
+  multiply_tile<kRows, kVectors>(strip, column, last_count);
+}
+
+template <int64_t kRows>
+void multiply_strip(const Strip& strip) {
+  int64_t column = 0;
+  for (; column + kTileColumns <= strip.n; column += kTileColumns) {
+    multiply_tile<kRows, kTileVectors>(strip, column, kLanes);
+  }
+  if (column < strip.n) multiply_edge<kRows>(strip, column);
+}
+
+constexpr std::array kStrips{multiply_strip<1>, multiply_strip<2>, multiply_strip<3>,
+                             multiply_strip<4>, multiply_strip<5>, multiply_strip<6>};
+
+Rows<const float> part_of(Rows<const float> start, int64_t row, int64_t column) {
+  return {start.data == nullptr ? nullptr : start[row] + column, start.stride};
+}
+
+// A product whose b fits in the packing space.
+void multiply_block(const Product<float>& block) {
+  const auto& [m, n, k, a, b, c, start] = block;
+  float* const space = packing_space();
+  Panels panels{b.data, b.row_stride, kTileColumns};
+  const bool b_in_place = b.column_stride == 1 && n % kLanes == 0 &&
+                          (m <= kTileRows || k * std::abs(b.row_stride) <= kL1Floats);
+  if (!b_in_place) {
+    pack_b(space, b, k, n);
+    panels = {space, kTileColumns, k * kTileColumns};
+  }
+  const bool a_in_place =
+      a.row_stride != 1 || n <= kTileColumns || k * std::abs(a.column_stride) <= kL1Floats;
+  float* const packed_a = space + kBlockFloats;
+  for (int64_t i = 0; i < m; i += kTileRows) {
+    Matrix<float> rows = a.from(i, 0);
+    if (!a_in_place) {
+      if (i % kBlockRows == 0) pack_a(packed_a, rows, std::min(kBlockRows, m - i), k);
+      rows = {packed_a + i % kBlockRows * k, 1, kTileRows};
+    }
+    kStrips[std::min(kTileRows, m - i) - 1](
+        {n, k, rows, panels, {c[i], c.stride}, part_of(start, i, 0)});
+  }
+}
+
+// The size of the fewest equal parts that are no larger than `most`.
+int64_t even_part(int64_t size, int64_t most) {
+  return size <= most ? size : ceil_div(size, ceil_div(size, most));
+}
+
+void multiply_tiles(const Product<float>& product) {
+  const auto& [m, n, k, a, b, c, start] = product;
+  const int64_t depth = even_part(k, kBlockDepth);
+  const int64_t width =
+      kTileColumns * even_part(ceil_div(n, kTileColumns), kBlockFloats / kTileColumns / depth);
+  for (int64_t j = 0; j < n; j += width) {
+    const Rows<float> out{c.data + j, c.stride};
+    for (int64_t p = 0; p < k; p += depth) {
+      multiply_block({m, std::min(width, n - j), std::min(depth, k - p), a.from(0, p), b.from(p, j),
+                      out, p == 0 ? part_of(start, 0, j) : out});
+    }
+  }
+}
+
+template <int64_t kColumns>
+HWY_INLINE void multiply_dot_columns(const Product<float>& product, int64_t column) {
+  constexpr int64_t kRun = 256 * kLanes;  // Short runs keep the digits of a long sum.
+  const Rows<const float> b{product.b.from(0, column).data, product.b.column_stride};
+  for (int64_t i = 0; i < product.m; ++i) {
+    const float* a = product.a.from(i, 0).data;
+    std::array<float, kColumns> totals{};
+    for (int64_t p = 0; p < product.k; p += kRun) {
+      std::array<Floats, kColumns> sums;
+      for (Floats& sum : sums) sum = 0;
+      const int64_t end = std::min(product.k, p + kRun);
+      for_each_place<Floats>(p, end, [&](Place<Floats> at) SHARDGRAD_SIMD_LAMBDA {
+        const Floats factor = at.load(a);
+#pragma GCC unroll 4
+        for (int64_t j = 0; j < kColumns; ++j) sums[j] = mul_add(factor, at.load(b[j]), sums[j]);
+      });
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < kColumns; ++j) totals[j] += sums[j].sum();
+    }
+    for (int64_t j = 0; j < kColumns; ++j) {
+      const float start = product.start.data == nullptr ? 0 : product.start[i][column + j];
+      product.c[i][column + j] = start + totals[j];
+    }
+  }
+}
+
+void multiply_dots(const Product<float>& product) {
+  int64_t column = 0;
+  for (; column + 4 <= product.n; column += 4) multiply_dot_columns<4>(product, column);
+  for (; column < product.n; ++column) multiply_dot_columns<1>(product, column);
+}
+
+constexpr GemmKernels kTable{kTileRows, kTileColumns, multiply_tiles, multiply_dots, transpose};
+
+}  // namespace
+}  // namespace shardgrad::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shardgrad::detail {
+
+const GemmKernels& gemm_kernels() {
+  static constexpr std::array<const GemmKernels*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable);
+  return active_table(by_isa);
+}
+
+float* packing_space() {
+  struct alignas(64) Space {
+    std::array<float, kPackingFloats> floats;
+  };
+  // A plain pointer stays valid to read when a later destructor multiplies matrices.
+  static constinit thread_local Space* space = nullptr;
+  struct Owner {
+    ~Owner() { delete std::exchange(space, nullptr); }
+  };
+  if (space == nullptr) {
+    space = new Space;
+    static thread_local const Owner owner;
+  }
+  return space->floats.data();
+}
+
+}  // namespace shardgrad::detail
+#endif

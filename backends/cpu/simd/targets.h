@@ -1,0 +1,29 @@
+// Comes before any Highway header. A source that defines HWY_TARGET_INCLUDE as its own path and
+// includes hwy/foreach_target.h is then compiled once for each instruction set in `Isa`, each time
+// in a namespace of its own, HWY_NAMESPACE.
+#pragma once
+
+#define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_AVX3 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+#define HWY_DISABLE_PCLMUL_AES
+
+#include <array>
+#include <cstddef>
+
+#include "backends/cpu/isa.h"
+
+namespace shardgrad::detail {
+
+template <class Table>
+const Table& active_table(const std::array<const Table*, 4>& by_isa) {
+  const Table* table = by_isa[static_cast<size_t>(active_isa())];
+  return table != nullptr ? *table : *by_isa[0];  // Compiler flags can raise the baseline.
+}
+
+}  // namespace shardgrad::detail
+
+/// The addresses of each namespace's `name`, in the order of `Isa`.
+#define SHARDGRAD_FOR_EACH_ISA(name) \
+  {&HWY_STATIC_DISPATCH(name), HWY_CHOOSE_AVX2(name), HWY_CHOOSE_AVX3(name), HWY_CHOOSE_NEON(name)}
+
+/// Follows the parameters of a lambda that handles vectors.
+#define SHARDGRAD_SIMD_LAMBDA HWY_ATTR __attribute__((always_inline))

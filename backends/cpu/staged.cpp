@@ -1,0 +1,46 @@
+#include "backends/cpu/staged.h"
+
+#include "backends/api/backend.h"
+
+namespace shardgrad::detail {
+namespace {
+
+using Layout = Staged::Layout;
+
+bool lies_as(const Strided& array, Layout layout) {
+  switch (layout) {
+    case Layout::unit_rows: return array.shape[-1] <= 1 || array.strides[-1] == 1;
+    case Layout::row_major: return array.is_contiguous();
+    case Layout::channels_last: return array.permuted({0, 2, 3, 1}).is_contiguous();
+    default: return true;
+  }
+}
+
+Shape order_for(const Strided& array, Layout layout) {
+  if (layout == Layout::channels_last) return {0, 2, 3, 1};
+  return layout == Layout::any ? array.memory_order() : identity_order(array.rank());
+}
+
+}  // namespace
+
+Staged::Staged(const Strided& array, DType dtype, Layout layout, bool read) : original_(array) {
+  if (array.dtype == dtype && lies_as(array, layout)) return;
+  // What is broadcast stays so, if the layout allows it.
+  Strided distinct = array;
+  for (int64_t dim = 0; layout == Layout::any && dim < array.rank(); ++dim) {
+    if (array.strides[dim] == 0 && array.shape[dim] > 1) distinct.shape[dim] = 1;
+  }
+  const Shape order = order_for(distinct, layout);
+  const Shape strides =
+      permuted(row_major_strides(permuted(distinct.shape, order)), inverse_order(order));
+  memory_ = Block(*array.device, checked_mul(distinct.numel(), element_size(dtype)));
+  const Strided dense{array.device, memory_.data(), dtype, distinct.shape, strides};
+  if (read) copy(dense, distinct);
+  copy_ = dense.broadcast_to(array.shape);
+}
+
+void Staged::write_back() const {
+  if (copy_) copy(original_, *copy_);
+}
+
+}  // namespace shardgrad::detail

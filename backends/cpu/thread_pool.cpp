@@ -1,0 +1,205 @@
+#include "backends/cpu/thread_pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <shardgrad/backends/device.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "backends/api/fail.h"
+#include "backends/api/scoped.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+constexpr int kMaxThreads = 4096;
+// Long enough to bridge the gaps between the kernels of one training step.
+constexpr std::chrono::microseconds kSpinTime{200};
+
+constinit std::atomic<int> chosen_threads = 0;  // 0 until it is first asked for.
+
+int usable_cores() {
+#ifdef __linux__
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 1, kMaxThreads);
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// A place where threads wait for a condition on atomics: spinning at first, and then asleep.
+class WaitingRoom {
+ public:
+  template <class Condition>
+  void wait_until(const Condition& ready) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    do {
+      for (int spin = 0; spin < 128; ++spin) {
+        if (ready()) return;
+        relax();
+      }
+      std::this_thread::yield();  // With more threads than cores, one that has work needs this one.
+    } while (std::chrono::steady_clock::now() < deadline);
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    woken_.wait(lock, ready);
+    --sleepers_;
+  }
+
+  // Called after the condition has been made true.
+  void wake(int64_t count) {
+    const int64_t asleep = sleepers_;
+    if (asleep == 0) return;
+    const std::lock_guard lock(mutex_);
+    if (count >= asleep) return woken_.notify_all();
+    for (int64_t i = 0; i < count; ++i) woken_.notify_one();
+  }
+
+ private:
+  std::atomic<int64_t> sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable woken_;
+};
+
+class Pool {
+ public:
+  [[nodiscard]] bool busy() const { return busy_.load(std::memory_order_relaxed); }
+
+  // False, with nothing run, if another job has the pool.
+  bool try_run(int64_t count, FunctionRef<void(int64_t)> task) {
+    if (busy() || busy_.exchange(true, std::memory_order_acquire)) return false;
+    start_workers();
+    Job job{task, count, current_op};
+    job_ = &job;
+    unfinished_.store(count, std::memory_order_relaxed);
+    unclaimed_ = count;
+    idle_workers_.wake(count - 1);
+    run_tasks();
+    if (unfinished_ != 0) caller_.wait_until([&] { return unfinished_ == 0; });
+    busy_.store(false, std::memory_order_release);
+    if (job.error) std::rethrow_exception(job.error);
+    return true;
+  }
+
+  void dismiss_spare_workers() { idle_workers_.wake(kMaxThreads); }
+
+ private:
+  struct Job {
+    FunctionRef<void(int64_t)> task;
+    int64_t count;
+    std::string_view op;
+    std::exception_ptr error;
+    int64_t failed_task = INT64_MAX;
+  };
+
+  void start_workers() noexcept {
+    while (workers_ < num_threads() - 1) {
+      ++workers_;
+      try {
+        std::thread([this] { work(); }).detach();
+      } catch (const std::exception&) {  // The system has no more threads, so make do.
+        chosen_threads = workers_--;
+      }
+    }
+  }
+
+  void work() {
+    while (true) {
+      idle_workers_.wait_until([&] { return unclaimed_ > 0 || workers_ >= chosen_threads; });
+      for (int count = workers_; count >= chosen_threads;) {
+        if (workers_.compare_exchange_weak(count, count - 1)) return;
+      }
+      run_tasks();
+    }
+  }
+
+  // A thread reads the job only while it holds an unfinished task, which keeps the job alive. So
+  // the caller need not wait for a worker that wakes late.
+  void run_tasks() {
+    int64_t left = unclaimed_;
+    while (left > 0) {
+      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+      run_task(*job_, job_->count - left);
+      if (--unfinished_ == 0) caller_.wake(1);
+      left = unclaimed_;
+    }
+  }
+
+  void run_task(Job& job, int64_t index) noexcept {
+    try {
+      const Scoped op(current_op, job.op);
+      job.task(index);
+    } catch (...) {
+      const std::lock_guard lock(error_mutex_);
+      if (index > job.failed_task) return;
+      job.failed_task = index;
+      job.error = std::current_exception();
+    }
+  }
+
+  alignas(64) std::atomic<int64_t> unclaimed_ = 0;
+  std::atomic<int64_t> unfinished_ = 0;
+  Job* job_ = nullptr;
+  alignas(64) std::atomic<bool> busy_ = false;
+  alignas(64) std::atomic<int> workers_ = 0;
+  WaitingRoom idle_workers_, caller_;
+  std::mutex error_mutex_;
+};
+
+// Never destroyed, since a static's destructor may run a kernel.
+constinit std::atomic<Pool*> current_pool = nullptr;
+
+Pool& pool() {
+  Pool* existing = current_pool;
+  if (existing != nullptr) return *existing;
+  // A forked child has none of the workers, and their locks may be held: it starts afresh.
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+  auto fresh = std::make_unique<Pool>();
+  return current_pool.compare_exchange_strong(existing, fresh.get()) ? *fresh.release() : *existing;
+}
+
+}  // namespace
+
+void parallel_for(int64_t count, FunctionRef<void(int64_t)> task) {
+  if (count > 1 && num_threads() > 1 && pool().try_run(count, task)) return;
+  for (int64_t i = 0; i < count; ++i) task(i);
+}
+
+int64_t available_threads() {
+  const Pool* started = detail::current_pool;
+  return started != nullptr && started->busy() ? 1 : num_threads();
+}
+
+}  // namespace detail
+
+void set_num_threads(int count) {
+  if (count < 1 || count > detail::kMaxThreads) {
+    detail::fail<ValueError>("set_num_threads: {} is not between 1 and {}", count,
+                             detail::kMaxThreads);
+  }
+  detail::chosen_threads = count;
+  if (detail::Pool* started = detail::current_pool) started->dismiss_spare_workers();
+}
+
+int num_threads() {
+  int count = detail::chosen_threads;
+  if (count != 0) return count;
+  detail::chosen_threads.compare_exchange_strong(count, detail::usable_cores());
+  return detail::chosen_threads;
+}
+
+}  // namespace shardgrad
