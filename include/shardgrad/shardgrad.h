@@ -6,6 +6,7 @@
 #include <shardgrad/backends/error.h>
 #include <shardgrad/backends/shape.h>
 #include <shardgrad/framework/autograd.h>
+#include <shardgrad/framework/axis_group_graph.h>
 #include <shardgrad/framework/communication.h>
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/framework/device_tensor.h>
