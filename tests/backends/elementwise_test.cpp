@@ -1,0 +1,175 @@
+#include <bit>
+#include <cmath>
+
+#include "backends/cpu/isa.h"
+#include "tests/backends/arrays.h"
+
+namespace shardgrad::detail::test {
+namespace {
+
+const Values kSpecial{0.0,    -0.0,   1,     -1,    0.5,   -2.5,  kInfinity, -kInfinity,
+                      NAN,    1e-45,  1e-39, -1e-9, 88.72, 88.73, -87.5,     -103,
+                      -104.5, 3.4e38, -3e38, 4,     1e5,   -1e20, 32768};
+
+// How many floats lie between the two, where 0 and -0 count as far apart.
+int64_t ulps_apart(float a, float b) {
+  if (std::isnan(a) && std::isnan(b)) return 0;
+  if (std::isnan(a) || std::isnan(b) || std::signbit(a) != std::signbit(b)) return INT64_MAX;
+  if (std::isinf(a) != std::isinf(b)) return INT64_MAX;
+  return std::abs(int64_t{std::bit_cast<int32_t>(a)} - std::bit_cast<int32_t>(b));
+}
+
+}  // namespace
+
+TEST_CASE("vector maths is within a few ulp of libm, special values too") {
+  Values inputs = kSpecial;
+  for (uint64_t bits = 0; bits < uint64_t{1} << 32; bits += 858'983) {
+    inputs.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
+  }
+  for (int i = -3000; i <= 3000; ++i) inputs.push_back(i / 601.0);
+  for (int i = -300; i <= 300; ++i) inputs.push_back(i * 37 * M_PI_2);
+  const Array in({std::ssize(inputs)}, inputs);
+  const Array out(in.shape);
+  const std::vector<std::pair<Formula, double (*)(double)>> functions{
+      {Formula::exp, std::exp},     {Formula::expm1, std::expm1},     {Formula::log, std::log},
+      {Formula::log1p, std::log1p}, {Formula::sin, std::sin},         {Formula::cos, std::cos},
+      {Formula::tanh, std::tanh},   {Formula::erf, std::erf},         {Formula::sqrt, std::sqrt},
+      {Formula::floor, std::floor}, {Formula::round, std::nearbyint}, {Formula::ceil, std::ceil}};
+  for_each_isa([&] {
+    for (const auto& function : functions) {
+      backend().map(out, {function.first, DType::float32, {in}});
+      std::pair<int64_t, float> worst{0, 0};
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        const float x = in.as<float>()[i];
+        const int64_t error = ulps_apart(out.as<float>()[i], function.second(x));
+        if (error > worst.first) worst = {error, x};
+      }
+      INFO("formula ", static_cast<int>(function.first), " at ", worst.second);
+      CHECK(worst.first <= 4);
+    }
+  });
+}
+
+TEST_CASE("every formula gives in float32 what it gives in float64") {
+  Values values = values_of(random_array({40}, DType::float32, Order::row_major));
+  values.insert(values.end(), {0.0, -0.0, 1, -1, kInfinity, -kInfinity, NAN});
+  const Shape shape{std::ssize(values), std::ssize(values)};
+  const Array a({shape[0]}, values);
+  const Array b({shape[0], 1}, values);
+  const Array c = random_array(shape, DType::float32, Order::column_major);
+  for (size_t i = 0; i < kFormulaCount; ++i) {
+    CAPTURE(i);
+    const auto run = [&](DType dtype) {
+      const Array out(shape, dtype);
+      backend().map(out, {static_cast<Formula>(i), dtype, {a, b, c, Scalar(0.75)}});
+      return values_of(out);
+    };
+    const Values expected = run(DType::float64);
+    for_each_isa([&] { CHECK(distance(run(DType::float32), expected) < 2e-6); });
+  }
+}
+
+TEST_CASE("map broadcasts and converts operands of any strides") {
+  for (const Shape& shape : {Shape{3, 5, 7}, Shape{2, 1, 1100}, Shape{2, 0, 3}, Shape{1, 1, 1}}) {
+    for_each_variant([&](DType dtype, Order order) {
+      const Array a = random_array(shape, dtype, order);
+      const Array b = random_array({shape[1], 1}, DType::int32, order);
+      const Values factors = values_of(b);
+      Values expected = values_of(a);
+      for (int64_t i = 0; i < a.numel(); ++i) {
+        expected[i] = expected[i] * factors[i / shape[2] % shape[1]] + 0.5;
+      }
+      const Expression expression{Formula::multiply_add, compute_type(dtype), {a, b, Scalar(0.5)}};
+      const Array out(shape, dtype);
+      backend().map(out, expression);
+      CHECK_VALUES(out, expected);
+      backend().map(a, expression);
+      CHECK_VALUES(a, expected);
+    });
+  }
+}
+
+TEST_CASE("a map writes nothing past the end of a row") {
+  for_each_isa([] {
+    for (int64_t count = 0; count < 35; ++count) {
+      const Array out({count + 16});
+      fill(out.sliced(0, 0, count), 3);
+      Values expected(count, 3);
+      expected.resize(count + 16, NAN);
+      CHECK_VALUES(out, expected);
+    }
+  });
+}
+
+TEST_CASE("integer formulas are exact, and refuse to divide by zero") {
+  const Array out({2}, DType::int64);
+  const Array in({2}, {-7, 0x1p62}, DType::int64);
+  backend().map(out, {Formula::add, DType::int64, {in, Scalar(1)}});
+  CHECK(out.as<int64_t>()[1] == (int64_t{1} << 62) + 1);
+  backend().map(out, {Formula::remainder, DType::int64, {in, Scalar(3)}});
+  CHECK(values_of(out) == Values{2, 1});
+  CHECK_THROWS_AS(backend().map(out, {Formula::remainder, DType::int64, {in, Scalar(0)}}),
+                  ValueError);
+  CHECK_THROWS_AS(backend().map(out, {Formula::exp, DType::int64, {in}}), ValueError);
+}
+
+TEST_CASE("copy goes between any two arrangements") {
+  for (const Shape& shape : {Shape{37, 70}, Shape{3, 9, 2, 21}, Shape{}, Shape{4, 0}}) {
+    for_each_variant([&](DType dtype, Order order) {
+      const Array in = random_array(shape, DType::float32, order);
+      const Values expected = values_of(in);
+      for (const Order other : {Order::row_major, Order::second_last}) {
+        const Array out(shape, dtype, other);
+        copy(out, in);
+        CHECK(distance(values_of(out), expected) == 0);
+      }
+    });
+  }
+  const Array out({2, 3}, DType::uint8);
+  copy(out, Array({2, 1}, {4, 5}));
+  CHECK(values_of(out) == Values{4, 4, 4, 5, 5, 5});
+}
+
+TEST_CASE("iota counts in integers when it can") {
+  const Array large({3}, DType::int64);
+  backend().iota(large, int64_t{1} << 60, -3, 1);
+  CHECK(large.as<int64_t>()[2] == (int64_t{1} << 60) - 9);
+  const Array reals({2500}, DType::float32, Order::scattered);
+  backend().iota(reals, 1, 0.25, 8);
+  Values expected;
+  for (int i = 0; i < 2500; ++i) expected.push_back(3 + i * 0.25);
+  CHECK(values_of(reals) == expected);
+}
+
+TEST_CASE("adam follows the published update") {
+  for_each_variant([](DType dtype, Order order) {
+    const AdamStep step{0.1, 0.9, 0.99, 1e-3, dtype == DType::float64 ? 0.0 : 0.25, 0.5, 3};
+    const Shape shape{7, 5};
+    const Array parameter = random_array(shape, dtype, order, 1);
+    const Array mean = random_array(shape, compute_type(dtype), Order::row_major, 2);
+    const Array variance(shape, Values(35, 0.5), compute_type(dtype), order);
+    const Array grad = random_array(shape, dtype, order, 3);
+    Values p = values_of(parameter), m = values_of(mean), v = values_of(variance);
+    const Values grads = values_of(grad);
+    for (size_t i = 0; i < p.size(); ++i) {
+      p[i] *= 1 - 0.1 * 0.5;
+      const double g = grads[i] + step.l2 * p[i];
+      m[i] = 0.9 * m[i] + 0.1 * g;
+      v[i] = 0.99 * v[i] + 0.01 * g * g;
+      p[i] -= 0.1 * m[i] / (1 - 0.729) / (std::sqrt(v[i] / (1 - 0.970299)) + 1e-3);
+    }
+    backend().adam(parameter, mean, variance, grad, step);
+    CHECK_VALUES(parameter, p);
+    CHECK_VALUES(mean, m);
+    CHECK_VALUES(variance, v);
+  });
+}
+
+TEST_CASE("SHARDGRAD_ISA names an instruction set in any letter case") {
+  CHECK(choose_isa(" Portable\r\n") == Isa::portable);
+  CHECK(choose_isa("") != Isa::avx512);
+  CHECK_THROWS_WITH_AS(choose_isa("sse9"), doctest::Contains("'sse9'"), DeviceError);
+  CHECK_THROWS_AS(choose_isa(supported_isas().back() == Isa::neon ? "AVX2" : "NEON"), DeviceError);
+}
+
+}  // namespace shardgrad::detail::test

@@ -1,0 +1,83 @@
+#include "tests/backends/arrays.h"
+
+namespace shardgrad::detail::test {
+namespace {
+
+// Of (m, k) and (k, n). The tests' values are such that every float32 sum is exact.
+Values product(const double* a, const double* b, int64_t m, int64_t n, int64_t k) {
+  Values c(m * n);
+  for (int64_t i = 0; i < m; ++i) {
+    double* row = c.data() + i * n;
+    for (int64_t p = 0; p < k; ++p) {
+      for (int64_t j = 0; j < n; ++j) row[j] += a[i * k + p] * b[p * n + j];
+    }
+  }
+  return c;
+}
+
+void check_product(int64_t m, int64_t n, int64_t k, DType dtype) {
+  INFO(m, " x ", n, " x ", k, " in ", to_string(dtype));
+  const Values a = values_of(random_array({m, k}, dtype, Order::row_major, 1));
+  const Values b = values_of(random_array({k, n}, dtype, Order::row_major, 2));
+  const Array bias = random_array({n}, dtype, Order::scattered);
+  const Values shifts = values_of(bias);
+  const Values plain = product(a.data(), b.data(), m, n, k);
+  Values shifted = plain;
+  for (int64_t i = 0; i < m * n; ++i) shifted[i] += shifts[i % n];
+
+  constexpr std::array kLayouts{Order::row_major, Order::column_major, Order::scattered};
+  for (size_t i = 0; i < 9; ++i) {
+    CAPTURE(i);
+    const Array left({m, k}, a, dtype, kLayouts[i / 3]);
+    const Array right({k, n}, b, dtype, kLayouts[i % 3]);
+    for_each_isa([&] {
+      const Array with_bias({m, n}, dtype);
+      backend().gemm(with_bias, left, right, &bias);
+      CHECK_VALUES(with_bias, shifted);
+      const Array out({m, n}, dtype, kLayouts[i % 2 + 1]);
+      backend().gemm(out, left, right, nullptr);
+      CHECK_VALUES(out, plain);
+    });
+  }
+}
+
+}  // namespace
+
+TEST_CASE("gemm handles every edge of a tile") {
+  for (int64_t m = 1; m <= 13; ++m) check_product(m, 3 * m + 1, 18 - m, DType::float32);
+  for (const int64_t n : {1, 8, 16, 17, 65}) check_product(7, n, 21, DType::float32);
+}
+
+TEST_CASE("gemm handles sizes beyond one block") {
+  check_product(103, 35, 261, DType::float32);
+  check_product(8, 290, 250, DType::float32);
+  check_product(2, 5, 4200, DType::float32);
+  check_product(260, 3, 5, DType::float64);
+}
+
+TEST_CASE("gemm takes every dtype and empty sizes") {
+  for (const DType dtype : {DType::int32, DType::float16, DType::float32, DType::float64}) {
+    check_product(5, 9, 7, dtype);
+    check_product(1, 1, 1, dtype);
+    check_product(2, 3, 0, dtype);
+    check_product(0, 3, 2, dtype);
+  }
+}
+
+TEST_CASE("gemm broadcasts over batches") {
+  for_each_variant([](DType dtype, Order order) {
+    const Array a = random_array({2, 1, 5, 4}, dtype, order);
+    const Array b = random_array({3, 4, 7}, dtype, order);
+    const Values left = values_of(a), right = values_of(b);
+    Values expected;
+    for (size_t i = 0; i < 6; ++i) {
+      const Values one = product(&left[i / 3 * 20], &right[i % 3 * 28], 5, 7, 4);
+      expected.insert(expected.end(), one.begin(), one.end());
+    }
+    const Array out({2, 3, 5, 7}, dtype, order);
+    backend().gemm(out, a.broadcast_to({2, 3, 5, 4}), b.broadcast_to({2, 3, 4, 7}), nullptr);
+    CHECK_VALUES(out, expected);
+  });
+}
+
+}  // namespace shardgrad::detail::test
