@@ -1,0 +1,111 @@
+#pragma once
+
+#include <shardgrad/framework/state_dict.h>
+
+#include <span>
+
+namespace shardgrad {
+
+namespace detail {
+class OptimizerState;
+}
+
+namespace optim {
+
+struct ParamGroup {
+  Tensors parameters;
+  double lr, weight_decay;
+};
+
+/// Steps each parameter that has a gradient, once however often it is listed. State takes each
+/// parameter's layout, and follows it if the model is sharded or cast later. To write your own,
+/// derive from this and override step().
+class Optimizer {
+ public:
+  Optimizer(Optimizer&&) noexcept;
+  Optimizer& operator=(Optimizer&&) noexcept;
+  virtual ~Optimizer();
+
+  virtual void step() = 0;
+  /// Drops the gradients, so that grad() is undefined.
+  void zero_grad();
+
+  /// ValueError if another group has one of its parameters.
+  void add_group(ParamGroup group);
+  [[nodiscard]] std::span<ParamGroup> groups() { return groups_; }
+  [[nodiscard]] std::span<const ParamGroup> groups() const { return groups_; }
+  /// Of the first group.
+  [[nodiscard]] double lr() const { return groups_[0].lr; }
+  /// Of every group.
+  void set_lr(double lr);
+
+  /// Each group's rates, and each parameter's state under its place among the groups' parameters.
+  /// It shares the state's memory.
+  [[nodiscard]] StateDict state_dict() const;
+  /// Copies the values in, all or none. A missing or an unexpected entry is a ValueError.
+  void load_state_dict(const StateDict& saved);
+
+ protected:
+  explicit Optimizer(ParamGroup group);
+  /// Zeros at first, and part of state_dict(). It may be replaced by a tensor of the same shape or
+  /// by a 0-d one.
+  Tensor& state(const Tensor& parameter, std::string_view name);
+
+ private:
+  friend class detail::OptimizerState;
+
+  std::vector<ParamGroup> groups_;
+  std::unique_ptr<detail::OptimizerState> state_;
+};
+
+// A step of these makes all the state that it needs before it writes anything, so running out of
+// memory leaves every value as it was.
+
+struct SGDOptions {
+  ByName _ = ByName();
+  double lr = 1e-3, momentum = 0, weight_decay = 0;
+  bool nesterov = false;
+};
+
+struct SGD : Optimizer {
+  explicit SGD(Tensors parameters, SGDOptions options = {});
+  void step() override;
+
+ private:
+  SGDOptions options_;
+};
+
+struct AdamOptions {
+  ByName _ = ByName();
+  double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
+  std::optional<double> weight_decay = {};  ///< By default 0 for Adam and 0.01 for AdamW.
+};
+
+/// Weight decay is added to the gradient.
+struct Adam : Optimizer {
+  explicit Adam(Tensors parameters, AdamOptions options = {});
+  void step() override;
+
+ private:
+  AdamOptions options_;
+};
+
+/// Weight decay shrinks the parameter directly.
+struct AdamW : Optimizer {
+  explicit AdamW(Tensors parameters, AdamOptions options = {});
+  void step() override;
+
+ private:
+  AdamOptions options_;
+};
+
+}  // namespace optim
+
+SHARDGRAD_PRINTABLE(optim::ParamGroup);
+
+namespace optim {
+using shardgrad::operator<<;
+using shardgrad::to_string;
+}  // namespace optim
+
+}  // namespace shardgrad

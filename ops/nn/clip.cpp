@@ -1,0 +1,101 @@
+#include <shardgrad/framework/autograd.h>
+#include <shardgrad/framework/creation.h>
+#include <shardgrad/ops/elementwise.h>
+#include <shardgrad/ops/nn/clip.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "backends/api/dtypes.h"
+#include "framework/tensor/basic_ops.h"
+#include "framework/tensor/dispatch.h"
+
+namespace shardgrad::nn {
+namespace {
+
+using namespace detail;
+
+// total += the sum of the squares of each position's own piece. So the total must be Partial on
+// the axes that split the gradient, and on no others.
+struct AddSquares {
+  static constexpr std::string_view name = "clip_grad_norm";
+
+  static void rule(Rule& rule) {
+    rule.written = 1;
+    rule.keeps_layout = true;
+  }
+  static void kernel(const KernelCall& call) {
+    const Strided& total = call.in(0);
+    const Strided& grad = call.in(1);
+    const DType compute = compute_type(grad.dtype);
+    const Scratch part(call.device(), compute, filled(grad.rank(), 1));
+    call.backend().reduce(*part, Combine::sum, {Formula::square, compute, {grad}}, grad.shape);
+    const Strided number = part->viewed({});
+    call.backend().map(total, {Formula::add, total.dtype, {total, number}});
+  }
+};
+
+void make_partial_where_split(Mapping& total, const Tensor& grad) {
+  for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
+    if (layout_of(grad).mapping.axes[axis].is_sharded()) total.set(axis, Use::partial);
+  }
+}
+
+// Of the gradients on one mesh. The parts stay apart until all of them are in.
+Tensor sum_of_squares(const Tensors& grads, const Mesh& mesh) {
+  Tensors totals;
+  Mapping joint{&mesh};
+  for (const Tensor& grad : grads) {
+    if (layout_of(grad).mapping.mesh != &mesh) continue;
+    Mapping parts{&mesh};
+    make_partial_where_split(parts, grad);
+    make_partial_where_split(joint, grad);
+    auto total = std::ranges::find(totals, Plain::wrap(parts), &Tensor::mapping);
+    if (total == totals.end()) {
+      total = totals.insert(total, zeros({}, {.dtype = DType::float64, .on = Plain::wrap(parts)}));
+    }
+    run_many(AddSquares{}, *total, grad);
+  }
+  Tensor sum = totals[0].to(Plain::wrap(joint));
+  for (size_t i = 1; i < totals.size(); ++i) accumulate(sum, totals[i].to(Plain::wrap(joint)));
+  return sum.to(mesh.handle());
+}
+
+}  // namespace
+
+Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
+  const OpScope scope("clip_grad_norm");
+  if (!(max_norm >= 0)) fail<ValueError>("max_norm cannot be {}", max_norm);
+  const NoGradGuard no_grad;
+
+  Tensors grads;
+  std::vector<const Mesh*> meshes;
+  std::unordered_set<const TensorImpl*> seen;
+  DType dtype = DType::float32;
+  for (const Tensor& parameter : parameters) {
+    const Tensor grad = parameter.grad();
+    if (!grad.defined() || !seen.insert(TensorImpl::of(parameter).get()).second) continue;
+    const Mesh* mesh = layout_of(grad).mapping.mesh;
+    if (std::ranges::count(meshes, mesh) == 0) meshes.push_back(mesh);
+    dtype = promote(dtype, grad.dtype());
+    grads.push_back(grad);
+  }
+  if (grads.empty()) return zeros({});
+
+  Tensor total = sum_of_squares(grads, *meshes[0]);
+  for (size_t i = 1; i < meshes.size(); ++i) {
+    total = total + sum_of_squares(grads, *meshes[i]).to(total.mapping());
+  }
+  const Tensor norm = sqrt(total);
+  const Tensor scale = minimum(max_norm / (norm + 1e-6), 1).to(dtype);
+
+  Tensors scales;
+  for (const Mesh* mesh : meshes) scales.push_back(scale.to(mesh->handle()));
+  Tensor result = norm.to(dtype);
+  for (const Tensor& grad : grads) {
+    grad *= scales[std::ranges::find(meshes, layout_of(grad).mapping.mesh) - meshes.begin()];
+  }
+  return result;
+}
+
+}  // namespace shardgrad::nn

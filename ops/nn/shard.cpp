@@ -1,0 +1,187 @@
+// Moving a module's tensors in place.
+#include <shardgrad/framework/autograd.h>
+#include <shardgrad/ops/nn/shard.h>
+
+#include <algorithm>
+
+#include "backends/api/scoped.h"
+#include "backends/api/shapes.h"
+#include "framework/tensor/tensor_impl.h"
+#include "framework/tensor/thread_state.h"
+#include "ops/nn/members.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+// After a mismatch only the latest star need take more text, so this is never exponential.
+bool matches(std::string_view pattern, std::string_view name) {
+  size_t at = 0;
+  size_t star = std::string_view::npos;
+  size_t resume = 0;
+  for (size_t i = 0; i < name.size();) {
+    if (at < pattern.size() && pattern[at] == '*') {
+      star = at++;
+      resume = i;
+    } else if (at < pattern.size() && pattern[at] == name[i]) {
+      ++at;
+      ++i;
+    } else if (star != std::string_view::npos) {
+      at = star + 1;
+      i = ++resume;
+    } else {
+      return false;
+    }
+  }
+  return pattern.find_first_not_of('*', at) == std::string_view::npos;
+}
+
+bool applies(const nn::ShardRule& rule, const ModuleTensor& member) {
+  return std::ranges::any_of(member.names,
+                             [&](const std::string& name) { return matches(rule.pattern, name); });
+}
+
+Mapping mapping_by_rules(const ModuleTensor& member, const DeviceMesh& mesh,
+                         const std::vector<nn::ShardRule>& rules) {
+  const auto mapping_of = [&](const nn::ShardRule& rule) {
+    return mapping_for(member, Plain::of(DeviceMapping(mesh, rule.placements)));
+  };
+  const auto first = std::ranges::find_if(rules, [&](auto& rule) { return applies(rule, member); });
+  if (first == rules.end()) return Mapping{&Mesh::of(mesh)};
+  const Mapping mapping = mapping_of(*first);
+  for (const std::string& name : member.names) {
+    const auto own = std::ranges::find_if(rules, [&](auto& r) { return matches(r.pattern, name); });
+    if (own != rules.end() && own->pattern == name && mapping_of(*own) != mapping) {
+      fail<ShardingError>("{} are tied, but the rules {} and {} disagree",
+                          escaped(join(member.names, " and ")), *first, *own);
+    }
+  }
+  return mapping;
+}
+
+// Dimension 0 if it divides evenly, or else the one that leaves the largest piece smallest.
+Mapping split_further(const Layout& layout, size_t axis) {
+  const auto along = [&](int64_t dim) {
+    Mapping mapping = layout.mapping;
+    mapping.split(axis, dim);
+    return mapping;
+  };
+  int64_t pieces = 1;
+  for (const size_t splitter : along(0).axes_of(0))
+    pieces *= layout.mapping.mesh->axis_size(splitter);
+  if (layout.shape[0] % pieces == 0) return along(0);
+
+  const auto largest_piece = [&](int64_t dim) {
+    return numel(layout.on(along(dim)).local_shape(0));
+  };
+  int64_t best = 0;
+  for (int64_t dim = 1; dim < rank(layout.shape); ++dim) {
+    if (largest_piece(dim) < largest_piece(best)) best = dim;
+  }
+  return along(best);
+}
+
+}  // namespace
+
+Mapping mapping_for(const ModuleTensor& member, const Mapping& mapping) {
+  const Shape& shape = shape_of(member.tensor);
+  if (mapping.has(Use::partial) || mapping.has(Use::unknown)) {
+    fail<ShardingError>("{} must be Replicated or Sharded, not {}", in_quotes(member.names[0]),
+                        Plain::wrap(mapping));
+  }
+  if (shape.empty() && !member.is_parameter) return Mapping{mapping.mesh};
+  const std::string context = with_op_name(in_quotes(member.names[0]));
+  const Scoped<std::string_view> name_the_tensor(current_op, context);
+  return fitted(mapping, shape);
+}
+
+void place_all(std::span<const Placing> placings) {
+  const NoGradGuard no_grad;
+  std::vector<std::pair<Tensor, Tensor>> moved;
+  for (const Placing& placing : placings) {
+    const auto move = [&](const Tensor& tensor) {
+      if (!tensor.defined()) return tensor;
+      return tensor.to(Plain::wrap(placing.mapping)).to(placing.dtype.value_or(tensor.dtype()));
+    };
+    moved.emplace_back(move(placing.tensor), move(placing.tensor.grad()));
+  }
+  for (size_t i = 0; i < placings.size(); ++i) {
+    replace_data(placings[i].tensor, moved[i].first, moved[i].second);
+    Storage& storage = *TensorImpl::of(placings[i].tensor)->value->storage;
+    storage.storage_axes = placings[i].storage_axes;
+    if (placings[i].storage_axes != 0) storage.is_parameter = true;
+  }
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+std::string to_string(const nn::ShardRule& rule) {
+  return format("{}: {{{}}}", in_quotes(rule.pattern), join(rule.placements));
+}
+
+namespace nn {
+
+void Module::to(const DeviceMapping& mapping) {
+  const OpScope scope("to");
+  std::vector<Placing> placings;
+  for (const ModuleTensor& member : ModuleAccess::tensors_of(*this)) {
+    placings.push_back({member.tensor, mapping_for(member, Plain::of(mapping))});
+  }
+  place_all(placings);
+}
+
+void Module::to(DType dtype) {
+  const OpScope scope("to");
+  if (!is_floating_point(dtype)) fail<ValueError>("a module needs a float dtype, not {}", dtype);
+  std::vector<Placing> placings;
+  for (const ModuleTensor& member : ModuleAccess::tensors_of(*this)) {
+    const Value& value = *value_of(member.tensor);
+    if (!is_floating_point(value.layout.dtype)) continue;
+    placings.push_back({member.tensor, value.layout.mapping, value.storage->storage_axes, dtype});
+  }
+  place_all(placings);
+}
+
+void shard(Module& module, const DeviceMesh& mesh, const std::vector<ShardRule>& rules) {
+  const OpScope scope("shard");
+  const std::vector<ModuleTensor> members = ModuleAccess::tensors_of(module);
+  for (const ShardRule& rule : rules) {
+    if (rule.placements.size() != mesh.shape().size()) {
+      fail<ShardingError>("the rule {} needs one placement for each axis of {}", rule, mesh);
+    }
+    if (std::ranges::none_of(members, [&](auto& member) { return applies(rule, member); })) {
+      fail<ValueError>("the pattern {} matches no parameter or buffer{}", in_quotes(rule.pattern),
+                       members.empty() ? "" : "; one is named " + in_quotes(members[0].names[0]));
+    }
+  }
+  std::vector<Placing> placings;
+  placings.reserve(members.size());
+  for (const ModuleTensor& member : members) {
+    placings.push_back({member.tensor, mapping_by_rules(member, mesh, rules)});
+  }
+  place_all(placings);
+}
+
+void fully_shard(Module& module, std::string_view mesh_axis) {
+  const OpScope scope("fully_shard");
+  std::vector<Placing> placings;
+  for (const ModuleTensor& member : ModuleAccess::tensors_of(module)) {
+    if (!member.is_parameter) continue;
+    const Value& value = *value_of(member.tensor);
+    const Layout& layout = value.layout;
+    if (std::ranges::count(value.mesh().names, mesh_axis) == 0) {
+      fail<ShardingError>("{} is {}, with no mesh axis {}; call shard() with such a mesh first",
+                          in_quotes(member.names[0]), describe(layout), in_quotes(mesh_axis));
+    }
+    const size_t axis = value.mesh().find_axis(mesh_axis);
+    if (layout.shape.empty() || layout.mapping.axes[axis].is_sharded()) continue;
+    placings.push_back({member.tensor, split_further(layout, axis),
+                        static_cast<uint8_t>(value.storage->storage_axes | 1U << axis)});
+  }
+  place_all(placings);
+}
+
+}  // namespace nn
+}  // namespace shardgrad

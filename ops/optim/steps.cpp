@@ -1,0 +1,131 @@
+// SGD, Adam and AdamW. A parameter's update is one op, in place on each piece.
+#include <shardgrad/framework/autograd.h>
+
+#include "backends/api/dtypes.h"
+#include "framework/tensor/dispatch.h"
+#include "ops/optim/state.h"
+
+namespace shardgrad::optim {
+namespace {
+
+using namespace detail;
+
+// Of a parameter, its velocity if there is momentum, and its gradient.
+struct SgdUpdate {
+  static constexpr std::string_view name = "SGD";
+  const SGDOptions& options;
+  double lr, weight_decay;
+
+  static void rule(Rule& rule) {
+    rule.written = rule.inputs.size() - 1;
+    rule.keeps_layout = true;
+  }
+
+  void kernel(const KernelCall& call) const {
+    const Strided& parameter = call.in(0);
+    const auto set = [&](const Strided& out, double scale, const Strided& x, const Strided& y) {
+      call.backend().map(out,
+                         {Formula::multiply_add, compute_type(out.dtype), {x, Scalar(scale), y}});
+    };
+    const auto descend = [&](const Strided& grad) {
+      if (weight_decay != 0) set(parameter, -lr * weight_decay, parameter, parameter);
+      set(parameter, -lr, grad, parameter);
+    };
+    if (options.momentum == 0) return descend(call.in(1));
+
+    const Strided& velocity = call.in(1);
+    const Strided& grad = call.in(2);
+    set(velocity, options.momentum, velocity, grad);
+    if (weight_decay != 0) set(velocity, weight_decay, parameter, velocity);
+    if (options.nesterov) descend(grad);
+    set(parameter, options.nesterov ? -lr * options.momentum : -lr, velocity, parameter);
+  }
+};
+
+// Of a parameter, its mean and variance, and its gradient.
+struct AdamUpdate {
+  static constexpr std::string_view name = "Adam";
+  AdamStep step;
+
+  static void rule(Rule& rule) {
+    rule.written = 3;
+    rule.keeps_layout = true;
+  }
+  void kernel(const KernelCall& call) const {
+    call.backend().adam(call.in(0), call.in(1), call.in(2), call.in(3), step);
+  }
+};
+
+void set_up_adam(Optimizer& optimizer, const AdamOptions& options) {
+  check_rate("eps", options.eps);
+  for (const double beta : {options.beta1, options.beta2}) {
+    if (!(beta >= 0 && beta < 1)) fail<ValueError>("betas must be in [0, 1), not {}", beta);
+  }
+  OptimizerState::of(optimizer).built_in.emplace() = {"exp_avg", "exp_avg_sq"};
+}
+
+void step_adam(Optimizer& optimizer, const AdamOptions& options, bool decoupled) {
+  const NoGradGuard no_grad;
+  for (const auto& [group, state, grad] :
+       OptimizerState::of(optimizer).prepare_step(optimizer.groups())) {
+    const AdamStep step{.lr = group->lr,
+                        .beta1 = options.beta1,
+                        .beta2 = options.beta2,
+                        .eps = options.eps,
+                        .l2 = decoupled ? 0 : group->weight_decay,
+                        .decay = decoupled ? group->weight_decay : 0,
+                        .step = ++state->steps};
+    run_many(AdamUpdate{step}, state->parameter, state->built_in[0], state->built_in[1], grad);
+  }
+}
+
+}  // namespace
+
+SGD::SGD(Tensors parameters, SGDOptions options)
+    : Optimizer({std::move(parameters), options.lr, options.weight_decay}), options_(options) {
+  const OpScope scope("SGD");
+  check_rate("momentum", options.momentum);
+  if (options.nesterov && options.momentum == 0) fail<ValueError>("nesterov needs a momentum");
+  std::vector<std::string>& names = OptimizerState::of(*this).built_in.emplace();
+  if (options.momentum != 0) names.emplace_back("momentum_buffer");
+}
+
+void SGD::step() {
+  const OpScope scope("SGD");
+  const NoGradGuard no_grad;
+  for (const auto& [group, state, grad] : OptimizerState::of(*this).prepare_step(groups())) {
+    const SgdUpdate update{options_, group->lr, group->weight_decay};
+    if (options_.momentum == 0) {
+      run_many(update, state->parameter, grad);
+    } else {
+      run_many(update, state->parameter, state->built_in[0], grad);
+    }
+    ++state->steps;
+  }
+}
+
+Adam::Adam(Tensors parameters, AdamOptions options)
+    : Optimizer({std::move(parameters), options.lr, options.weight_decay.value_or(0)}),
+      options_(options) {
+  const OpScope scope("Adam");
+  set_up_adam(*this, options);
+}
+
+void Adam::step() {
+  const OpScope scope("Adam");
+  step_adam(*this, options_, false);
+}
+
+AdamW::AdamW(Tensors parameters, AdamOptions options)
+    : Optimizer({std::move(parameters), options.lr, options.weight_decay.value_or(0.01)}),
+      options_(options) {
+  const OpScope scope("AdamW");
+  set_up_adam(*this, options);
+}
+
+void AdamW::step() {
+  const OpScope scope("AdamW");
+  step_adam(*this, options_, true);
+}
+
+}  // namespace shardgrad::optim
