@@ -26,6 +26,9 @@ target_link_libraries(shardgrad_cuda PUBLIC shardgrad)
 
 include(cmake/install.cmake)
 
+if(SHARDGRAD_BUILD_PROGRAMS OR (PROJECT_IS_TOP_LEVEL AND BUILD_TESTING))
+  add_subdirectory(examples/common)
+endif()
 if(SHARDGRAD_BUILD_PROGRAMS)
   add_subdirectory(examples)
   add_subdirectory(benchmarks)

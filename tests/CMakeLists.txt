@@ -4,7 +4,7 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 shardgrad_configure(test_support)
 shardgrad_use_internals(test_support)
-target_link_libraries(test_support PUBLIC shardgrad::cuda doctest::doctest)
+target_link_libraries(test_support PUBLIC example_models shardgrad::cuda doctest::doctest)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
                            SHARDGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Tests are many and run briefly, so they are compiled for build time.

@@ -1,0 +1,152 @@
+#include "common/models.h"
+
+#include <algorithm>
+
+namespace examples {
+namespace {
+
+Tensor in_stream(const Tensor& x, const GptConfig& config) {
+  return config.residual ? x.to(*config.residual) : x;
+}
+
+const GptConfig& checked(const GptConfig& config) {
+  if (config.heads < 1 || config.width % config.heads != 0) {
+    throw ValueError("a width of " + std::to_string(config.width) + " does not divide into " +
+                     std::to_string(config.heads) + " heads");
+  }
+  return config;
+}
+
+}  // namespace
+
+Tiny::Tiny(int64_t width)
+    : fc1(add_module("fc1", nn::Linear(16, width))),
+      fc2(add_module("fc2", nn::Linear(width, width))),
+      out(add_module("out", nn::Linear(width, 1))) {}
+
+Tensor Tiny::operator()(const Tensor& x) const { return out(tanh(fc2(tanh(fc1(x))))); }
+Tensor Tiny::loss(const Tensor& x, const Tensor& y) const { return mse_loss((*this)(x), y); }
+
+Mlp::Mlp(int64_t width)
+    : fc1(add_module("fc1", nn::Linear(784, width))),
+      fc2(add_module("fc2", nn::Linear(width, width / 2))),
+      out(add_module("out", nn::Linear(width / 2, 10))) {}
+
+Tensor Mlp::operator()(const Tensor& x) const { return out(relu(fc2(relu(fc1(flatten(x, 1)))))); }
+Tensor Mlp::loss(const Tensor& x, const Tensor& y) const { return cross_entropy((*this)(x), y); }
+
+Cnn::Cnn(int64_t width)
+    : conv1(add_module("conv1", nn::Conv2d(1, width, 3, {.padding = 1}))),
+      conv2(add_module("conv2", nn::Conv2d(width, 2 * width, 3, {.padding = 1}))),
+      fc1(add_module("fc1", nn::Linear(2 * width * 7 * 7, 128))),
+      out(add_module("out", nn::Linear(128, 10))) {}
+
+Tensor Cnn::operator()(const Tensor& x) const {
+  Tensor h = max_pool2d(relu(conv1(x)), 2);
+  h = max_pool2d(relu(conv2(h)), 2);
+  return out(relu(fc1(flatten(permute(h, {0, 2, 3, 1}), 1))));
+}
+
+Tensor Cnn::loss(const Tensor& x, const Tensor& y) const { return cross_entropy((*this)(x), y); }
+
+GptBlock::GptBlock(const GptConfig& config)
+    : norm1(add_module("norm1", nn::LayerNorm(config.width, config.norm_eps))),
+      norm2(add_module("norm2", nn::LayerNorm(config.width, config.norm_eps))),
+      query(add_module("query", nn::Linear(config.width, config.width))),
+      key(add_module("key", nn::Linear(config.width, config.width))),
+      value(add_module("value", nn::Linear(config.width, config.width))),
+      proj(add_module("proj", nn::Linear(config.width, config.width))),
+      up(add_module("up", nn::Linear(config.width, 4 * config.width))),
+      down(add_module("down", nn::Linear(4 * config.width, config.width))) {}
+
+Tensor GptBlock::operator()(const Tensor& input, const GptConfig& config, KeyValues* past) const {
+  const double p = is_training() ? config.dropout : 0;
+  const auto add_to = [&](const Tensor& stream, const Tensor& branch) {
+    return in_stream(stream + (p > 0 ? dropout(branch, p) : branch), config);
+  };
+  const auto by_head = [&](const Tensor& x) {
+    return transpose(reshape(x, {x.size(0), x.size(1), config.heads, config.width / config.heads}),
+                     1, 2);
+  };
+
+  const Tensor h = norm1(input);
+  const Tensor q = by_head(query(h));
+  Tensor k = by_head(key(h));
+  Tensor v = by_head(value(h));
+  if (past != nullptr) {
+    k = past->keys = past->keys.defined() ? cat({past->keys, k}, 2) : k;
+    v = past->values = past->values.defined() ? cat({past->values, v}, 2) : v;
+  }
+  const Tensor attended = scaled_dot_product_attention(
+      q, k, v, {.dropout = p, .causal = true, .query_offset = k.size(2) - q.size(2)});
+  const Tensor x = add_to(input, proj(flatten(transpose(attended, 1, 2), 2)));
+  return add_to(x, down(gelu(up(norm2(x)), Gelu::tanh)));
+}
+
+Gpt::Gpt(const GptConfig& settings)
+    : config(checked(settings)),
+      tokens(add_module("tokens", nn::Embedding(config.vocabulary, config.width))),
+      positions(add_module("positions", nn::Embedding(config.sequence, config.width))),
+      norm(add_module("norm", nn::LayerNorm(config.width, config.norm_eps))) {
+  for (int64_t i = 0; i < config.layers; ++i) {
+    blocks.push_back(&add_module(std::to_string(i), GptBlock(config)));
+  }
+  // Small tables, so that the first predictions are nearly uniform.
+  tokens.weight.detach() *= 0.02;
+  positions.weight.detach() *= 0.02;
+}
+
+Tensor Gpt::features(const Tensor& ids, KeyValueCache* cache) const {
+  const int64_t first = cache == nullptr || cache->empty() ? 0 : cache->front().keys.size(2);
+  const int64_t count = ids.size(1);
+  if (first + count > config.sequence) {
+    throw ValueError("the model sees at most " + std::to_string(config.sequence) +
+                     " tokens at once, not " + std::to_string(first + count));
+  }
+  if (cache != nullptr) cache->resize(blocks.size());
+
+  const Tensor& table = positions.weight;
+  Tensor x = tokens(ids) + (count == config.sequence ? table : narrow(table, 0, first, count));
+  x = in_stream(x, config);
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    KeyValues* past = cache == nullptr ? nullptr : &(*cache)[i];
+    const auto block = [this, i, past](const Tensors& in) {
+      return Tensors{(*blocks[i])(in[0], config, past)};
+    };
+    x = (config.recompute && past == nullptr ? recompute(block, {x}) : block({x}))[0];
+  }
+  return norm(x);
+}
+
+Tensor Gpt::logits(const Tensor& features) const { return linear(features, tokens.weight); }
+
+Tensor Gpt::loss(const Tensor& ids, const Tensor& next_ids) const {
+  return cross_entropy(flatten((*this)(ids), 0, 1), flatten(next_ids));
+}
+
+std::vector<int64_t> generate(const Gpt& model, const std::vector<int64_t>& prompt, int64_t count,
+                              double temperature) {
+  if (prompt.empty()) throw ValueError("the prompt needs at least one token");
+  const NoGradGuard no_grad;
+  const int64_t window = model.config.sequence;
+  std::vector<int64_t> text = prompt;
+  KeyValueCache cache;
+  int64_t unseen = std::min<int64_t>(std::ssize(prompt), window);
+  for (int64_t cached = 0, made = 0; made < count; ++made) {
+    if (cached == window) {  // Positions are absolute, so start again from the latest half.
+      cache.clear();
+      cached = 0;
+      unseen = (window + 1) / 2;
+    }
+    const Tensor ids = tensor(std::span<const int64_t>(text).last(unseen), {1, unseen});
+    const Tensor logits = model.logits(model.features(ids, &cache)(0, -1)).to(cpu());
+    const Tensor next =
+        temperature > 0 ? multinomial(softmax(logits / temperature, 0), 1) : argmax(logits);
+    text.push_back(next.item<int64_t>());
+    cached += unseen;
+    unseen = 1;
+  }
+  return {text.end() - count, text.end()};
+}
+
+}  // namespace examples

@@ -1,0 +1,55 @@
+// The parallel styles: each says where a few tensors live, and the library does the rest.
+//
+//   data        The batch is split along the mesh axis "dp".
+//   fsdp        The same, and the parameters are stored split along it too.
+//   tensor      Pairs of layers are split along "tp": the first by rows, the second by columns.
+//   vocabulary  The same, and a GPT's token table is split by rows.
+//   sequence    The same, and its residual stream is split by position.
+#pragma once
+
+#include "common/models.h"
+
+namespace examples {
+
+struct Styles {
+  bool data = false, fsdp = false, tensor = false, vocabulary = false, sequence = false;
+};
+
+/// From "none", or a list such as "fsdp,tensor". It sets the styles that those build on too.
+Styles parse_styles(std::string_view text);
+/// From a list such as "dp=2,tp=2".
+std::vector<MeshAxis> parse_mesh(std::string_view text);
+
+class Parallelism {
+ public:
+  /// One device.
+  Parallelism() = default;
+  /// ValueError if the mesh lacks an axis that the styles need.
+  Parallelism(const DeviceMesh& mesh, std::string_view styles);
+  /// On CPUs, from the flags --mesh, --parallel and --devices. Without a mesh, the devices lie on
+  /// the styles' one axis. Without styles, "dp" means data and "tp" means tensor.
+  static Parallelism from_flags(std::string_view mesh, std::string_view styles,
+                                int64_t devices = 1);
+
+  void place(Tiny& model) const;
+  void place(Mlp& model) const;
+  void place(Cnn& model) const;
+  void place(Gpt& model) const;
+  /// Where inputs and targets go.
+  [[nodiscard]] DeviceMapping batch_mapping() const;
+
+  [[nodiscard]] const std::optional<DeviceMesh>& mesh() const { return mesh_; }
+  [[nodiscard]] const Styles& styles() const { return styles_; }
+
+ private:
+  using Patterns = std::vector<std::string>;
+
+  /// The tensor style splits the parameters that match, by rows or by columns.
+  void shard(nn::Module& model, const Patterns& by_rows, const Patterns& by_columns) const;
+  void refuse_gpt_styles() const;
+
+  std::optional<DeviceMesh> mesh_;
+  Styles styles_;
+};
+
+}  // namespace examples
