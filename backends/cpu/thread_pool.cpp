@@ -82,12 +82,14 @@ class Pool {
   bool try_run(int64_t count, FunctionRef<void(int64_t)> task) {
     if (busy() || busy_.exchange(true, std::memory_order_acquire)) return false;
     start_workers();
-    Job job{task, count, current_op};
+    Job job{task, current_op};
     job_ = &job;
     unfinished_.store(count, std::memory_order_relaxed);
+    last_untaken_.store(count - 1, std::memory_order_relaxed);
     unclaimed_ = count;
     idle_workers_.wake(count - 1);
-    run_tasks();
+    int64_t next = 0;
+    run_tasks([&] { return next++; });
     if (unfinished_ != 0) caller_.wait_until([&] { return unfinished_ == 0; });
     busy_.store(false, std::memory_order_release);
     if (job.error) std::rethrow_exception(job.error);
@@ -99,7 +101,6 @@ class Pool {
  private:
   struct Job {
     FunctionRef<void(int64_t)> task;
-    int64_t count;
     std::string_view op;
     std::exception_ptr error;
     int64_t failed_task = INT64_MAX;
@@ -122,17 +123,19 @@ class Pool {
       for (int count = workers_; count >= chosen_threads;) {
         if (workers_.compare_exchange_weak(count, count - 1)) return;
       }
-      run_tasks();
+      run_tasks([&] { return last_untaken_--; });
     }
   }
 
   // A thread reads the job only while it holds an unfinished task, which keeps the job alive. So
-  // the caller need not wait for a worker that wakes late.
-  void run_tasks() {
+  // the caller need not wait for a worker that wakes late. The caller takes tasks from the front and
+  // workers from the back, so that from one kernel to the next, data tends to stay in one cache.
+  template <class Take>
+  void run_tasks(const Take& take) {
     int64_t left = unclaimed_;
     while (left > 0) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      run_task(*job_, job_->count - left);
+      run_task(*job_, take());
       if (--unfinished_ == 0) caller_.wake(1);
       left = unclaimed_;
     }
@@ -152,6 +155,7 @@ class Pool {
 
   alignas(64) std::atomic<int64_t> unclaimed_ = 0;
   std::atomic<int64_t> unfinished_ = 0;
+  std::atomic<int64_t> last_untaken_ = 0;
   Job* job_ = nullptr;
   alignas(64) std::atomic<bool> busy_ = false;
   alignas(64) std::atomic<int> workers_ = 0;
