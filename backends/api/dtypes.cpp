@@ -2,7 +2,9 @@
 
 #include <Eigen/Core>
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <tuple>
@@ -30,12 +32,24 @@ namespace {
 // A file or a raw pointer can put any byte in a boolean tensor, which a C++ bool must not hold.
 enum class Boolean : uint8_t {};
 
+// A bfloat16 is the upper half of a float. Unlike Eigen's type, loops over this one vectorise.
+struct BFloat16 {
+  uint16_t bits;
+
+  explicit BFloat16(float value) {
+    const auto wide = std::bit_cast<uint32_t>(value);
+    const uint32_t to_nearest_even = 0x7FFF + (wide >> 16U & 1U);
+    bits = (std::isnan(value) ? 0x7FC00000 : wide + to_nearest_even) >> 16U;
+  }
+  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16U); }
+};
+
 using ElementTypes =
-    std::tuple<Boolean, uint8_t, int32_t, int64_t, Eigen::half, Eigen::bfloat16, float, double>;
+    std::tuple<Boolean, uint8_t, int32_t, int64_t, Eigen::half, BFloat16, float, double>;
 constexpr size_t kDTypes = std::tuple_size_v<ElementTypes>;
 
 template <class T>
-constexpr bool kIsHalf = std::is_same_v<T, Eigen::half> || std::is_same_v<T, Eigen::bfloat16>;
+constexpr bool kIsHalf = std::is_same_v<T, Eigen::half> || std::is_same_v<T, BFloat16>;
 
 // A plain cast of a float that is out of range is undefined behaviour.
 int64_t truncated(double value) {
@@ -49,7 +63,7 @@ To cast(From value) {
   if constexpr (std::is_same_v<To, From>) {
     return value;
   } else if constexpr (std::is_same_v<From, Boolean>) {
-    return cast<To>(static_cast<uint8_t>(value != Boolean{}));
+    return cast<To>(std::min<uint8_t>(static_cast<uint8_t>(value), 1));  // Without a branch.
   } else if constexpr (kIsHalf<From>) {
     return cast<To>(static_cast<float>(value));
   } else if constexpr (std::is_same_v<To, Boolean>) {

@@ -21,6 +21,7 @@ constexpr RandomWords philox(Draw draw, uint64_t block) {
   RandomWords x{low(block), high(block), low(draw.number), high(draw.number)};
   uint32_t key0 = low(draw.seed);
   uint32_t key1 = high(draw.seed);
+#pragma GCC unroll 10
   for (int round = 0; round < 10; ++round, key0 += 0x9E3779B9, key1 += 0xBB67AE85) {
     const uint64_t first = uint64_t{0xD2511F53} * x[0];
     const uint64_t second = uint64_t{0xCD9E8D57} * x[2];
@@ -42,11 +43,15 @@ constexpr double unit_interval(uint32_t word, int bits) {
 /// A multiple of 2^-53 in [0, 1).
 constexpr double unit_interval(uint64_t word) { return static_cast<double>(word >> 11U) * 0x1p-53; }
 
-/// One of the two standard normals that the Box-Muller transform makes of a block.
-inline double standard_normal(const RandomWords& words, unsigned half) {
+/// The two standard normals that the Box-Muller transform makes of a block.
+inline std::array<double, 2> standard_normals(const RandomWords& words) {
   const double radius = std::sqrt(-2 * std::log(1 - unit_interval(wide_word(words, 0))));
   const double angle = 6.283185307179586477 * unit_interval(wide_word(words, 1));
-  return radius * (half == 0 ? std::cos(angle) : std::sin(angle));
+  return {radius * std::cos(angle), radius * std::sin(angle)};
+}
+
+inline double standard_normal(const RandomWords& words, unsigned half) {
+  return standard_normals(words)[half];
 }
 
 }  // namespace shardgrad::detail

@@ -62,8 +62,7 @@ class Attender {
         tasks, grain(std::min(queries_, kBlockQueries)), [&](int64_t begin, int64_t end) {
           const Scratch space = score_space();
           for (int64_t task = begin; task < end; ++task) {
-            // A causal head's longest blocks go first, so that the threads finish together.
-            const int64_t first = (blocks - 1 - task % blocks) * kBlockQueries;
+            const int64_t first = task % blocks * kBlockQueries;
             forward_block(block_at(task / blocks / heads_, task / blocks % heads_, first), out,
                           *space);
           }

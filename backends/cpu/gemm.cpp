@@ -52,7 +52,9 @@ Kernel<T> kernel_for(const Product<T>& product) {
     // With so few rows or columns, packing would cost more than the product.
     const bool dots = std::min(product.m, product.n) <= 3 && product.k >= 16 &&
                       product.a.column_stride == 1 && product.b.row_stride == 1;
-    return dots ? gemm_kernels().multiply_dots : gemm_kernels().multiply_tiles;
+    if (dots) return gemm_kernels().multiply_dots;
+    const bool streams = product.m <= 4 && product.n >= 256 && product.b.column_stride == 1;
+    return streams ? gemm_kernels().multiply_few_rows : gemm_kernels().multiply_tiles;
   } else if constexpr (std::is_same_v<T, double>) {
     return multiply_doubles;
   } else {

@@ -6,17 +6,17 @@
 namespace shardgrad::detail {
 namespace {
 
-// out[i] = value(block, part), for the part of its block that element first + i * step takes.
-template <unsigned kPerBlock, class T, class Value>
-void draw_each(T* out, Draw draw, int64_t first, int64_t step, int64_t count, const Value& value) {
-  for (int64_t i = 0; i < count;) {
-    const auto index = static_cast<uint64_t>(first + i * step);
-    const RandomWords words = philox(draw, index / kPerBlock);
-    unsigned part = index % kPerBlock;
-    do {
-      out[i++] = value(words, part++);
-    } while (step == 1 && part < kPerBlock && i < count);
+// Up to kBlock elements first, first + step, ..., of which each is `value(word)` of its own word.
+template <class T, class Value>
+void draw_by_words(T* out, Draw draw, int64_t first, int64_t step, int64_t count, Value value) {
+  if (step != 1) {
+    for (int64_t i = 0; i < count; ++i, first += step)
+      out[i] = value(philox(draw, first / 4)[first % 4]);
+    return;
   }
+  std::array<uint32_t, kBlock + 4> words;
+  philox_blocks(words.data(), draw, first / 4, ceil_div(first % 4 + count, 4));
+  std::transform(&words[first % 4], &words[first % 4 + count], out, value);
 }
 
 // Fills `out` by calls of `draw_row(values, first, step, count)`.
@@ -34,32 +34,41 @@ void draw_array(const Strided& out, const GlobalIndex& index, const DrawRow& dra
   });
 }
 
-template <unsigned kPerBlock, class Value>
-void draw_values(const Strided& out, Draw draw, const GlobalIndex& index, const Value& value) {
-  using T = decltype(value(RandomWords(), 0));
+// `pair_of(words)` gives the two elements that share a block.
+template <class T, class PairOf>
+void draw_by_pairs(const Strided& out, Draw draw, const GlobalIndex& index, const PairOf& pair_of) {
   draw_array<T>(out, index, [&](T* values, int64_t first, int64_t step, int64_t count) {
-    draw_each<kPerBlock>(values, draw, first, step, count, value);
+    for (int64_t i = 0; i < count;) {
+      const int64_t number = first + i * step;
+      const std::array<T, 2> pair = pair_of(philox(draw, number / 2));
+      values[i++] = pair[number % 2];
+      if (step == 1 && number % 2 == 0 && i < count) values[i++] = pair[1];
+    }
   });
 }
 
 void draw_uniform(const Strided& out, Draw draw, const GlobalIndex& index) {
   if (out.dtype == DType::float64) {
-    return draw_values<2>(out, draw, index, [](const RandomWords& words, unsigned half) {
-      return unit_interval(wide_word(words, half));
+    return draw_by_pairs<double>(out, draw, index, [](const RandomWords& words) {
+      return std::array{unit_interval(wide_word(words, 0)), unit_interval(wide_word(words, 1))};
     });
   }
   // No more bits than the dtype holds, so that nothing rounds up to 1.
   const int bits = out.dtype == DType::bfloat16 ? 8 : (out.dtype == DType::float16 ? 11 : 24);
-  draw_values<4>(out, draw, index, [bits](const RandomWords& words, unsigned part) {
-    return static_cast<float>(unit_interval(words[part], bits));
+  draw_array<float>(out, index, [&](float* values, int64_t first, int64_t step, int64_t count) {
+    draw_by_words(values, draw, first, step, count,
+                  [bits](uint32_t word) { return static_cast<float>(unit_interval(word, bits)); });
   });
 }
 
 void draw_integers(const Strided& out, const Distribution& distribution, const GlobalIndex& index) {
   const auto low = static_cast<uint64_t>(distribution.low);
   const __uint128_t span = static_cast<uint64_t>(distribution.high) - low;
-  draw_values<2>(out, distribution.draw, index, [&](const RandomWords& words, unsigned half) {
-    return static_cast<int64_t>(low + static_cast<uint64_t>(span * wide_word(words, half) >> 64U));
+  const auto scaled = [&](uint64_t word) {
+    return static_cast<int64_t>(low + (span * word >> 64U));
+  };
+  draw_by_pairs<int64_t>(out, distribution.draw, index, [&](const RandomWords& words) {
+    return std::array{scaled(wide_word(words, 0)), scaled(wide_word(words, 1))};
   });
 }
 
@@ -67,10 +76,11 @@ void draw_integers(const Strided& out, const Distribution& distribution, const G
 
 void draw_bernoulli(uint8_t* out, const Distribution& distribution, int64_t first, int64_t step,
                     int64_t count) {
-  draw_each<4>(out, distribution.draw, first, step, count,
-               [probability = distribution.probability](const RandomWords& words, unsigned part) {
-                 return unit_interval(words[part], 32) < probability;
-               });
+  // unit_interval(word, 32) < probability, in integers.
+  const double limit = std::ceil(distribution.probability * 0x1p32);
+  if (!(limit > 0 && limit < 0x1p32)) return std::fill(out, out + count, limit > 0 ? 1 : 0);
+  draw_by_words(out, distribution.draw, first, step, count,
+                [below = static_cast<uint32_t>(limit)](uint32_t word) { return word < below; });
 }
 
 void CpuBackend::random(const Strided& out, const Distribution& distribution,
@@ -79,7 +89,7 @@ void CpuBackend::random(const Strided& out, const Distribution& distribution,
     case Distribution::Kind::uniform: return draw_uniform(out, distribution.draw, index);
     case Distribution::Kind::integer: return draw_integers(out, distribution, index);
     case Distribution::Kind::normal:
-      return draw_values<2>(out, distribution.draw, index, standard_normal);
+      return draw_by_pairs<double>(out, distribution.draw, index, standard_normals);
     case Distribution::Kind::bernoulli:
       return draw_array<uint8_t>(out, index,
                                  [&](uint8_t* values, int64_t first, int64_t step, int64_t count) {

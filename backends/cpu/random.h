@@ -4,7 +4,8 @@
 
 namespace shardgrad::detail {
 
-/// Whether each of the elements first, first + step, ... of a Bernoulli draw is 1.
+/// Whether each of the elements first, first + step, ... of a Bernoulli draw is 1, for up to kBlock
+/// of them.
 void draw_bernoulli(uint8_t* out, const Distribution& distribution, int64_t first, int64_t step,
                     int64_t count);
 

@@ -128,8 +128,9 @@ class Pool {
   }
 
   // A thread reads the job only while it holds an unfinished task, which keeps the job alive. So
-  // the caller need not wait for a worker that wakes late. The caller takes tasks from the front and
-  // workers from the back, so that from one kernel to the next, data tends to stay in one cache.
+  // the caller need not wait for a worker that wakes late. The caller takes tasks from the front
+  // and workers from the back, so that from one kernel to the next, data tends to stay in one
+  // cache.
   template <class Take>
   void run_tasks(const Take& take) {
     int64_t left = unclaimed_;

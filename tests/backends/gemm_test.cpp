@@ -51,6 +51,7 @@ TEST_CASE("gemm handles every edge of a tile") {
 TEST_CASE("gemm handles sizes beyond one block") {
   check_product(103, 35, 261, DType::float32);
   check_product(8, 290, 250, DType::float32);
+  check_product(3, 267, 19, DType::float32);
   check_product(2, 5, 4200, DType::float32);
   check_product(260, 3, 5, DType::float64);
 }

@@ -62,12 +62,7 @@ struct Loops {
     for_each_place<V>(i, count, [&](Place<V> at) SHARDGRAD_SIMD_LAMBDA {
       a = combined<kHow>(a, at.load(in, kIdentity));
     });
-    if constexpr (kHow == Combine::sum) return a.sum();
-    std::array<T, V::kCount> lanes;
-    a.store(lanes.data());
-    Lane<T> result = kIdentity;
-    for (const T lane : lanes) result = combined<kHow>(result, Lane<T>(lane));
-    return result.value;
+    return across_lanes(a, Combining<kHow>());
   }
 
   // The last few columns go one at a time and down the rows, which also suits very narrow ones.
@@ -144,7 +139,7 @@ template <class T>
 const FormulaKernels<T>& formula_kernels() {
   if constexpr (std::is_same_v<T, float>) {
     static constexpr std::array<const FormulaKernels<T>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable);
-    return active_table(by_isa);
+    return active_entry(by_isa);
   } else {
     static constexpr FormulaKernels<T> table = HWY_NAMESPACE::Loops<Lane<T>>::table();
     return table;

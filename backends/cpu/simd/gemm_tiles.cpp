@@ -27,6 +27,7 @@ constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kBlockFloats = kBlockDepth * 256;  // Of b.
 constexpr int64_t kBlockRows = 16 * kTileRows;       // Of a, when it is packed.
 constexpr int64_t kL1Floats = 6144;
+constexpr int64_t kRowsAhead = 4;  // The CPU does not foresee reads that are pages apart.
 static_assert(kBlockFloats + kBlockRows * kBlockDepth <= kPackingFloats);
 
 #if SHARDGRAD_HAS_VECTORS
@@ -85,6 +86,7 @@ void pack_b(float* packed, Matrix<float> b, int64_t k, int64_t n) {
   if (b.column_stride == 1) {
     for (int64_t p = 0; p < k; ++p) {
       for (int64_t j = 0; j < whole; j += kTileColumns) {
+        __builtin_prefetch(b.from(std::min(p + kRowsAhead, k - 1), j).data);
         for (int64_t v = 0; v < kTileColumns; v += kLanes) {
           Floats::load(b.from(p, 0).data + j + v).store(packed + j * k + p * kTileColumns + v);
         }
@@ -112,6 +114,7 @@ void pack_a(float* packed, Matrix<float> a, int64_t m, int64_t k) {
     const float* column = a.from(0, p).data;
     float* to = packed + p * kTileRows;
     for (int64_t i = 0; i < whole; i += kTileRows) {
+      __builtin_prefetch(a.from(i, std::min(p + kRowsAhead, k - 1)).data);
       std::memcpy(to + i * k, column + i, kTileRows * sizeof(float));
     }
     for (int64_t i = whole; i < m; ++i) to[whole * k + i - whole] = column[i];
@@ -156,13 +159,15 @@ HWY_INLINE void multiply_tile(const Strip& strip, int64_t column, int64_t last_c
       }
     }
   }
+  const Rows<float> c = strip.c;  // Copies, which the stores below cannot alias.
+  const Rows<const float> start = strip.start;
 #pragma GCC unroll 8
   for (int64_t i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kVectors; ++v) {
       const Place<Floats> at{column + v * kLanes, v + 1 == kVectors ? last_count : kLanes};
-      if (strip.start.data != nullptr) sums[i][v] = sums[i][v] + at.load(strip.start[i]);
-      at.store(strip.c[i], sums[i][v]);
+      if (start.data != nullptr) sums[i][v] = sums[i][v] + at.load(start[i]);
+      at.store(c[i], sums[i][v]);
     }
   }
 }
@@ -222,6 +227,31 @@ int64_t even_part(int64_t size, int64_t most) {
   return size <= most ? size : ceil_div(size, ceil_div(size, most));
 }
 
+// For products that use each element of b only a few times, and so mostly wait for it to arrive:
+// it is read in place, as a few long streams.
+void multiply_few_rows(const Product<float>& product) {
+  constexpr int64_t kStreams = 8;
+  const auto& [m, n, k, a, b, c, start] = product;
+  const int64_t whole = n - n % kLanes;
+  std::array<float, kStreams * kLanes> edge{};
+  for (int64_t p = 0; p < k; p += kStreams) {
+    const int64_t depth = std::min(kStreams, k - p);
+    const Rows<const float> sums = p == 0 ? start : c;
+    const Panels in_place{b.from(p, 0).data, b.row_stride, kTileColumns};
+    kStrips[m - 1]({whole, depth, a.from(0, p), in_place, c, sums});
+    if (whole == n) continue;
+    for (int64_t i = 0; i < depth; ++i) {
+      Floats::load_first(b.from(p + i, whole).data, n - whole, 0).store(&edge[i * kLanes]);
+    }
+    kStrips[m - 1]({n - whole,
+                    depth,
+                    a.from(0, p),
+                    {edge.data(), kLanes, 0},
+                    {c.data + whole, c.stride},
+                    part_of(sums, 0, whole)});
+  }
+}
+
 void multiply_tiles(const Product<float>& product) {
   const auto& [m, n, k, a, b, c, start] = product;
   const int64_t depth = even_part(k, kBlockDepth);
@@ -268,7 +298,8 @@ void multiply_dots(const Product<float>& product) {
   for (; column < product.n; ++column) multiply_dot_columns<1>(product, column);
 }
 
-constexpr GemmKernels kTable{kTileRows, kTileColumns, multiply_tiles, multiply_dots, transpose};
+constexpr GemmKernels kTable{kTileRows,     kTileColumns,      multiply_tiles,
+                             multiply_dots, multiply_few_rows, transpose};
 
 }  // namespace
 }  // namespace shardgrad::detail::HWY_NAMESPACE
@@ -279,7 +310,7 @@ namespace shardgrad::detail {
 
 const GemmKernels& gemm_kernels() {
   static constexpr std::array<const GemmKernels*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable);
-  return active_table(by_isa);
+  return active_entry(by_isa);
 }
 
 float* packing_space() {

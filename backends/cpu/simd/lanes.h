@@ -105,12 +105,30 @@ HWY_INLINE Floats select(Truths condition, Floats yes, Floats no) {
 }
 HWY_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return hn::MulAdd(a.raw, b.raw, c.raw); }
 
+/// Combines all the lanes, in pairs.
+template <class Function>
+HWY_INLINE float across_lanes(Floats values, const Function& combine) {
+  const hn::RebindToSigned<FloatTag> ints;
+#pragma GCC unroll 4
+  for (int distance = Floats::kCount / 2; distance > 0; distance /= 2) {
+    const auto partners = hn::Xor(hn::Iota(ints, 0), hn::Set(ints, distance));
+    values = combine(
+        values, Floats(hn::TableLookupLanes(values.raw, hn::IndicesFromVec(FloatTag(), partners))));
+  }
+  return hn::GetLane(values.raw);
+}
+
 #else
 
 using Floats = Lane<float>;
 HWY_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 #endif
+
+template <class T, class Function>
+HWY_INLINE T across_lanes(Lane<T> value, const Function& /*combine*/) {
+  return value.value;
+}
 
 /// The place of one vector in a row. Only the last may have fewer than V::kCount elements.
 template <class V>

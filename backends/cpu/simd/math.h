@@ -56,19 +56,31 @@ HWY_INLINE Floats expm1_near_zero(Floats r) {
 }
 
 // exp(x) = 2^n exp(r), with n the nearest integer to x / ln(2).
-HWY_INLINE Floats Floats::exp() const {
-  const Truths vanishes = *this < -104;  // Set aside, since underflow is slow on some CPUs.
-  const Floats x = select(vanishes, 0, select(*this > 89, 89, *this));
+struct ExpParts {
+  Ints n;
+  Floats expm1_of_r;
+};
+
+HWY_INLINE ExpParts exp_parts(Floats x) {
   const Floats rounded = mul_add(x, 1.44269504088896340736, kRounder);
   const Floats n = rounded - kRounder;
   const Floats r = mul_add(n, -kLn2Low, mul_add(n, -kLn2High, x));
+  return {hn::Sub(bits_of(rounded), bits_of(kRounder)), expm1_near_zero(r)};
+}
+
+HWY_INLINE Floats Floats::exp() const {
+  if (HWY_LIKELY(!any(abs() > 87))) {
+    const ExpParts parts = exp_parts(*this);
+    const Floats scale = power_of_two(parts.n);
+    return mul_add(parts.expm1_of_r, scale, scale);
+  }
+  const Truths vanishes = *this < -104;  // Set aside, since underflow is slow on some CPUs.
+  const ExpParts parts = exp_parts(select(vanishes, 0, select(*this > 89, 89, *this)));
   // 2^n in two factors, for it may be out of range when the result is not.
-  const Ints exponent = hn::Sub(bits_of(rounded), bits_of(kRounder));
-  const Ints half = hn::ShiftRight<1>(exponent);
-  const Floats first = power_of_two(half);
-  const Floats result =
-      mul_add(expm1_near_zero(r), first, first) * power_of_two(hn::Sub(exponent, half));
-  return select(vanishes, 0, result);
+  const Ints half = hn::ShiftRight<1>(parts.n);
+  const Floats scale = power_of_two(half);
+  const Floats rest = power_of_two(hn::Sub(parts.n, half));
+  return select(vanishes, 0, mul_add(parts.expm1_of_r, scale, scale) * rest);
 }
 
 HWY_INLINE Floats Floats::expm1() const {

@@ -1,4 +1,4 @@
-// The fused loops of softmax, the norms, Adam and pooling.
+// The fused loops of softmax, the norms, Adam, pooling and random numbers.
 #include <algorithm>
 #include <bit>
 
@@ -157,6 +157,14 @@ struct Loops {
   }
 };
 
+// Plain enough for the compiler to vectorise.
+void fill_blocks(uint32_t* words, Draw draw, uint64_t first, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    const RandomWords block = philox(draw, first + i);
+    for (int64_t part = 0; part < 4; ++part) words[4 * i + part] = block[part];
+  }
+}
+
 constexpr RowKernels<float> kTable = Loops<Floats>::table();
 
 }  // namespace
@@ -170,7 +178,7 @@ template <class T>
 const RowKernels<T>& row_kernels() {
   if constexpr (std::is_same_v<T, float>) {
     static constexpr std::array<const RowKernels<T>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable);
-    return active_table(by_isa);
+    return active_entry(by_isa);
   } else {
     static constexpr RowKernels<T> table = HWY_NAMESPACE::Loops<Lane<T>>::table();
     return table;
@@ -179,6 +187,12 @@ const RowKernels<T>& row_kernels() {
 
 template const RowKernels<float>& row_kernels();
 template const RowKernels<double>& row_kernels();
+
+void philox_blocks(uint32_t* words, Draw draw, uint64_t first, int64_t count) {
+  using Kernel = decltype(philox_blocks);
+  static constexpr std::array<Kernel*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(fill_blocks);
+  active_entry(by_isa)(words, draw, first, count);
+}
 
 }  // namespace shardgrad::detail
 #endif

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backends/api/formula.h"
+#include "backends/api/philox.h"
 
 namespace shardgrad::detail {
 
@@ -75,6 +76,9 @@ struct RowKernels {
 template <class T>
 const RowKernels<T>& row_kernels();
 
+/// The four words of each of `count` blocks, from block `first` on.
+void philox_blocks(uint32_t* words, Draw draw, uint64_t first, int64_t count);
+
 template <class T>
 struct Matrix {
   const T* data;
@@ -102,6 +106,8 @@ struct GemmKernels {
   void (*multiply_tiles)(const Product<float>& product);
   /// By dot products, if both operands have unit stride along k. The same holds for the values.
   void (*multiply_dots)(const Product<float>& product);
+  /// For at most `tile_rows` rows, if b's rows have unit stride. The same holds again.
+  void (*multiply_few_rows)(const Product<float>& product);
   /// to[j][i] = from[i][j], for i < rows and j < width.
   void (*transpose)(Rows<float> to, Rows<const float> from, int64_t rows, int64_t width);
 };

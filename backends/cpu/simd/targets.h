@@ -13,10 +13,10 @@
 
 namespace shardgrad::detail {
 
-template <class Table>
-const Table& active_table(const std::array<const Table*, 4>& by_isa) {
-  const Table* table = by_isa[static_cast<size_t>(active_isa())];
-  return table != nullptr ? *table : *by_isa[0];  // Compiler flags can raise the baseline.
+template <class Entry>
+Entry& active_entry(const std::array<Entry*, 4>& by_isa) {
+  Entry* entry = by_isa[static_cast<size_t>(active_isa())];
+  return entry != nullptr ? *entry : *by_isa[0];  // Compiler flags can raise the baseline.
 }
 
 }  // namespace shardgrad::detail
