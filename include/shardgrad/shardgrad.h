@@ -38,3 +38,5 @@
 #include <shardgrad/ops/rearranging.h>
 #include <shardgrad/ops/reduction.h>
 #include <shardgrad/ops/sampling.h>
+#include <shardgrad/viz/layout_pictures.h>
+#include <shardgrad/viz/mermaid.h>
