@@ -43,21 +43,14 @@ Tensors custom_op(std::string name, const Tensors& inputs,
   using namespace detail;
   const OpScope scope(name.empty() ? std::string_view("custom_op") : name);
   if (!forward || !backward) fail<ValueError>("needs both a forward and a backward function");
-  const auto pointers = pointers_to(inputs);
   Tensors outputs;
   {
     const NoGradGuard unrecorded;
     outputs = forward(inputs);
   }
-  SmallVector<bool, 4> differentiable;
-  for (Tensor& output : outputs) {
-    output = output.detach();  // It may be one of the inputs, whose history must not change.
-    differentiable.push_back(is_floating_point(output.dtype()));
-  }
-  if (needs_graph(pointers)) {
-    record(std::make_shared<OpNode<CustomOp>>(CustomOp{std::move(backward)}),
-           {Saves::kAll, Saves::kAll}, pointers, {}, outputs, differentiable);
-  }
+  // An output may be one of the inputs, whose history must not change.
+  for (Tensor& output : outputs) output = output.detach();
+  record_as_one(CustomOp{std::move(backward)}, {Saves::kAll, Saves::kAll}, inputs, outputs);
   return outputs;
 }
 

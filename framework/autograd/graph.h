@@ -131,6 +131,16 @@ std::shared_ptr<Node> make_node(const Op& op, const Needs& needs, Saves& saves) 
   return std::make_shared<OpNode<Op>>(op);
 }
 
+/// Records a computation that was made of unrecorded steps as one op, if it needs a gradient.
+template <class Op>
+void record_as_one(Op op, Saves saves, const Tensors& inputs, const Tensors& outputs) {
+  const auto pointers = pointers_to(inputs);
+  if (!needs_graph(pointers)) return;
+  SmallVector<bool, 4> differentiable;
+  for (const Tensor& output : outputs) differentiable.push_back(is_floating_point(output.dtype()));
+  record(std::make_shared<OpNode<Op>>(std::move(op)), saves, pointers, {}, outputs, differentiable);
+}
+
 /// What an op's gradient is given, and where it leaves its answers.
 class Backward {
  public:

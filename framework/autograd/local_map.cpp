@@ -56,22 +56,13 @@ struct PutTogether {
   }
 };
 
-template <class Op>
-void record_if_needed(const Op& op, const Tensors& inputs, const Tensors& outputs) {
-  const auto pointers = pointers_to(inputs);
-  if (!needs_graph(pointers)) return;
-  SmallVector<bool, 4> differentiable;
-  for (size_t i = 0; i < outputs.size(); ++i) differentiable.push_back(true);
-  record(std::make_shared<OpNode<Op>>(op), {}, pointers, {}, outputs, differentiable);
-}
-
 Tensors take_apart(const Tensor& whole) {
   const Layout& layout = layout_of(whole);
   Tensors pieces;
   for (const int64_t position : layout.mapping.mesh->local_positions) {
     pieces.push_back(whole.local(position));
   }
-  record_if_needed(TakeApart{layout}, {whole}, pieces);
+  record_as_one(TakeApart{layout}, {}, {whole}, pieces);
   return pieces;
 }
 
@@ -95,7 +86,7 @@ Tensor put_together(const Layout& layout, const Tensors& pieces) {
     copy(value->pieces[i], value_of(pieces[i])->pieces[0]);
   }
   Tensor whole = TensorImpl::make(value);
-  record_if_needed(PutTogether{layout}, pieces, {whole});
+  record_as_one(PutTogether{layout}, {}, pieces, {whole});
   return whole;
 }
 

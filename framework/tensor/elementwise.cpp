@@ -1,7 +1,5 @@
 #include "framework/tensor/elementwise.h"
 
-#include <algorithm>
-
 #include "backends/api/dtypes.h"
 #include "framework/tensor/dispatch.h"
 
@@ -33,7 +31,7 @@ struct Map {
     }
     const Factors dims = rule.factors_of(shape);
     Rule::Output& output = rule.output(result, dims, shape);
-    output.differentiable = std::ranges::any_of(op->derivatives, &Derivative::of);
+    output.differentiable = op->da.of != nullptr || op->db.of != nullptr;
     for (size_t i = 0; i < rule.inputs.size(); ++i) {
       rule.broadcast_input(i, dims, linear(rule, i));
       if (!output.laid_like && shape.size() > 1 && rule.has(i) && rule.shape(i) == shape) {
@@ -49,16 +47,11 @@ struct Map {
   }
 
   [[nodiscard]] Linear linear(const Rule& rule, size_t input) const {
-    if (op->linearity == Linearity::none || !is_summand(rule, input)) return Linear::no;
-    if (op->linearity != Linearity::together) {
-      if (input == 1 && op->linearity == Linearity::either) return Linear::second;
-      return input == 0 ? Linear::first : Linear::no;
+    const Linear group = op->derivative(input).linear;
+    for (size_t i = 0; group != Linear::no && i < rule.inputs.size(); ++i) {
+      if (op->derivative(i).linear == group && !is_summand(rule, i)) return Linear::no;
     }
-    const size_t first = op->typing == Typing::choice ? 1 : 0;
-    for (size_t i = first; i < rule.inputs.size(); ++i) {
-      if (!is_summand(rule, i)) return Linear::no;
-    }
-    return input >= first ? Linear::first : Linear::no;
+    return group;
   }
 
   void kernel(const KernelCall& call) const {
@@ -67,7 +60,7 @@ struct Map {
 
   [[nodiscard]] Saves saves(const Needs& needs) const {
     uint32_t reads = 0;
-    for (size_t i = 0; i < needs.size(); ++i) reads |= needs[i] ? op->derivatives[i].reads : 0;
+    for (size_t i = 0; i < needs.size(); ++i) reads |= needs[i] ? op->derivative(i).reads : 0;
     return {reads & ~kReadsY, bit(0, (reads & kReadsY) != 0)};
   }
 
@@ -78,8 +71,8 @@ struct Map {
     const Operand a = operand(0);
     const Terms terms{backward.grad(), a, operand(1), operand(2), backward.output(), a.tensor()};
     for (size_t i = 0; i < backward.input_count(); ++i) {
-      if (backward.needs(i) && op->derivatives[i].of != nullptr) {
-        backward.set(i, op->derivatives[i].of(terms));
+      if (backward.needs(i) && op->derivative(i).of != nullptr) {
+        backward.set(i, op->derivative(i).of(terms));
       }
     }
   }

@@ -1,7 +1,7 @@
 // Element-wise ops: one rule and one kernel serve them all, so each is a few lines of data.
 #pragma once
 
-#include "backends/api/formula.h"
+#include "framework/sharding/rule.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -16,14 +16,6 @@ enum class Typing : uint8_t {
   choice,       // The same, leaving out the first operand, which is a condition.
 };
 
-/// The operands in which an op is linear.
-enum class Linearity : uint8_t {
-  none,
-  first,     // a
-  either,    // a, or b
-  together,  // All at once, but for a condition.
-};
-
 /// What a derivative is written in. It must say which of a, b, c and y it reads.
 struct Terms {
   const Tensor& g;  // The result's gradient.
@@ -34,18 +26,24 @@ struct Terms {
 
 inline constexpr uint32_t kReadsA = 1, kReadsB = 2, kReadsC = 4, kReadsY = 16, kReadsX = kReadsA;
 
-/// The gradient of one operand.
+/// The gradient of one operand, and whether the op is linear in it.
 struct Derivative {
   uint32_t reads = 0;
   Tensor (*of)(const Terms& t) = nullptr;
+  Linear linear = Linear::no;
 };
+
+inline constexpr Derivative kNoDerivative;
 
 struct Elementwise {
   std::string_view name;
   Formula formula;
   Typing typing;
-  std::array<Derivative, 3> derivatives = {};  // With none, the result has no gradient.
-  Linearity linearity = Linearity::none;
+  Derivative da = {}, db = {}, dc = {};  // With none, the result has no gradient.
+
+  [[nodiscard]] const Derivative& derivative(size_t operand) const {
+    return *std::array{&da, &db, &dc, &kNoDerivative}[operand];
+  }
 };
 
 using OperandList = std::span<const Operand* const>;

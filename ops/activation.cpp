@@ -1,0 +1,152 @@
+// Each activation that training meets often has a one-pass gradient, which is an op of its own
+// with the second derivative as its gradient.
+#include <shardgrad/ops/activation.h>
+
+#include "framework/tensor/elementwise.h"
+#include "ops/common.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+// The gradient of a one-pass gradient with respect to the output's gradient is itself.
+template <Tensor (*self)(const Tensor&, const Tensor&)>
+constexpr Derivative kSelf{kReadsB, [](const Terms& t) { return self(t.g, t.b.tensor()); }};
+
+Tensor relu_backward(const Tensor& g, const Tensor& y) {
+  static constexpr Elementwise op{"relu_backward", Formula::relu_backward, Typing::floats_only,
+                                  kSelf<relu_backward>};
+  return map(op, g, y);
+}
+
+Tensor sigmoid_backward(const Tensor& g, const Tensor& y) {
+  static constexpr Elementwise op{
+      "sigmoid_backward",
+      Formula::sigmoid_backward,
+      Typing::floats_only,
+      kSelf<sigmoid_backward>,
+      {kReadsA | kReadsB, [](const Terms& t) { return t.g * t.a * (1 - t.b * 2); }}};
+  return map(op, g, y);
+}
+
+Tensor silu_backward(const Tensor& g, const Tensor& input) {
+  static constexpr Elementwise op{"silu_backward",
+                                  Formula::silu_backward,
+                                  Typing::floats_only,
+                                  kSelf<silu_backward>,
+                                  {kReadsA | kReadsB, [](const Terms& t) {
+                                     const Tensor x = widened(t.b.tensor());
+                                     const Tensor s = sigmoid(x);
+                                     return s * (1 - s) * (2 + x * (1 - s * 2)) * t.g * t.a;
+                                   }}};
+  return map(op, g, input);
+}
+
+Tensor gelu_backward(const Tensor& g, const Tensor& input) {
+  static constexpr Elementwise op{"gelu_backward",
+                                  Formula::gelu_backward,
+                                  Typing::floats_only,
+                                  kSelf<gelu_backward>,
+                                  {kReadsA | kReadsB, [](const Terms& t) {
+                                     const Tensor x2 = square(widened(t.b.tensor()));
+                                     return exp(x2 * -0.5) * kNormalDensity * (2 - x2) * t.g * t.a;
+                                   }}};
+  return map(op, g, input);
+}
+
+Tensor gelu_tanh_backward(const Tensor& g, const Tensor& input) {
+  static constexpr Elementwise op{
+      "gelu_backward",
+      Formula::gelu_tanh_backward,
+      Typing::floats_only,
+      kSelf<gelu_tanh_backward>,
+      {kReadsA | kReadsB, [](const Terms& t) {
+         const Tensor x = widened(t.b.tensor());
+         const Tensor cubic = square(x) * kGeluCubic;
+         const Tensor s = sigmoid(x * (cubic + kGeluLinear));
+         const Tensor slope = cubic * 3 + kGeluLinear;
+         return s * (1 - s) * (slope * 2 + x * square(slope) * (1 - s * 2) + cubic * 6) * t.g * t.a;
+       }}};
+  return map(op, g, input);
+}
+
+}  // namespace
+
+Tensor relu(const Tensor& x) {
+  static constexpr Elementwise op{
+      "relu", Formula::relu, Typing::numeric, {kReadsY, [](const Terms& t) {
+                                                 return relu_backward(t.g, t.y);
+                                               }}};
+  return map(op, x);
+}
+
+Tensor sigmoid(const Tensor& x) {
+  static constexpr Elementwise op{
+      "sigmoid", Formula::sigmoid, Typing::to_float, {kReadsY, [](const Terms& t) {
+                                                        return sigmoid_backward(t.g, t.y);
+                                                      }}};
+  return map(op, x);
+}
+
+Tensor silu(const Tensor& x) {
+  static constexpr Elementwise op{
+      "silu", Formula::silu, Typing::floats_only, {kReadsX, [](const Terms& t) {
+                                                     return silu_backward(t.g, t.x);
+                                                   }}};
+  return map(op, x);
+}
+
+Tensor gelu(const Tensor& x, Gelu form) {
+  static constexpr Elementwise exact{
+      "gelu", Formula::gelu, Typing::floats_only, {kReadsX, [](const Terms& t) {
+                                                     return gelu_backward(t.g, t.x);
+                                                   }}};
+  static constexpr Elementwise approximate{
+      "gelu", Formula::gelu_tanh, Typing::floats_only, {kReadsX, [](const Terms& t) {
+                                                          return gelu_tanh_backward(t.g, t.x);
+                                                        }}};
+  return map(form == Gelu::tanh ? approximate : exact, x);
+}
+
+Tensor leaky_relu(const Tensor& x, double negative_slope) {
+  static constexpr Elementwise op{
+      "leaky_relu",
+      Formula::leaky_relu,
+      Typing::floats_only,
+      {kReadsX, [](const Terms& t) { return where(t.x > 0, t.g, t.g * t.b); }}};
+  const OpScope scope(op.name);
+  require_floats(x);
+  return map(op, x, negative_slope);
+}
+
+Tensor elu(const Tensor& x, double alpha) {
+  static constexpr Elementwise op{
+      "elu", Formula::elu, Typing::floats_only, {kReadsX, [](const Terms& t) {
+                                                   const Tensor positive = t.x > 0;
+                                                   return where(
+                                                       positive, t.g,
+                                                       t.g * (exp(where(positive, 0, t.x)) * t.b));
+                                                 }}};
+  const OpScope scope(op.name);
+  require_floats(x);
+  return map(op, x, alpha);
+}
+
+Tensor softplus(const Tensor& x, double beta, double threshold) {
+  static constexpr Elementwise op{"softplus",
+                                  Formula::softplus,
+                                  Typing::floats_only,
+                                  {kReadsX, [](const Terms& t) {
+                                     const Tensor scaled = widened(t.x) * t.b;
+                                     return t.g * where(scaled > t.c, 1, sigmoid(scaled));
+                                   }}};
+  const OpScope scope(op.name);
+  require_floats(x);
+  return map(op, x, beta, threshold);
+}
+
+std::string to_string(const Gelu& form) { return form == Gelu::tanh ? "tanh" : "exact"; }
+
+}  // namespace shardgrad

@@ -1,0 +1,186 @@
+#include <shardgrad/framework/creation.h>
+
+#include <cmath>
+
+#include "framework/tensor/elementwise.h"
+#include "ops/common.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+constexpr Derivative kSummand{0, [](const Terms& t) { return t.g; }, Linear::first};
+
+constexpr Elementwise kAdd{"add", Formula::add, Typing::same, kSummand, kSummand};
+constexpr Elementwise kSub{"sub",
+                           Formula::sub,
+                           Typing::numeric,
+                           kSummand,
+                           {0, [](const Terms& t) { return -t.g; }, Linear::first}};
+constexpr Elementwise kMul{"mul",
+                           Formula::mul,
+                           Typing::same,
+                           {kReadsB, [](const Terms& t) { return t.g * t.b; }, Linear::first},
+                           {kReadsA, [](const Terms& t) { return t.g * t.a; }, Linear::second}};
+
+// The operand in this dtype, so that it can be computed with apart from the other operand.
+Operand as(DType dtype, const Operand& operand) {
+  return operand.number() ? operand : Operand(operand.tensor().to(dtype));
+}
+
+constexpr Elementwise kDiv{
+    "div",
+    Formula::div,
+    Typing::to_float,
+    {kReadsB, [](const Terms& t) { return t.g / t.b; }, Linear::first},
+    {kReadsA | kReadsB, [](const Terms& t) { return -t.g * (as(t.g.dtype(), t.a) / t.b / t.b); }}};
+
+Tensor pow_base_gradient(const Terms& t) {
+  if (const std::optional<Scalar>& number = t.b.number()) {
+    const auto exponent = number->as<double>();
+    return exponent == 0 ? zeros_like(t.g) : t.g * (pow(t.a, exponent - 1) * exponent);
+  }
+  const Operand exponent = as(t.g.dtype(), t.b);
+  return where(eq(exponent, 0), 0, t.g * (exponent * pow(t.a, exponent - 1)));
+}
+
+Tensor pow_exponent_gradient(const Terms& t) {
+  if (const std::optional<Scalar>& number = t.a.number()) {
+    const Tensor slope = t.y * std::log(number->as<double>());
+    return t.g * (number->as<double>() == 0 ? where(t.b >= 0, 0, slope) : slope);
+  }
+  return t.g * where(logical_and(eq(t.a, 0), t.b >= 0), 0, t.y * log(t.x.to(t.g.dtype())));
+}
+
+// g / (a^2 + b^2), or 0 at the origin.
+Tensor over_squared_radius(const Terms& t) {
+  const auto squared = [&](const Operand& side) {
+    const std::optional<Scalar>& number = side.number();
+    return number ? Operand(std::pow(number->as<double>(), 2))
+                  : Operand(square(side.tensor().to(wide_type(t.g.dtype()))));
+  };
+  const Tensor radius = squared(t.a) + squared(t.b);
+  return t.g * where(eq(radius, 0), 0, reciprocal(radius));
+}
+
+// Ties share the gradient.
+Tensor unless_beaten(const Terms& t, const Tensor& beaten) {
+  return where(beaten, 0, where(eq(t.a, t.b), t.g / 2, t.g));
+}
+
+const Tensor& update(std::string_view name, const Elementwise& op, const Tensor& target,
+                     const Operand& operand) {
+  const OpScope scope(name);
+  map_in_place(op, target, operand);
+  return target;
+}
+
+}  // namespace
+
+Tensor add(const Operand& a, const Operand& b) { return map(kAdd, a, b); }
+Tensor sub(const Operand& a, const Operand& b) { return map(kSub, a, b); }
+Tensor mul(const Operand& a, const Operand& b) { return map(kMul, a, b); }
+Tensor div(const Operand& a, const Operand& b) { return map(kDiv, a, b); }
+
+const Tensor& operator+=(const Tensor& target, const Operand& operand) {
+  return update("operator+=", kAdd, target, operand);
+}
+const Tensor& operator-=(const Tensor& target, const Operand& operand) {
+  return update("operator-=", kSub, target, operand);
+}
+const Tensor& operator*=(const Tensor& target, const Operand& operand) {
+  return update("operator*=", kMul, target, operand);
+}
+const Tensor& operator/=(const Tensor& target, const Operand& operand) {
+  return update("operator/=", kDiv, target, operand);
+}
+
+Tensor detail::multiply_add(const Operand& a, const Operand& b, const Operand& c) {
+  static constexpr Elementwise op{"multiply_add",        Formula::multiply_add, Typing::same,
+                                  {kReadsB, kMul.da.of}, {kReadsA, kMul.db.of}, {0, kSummand.of}};
+  return map(op, a, b, c);
+}
+
+Tensor pow(const Operand& a, const Operand& b) {
+  static constexpr Elementwise op{"pow",
+                                  Formula::pow,
+                                  Typing::same,
+                                  {kReadsA | kReadsB, pow_base_gradient},
+                                  {kReadsA | kReadsB | kReadsY, pow_exponent_gradient}};
+  const OpScope scope(op.name);
+  const std::optional<Scalar>& number = b.number();
+  if (!number || a.number()) return map(op, a, b);
+  const Tensor& x = a.tensor();
+  const auto exponent = number->as<double>();
+  if (is_floating_point(x.dtype())) {
+    // The general formula calls libm for each element.
+    if (exponent == 2) return square(x);
+    if (exponent == 3) return square(x) * x;
+    if (exponent == 0.5) return sqrt(x);
+    if (exponent == -0.5) return rsqrt(x);
+    if (exponent == -1) return reciprocal(x);
+  } else if (number->dtype() == DType::int64 && exponent < 0) {
+    fail<ValueError>("cannot raise {} to the negative integer {}", x.spec(), *number);
+  }
+  return map(op, a, b);
+}
+
+Tensor remainder(const Operand& a, const Operand& b) {
+  static constexpr Elementwise op{
+      "remainder",
+      Formula::remainder,
+      Typing::same,
+      {0, kSummand.of},
+      {kReadsA | kReadsB, [](const Terms& t) {
+         // In float64, where a quotient just below an integer does not round up to it.
+         return -t.g * floor(as(DType::float64, t.a) / as(DType::float64, t.b));
+       }}};
+  return map(op, a, b);
+}
+
+Tensor atan2(const Operand& a, const Operand& b) {
+  static constexpr Elementwise op{
+      "atan2",
+      Formula::atan2,
+      Typing::to_float,
+      {kReadsA | kReadsB, [](const Terms& t) { return over_squared_radius(t) * t.b; }},
+      {kReadsA | kReadsB, [](const Terms& t) { return -over_squared_radius(t) * t.a; }}};
+  return map(op, a, b);
+}
+
+Tensor maximum(const Operand& a, const Operand& b) {
+  static constexpr Elementwise op{
+      "maximum",
+      Formula::maximum,
+      Typing::same,
+      {kReadsA | kReadsB, [](const Terms& t) { return unless_beaten(t, t.a < t.b); }},
+      {kReadsA | kReadsB, [](const Terms& t) { return unless_beaten(t, t.b < t.a); }}};
+  return map(op, a, b);
+}
+
+Tensor minimum(const Operand& a, const Operand& b) {
+  static constexpr Elementwise op{
+      "minimum",
+      Formula::minimum,
+      Typing::same,
+      {kReadsA | kReadsB, [](const Terms& t) { return unless_beaten(t, t.a > t.b); }},
+      {kReadsA | kReadsB, [](const Terms& t) { return unless_beaten(t, t.b > t.a); }}};
+  return map(op, a, b);
+}
+
+Tensor clamp(const Tensor& x, std::optional<Scalar> min, std::optional<Scalar> max) {
+  static constexpr Elementwise op{
+      "clamp",
+      Formula::clamp,
+      Typing::same,
+      {kReadsX, [](const Terms& t) { return where(logical_and(t.x > t.b, t.x < t.c), t.g, 0); }}};
+  const OpScope scope(op.name);
+  if (!min && !max) fail<ValueError>("needs a minimum or a maximum");
+  const bool floats = is_floating_point(promote(x.dtype(), (min ? *min : *max).dtype()));
+  return map(op, x, min.value_or(floats ? Scalar(-kInfinity) : Scalar(INT64_MIN)),
+             max.value_or(floats ? Scalar(kInfinity) : Scalar(INT64_MAX)));
+}
+
+}  // namespace shardgrad

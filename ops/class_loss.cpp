@@ -1,0 +1,167 @@
+// cross_entropy and nll_loss. Logits that are split by class never move: each row's maximum, sum
+// and picked value do.
+#include <shardgrad/ops/activation.h>
+#include <shardgrad/ops/loss.h>
+#include <shardgrad/ops/reduction.h>
+
+#include "ops/fused_sums.h"
+#include "ops/lookup.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+// softmax * g - one_hot * g, in one pass over the logits. Inputs: the logits, and for each row its
+// target, its maximum, g / its sum of exponentials, and -g.
+struct SurprisalBackward {
+  static constexpr std::string_view name = "cross_entropy_backward";
+  Lookup lookup;
+
+  static void rule(Rule& rule) {
+    const Factors dims = rule.factors_of(rule.shape(0));
+    for (size_t i = 0; i < rule.inputs.size(); ++i) rule.broadcast_input(i, dims);
+    rule.output(rule.dtype(0), dims).laid_like = 0;
+  }
+  void kernel(const KernelCall& call) const {
+    const Strided& out = call.out();
+    call.backend().map(out, {Formula::scaled_exp, out.dtype, {call.in(0), call.in(2), call.in(3)}});
+    call.backend().scatter_add(lookup.table_for(call, out, call.out_layout(), call.in(1).shape),
+                               call.in(1), call.in(4));
+  }
+};
+
+// -log_softmax at the target. Inputs: the logits, the target, and the rows' maxima and sums.
+struct Surprisal {
+  Lookup lookup;
+
+  void gradient(Backward& backward) const {
+    if (Backward::is_recorded()) {
+      return backward.through(
+          [&](const Tensors& in) { return -lookup.pick(log_softmax(in[0], lookup.dim), in[1]); });
+    }
+    const Tensor& g = backward.grad();
+    backward.set(0, run(SurprisalBackward{lookup}, backward.input(0), backward.input(1),
+                        backward.input(2), g / backward.input(3), -g));
+  }
+};
+
+// Both losses keep the class dimension, with size 1, until their end.
+class ClassLoss {
+ public:
+  ClassLoss(const Tensor& scores, const Tensor& target, const ClassLossOptions& options)
+      : options_(options),
+        shape_(scores.shape()),
+        dim_(scores.dim() > 1 ? 1 : 0),
+        result_(reduced_type(scores.dtype())),
+        target_(target) {
+    require_floats(scores);
+    if (shape_.empty()) fail<ValueError>("needs a dimension of classes, but got shape []");
+    if (!(options.label_smoothing >= 0 && options.label_smoothing <= 1)) {
+      fail<ValueError>("the label smoothing must be from 0 to 1, not {}", options.label_smoothing);
+    }
+    if (!options.weight.defined()) return;
+    if (options.weight.shape() != Shape{classes()}) {
+      fail<ValueError>("shape {} has {} classes, but the weight has shape {}", shape_, classes(),
+                       options.weight.shape());
+    }
+    weight_ = options.weight.to(wide_type(scores.dtype()));
+  }
+
+  [[nodiscard]] Tensor of_logits(const Tensor& logits) const {
+    const Tensor index = class_index();
+    const Tensor x = logits.detach();
+    const Tensor top = peak(x, class_dims());
+    const Tensor total = sum_of_exps(x, top, class_dims());
+    const Tensor surprisal = (top - lookup().pick(x, index)) + log(total);
+    record_as_one(Surprisal{lookup()}, {Saves::kAll}, {logits, index, top, total}, {surprisal});
+    return finish(surprisal, index,
+                  options_.label_smoothing > 0 ? log_softmax(logits, dim_) : Tensor());
+  }
+
+  [[nodiscard]] Tensor of_log_probabilities(const Tensor& log_p) const {
+    const Tensor index = class_index();
+    return finish(-lookup().pick(log_p, index), index, log_p);
+  }
+
+  [[nodiscard]] Tensor of_soft_target(const Tensor& logits) const {
+    if (shape_of(target_) != shape_) {
+      fail<ValueError>("a target of probabilities needs the logits' shape {}, but has {}", shape_,
+                       target_.shape());
+    }
+    const double smoothing = options_.label_smoothing;
+    Tensor wanted = widened(target_);
+    if (smoothing > 0)
+      wanted = multiply_add(wanted, 1 - smoothing, smoothing / static_cast<double>(classes()));
+    const Tensor losses = -weighted_sum(log_softmax(logits, dim_) * wanted);
+    return reduce(losses, [&] { return Operand(losses.numel()); });
+  }
+
+ private:
+  [[nodiscard]] int64_t classes() const { return shape_[dim_]; }
+  [[nodiscard]] DimSet class_dims() const { return {dim_, shape_}; }
+  [[nodiscard]] Lookup lookup() const { return Lookup::elements(dim_, options_.ignore_index); }
+
+  [[nodiscard]] Tensor class_index() const {
+    const Shape rows = class_dims().reduce(shape_, false);
+    if (shape_of(target_) != rows) {
+      fail<ValueError>("scores of shape {} need a target of shape {}, but got {}", shape_, rows,
+                       target_.shape());
+    }
+    return unsqueeze(target_.dtype() == DType::uint8 ? target_.to(DType::int64) : target_, dim_);
+  }
+
+  [[nodiscard]] Tensor weighted_sum(const Tensor& x) const {
+    if (!weight_.defined()) return sum(x, dim_, true);
+    return sum(x * reshape(weight_, concat({classes()}, filled(rank(shape_) - dim_ - 1, 1))), dim_,
+               true);
+  }
+
+  // `log_p` is read only for label smoothing.
+  [[nodiscard]] Tensor finish(Tensor losses, const Tensor& index, const Tensor& log_p) const {
+    const Tensor counted = ne(index, options_.ignore_index);
+    Tensor weights = counted;
+    if (weight_.defined()) {
+      weights = Lookup::slices(0, index, options_.ignore_index).pick(weight_, index);
+      losses = losses * weights;
+    }
+    if (const double smoothing = options_.label_smoothing; smoothing > 0) {
+      losses = losses * (1 - smoothing) -
+               weighted_sum(log_p) * (smoothing / static_cast<double>(classes()));
+    }
+    return reduce(where(counted, losses, 0), [&] { return Operand(sum(weights)); });
+  }
+
+  template <class Divisor>
+  [[nodiscard]] Tensor reduce(const Tensor& losses, const Divisor& divisor) const {
+    if (options_.reduction == Reduction::none) return standalone(squeeze(losses, dim_).to(result_));
+    const Tensor total = sum(losses);
+    return (options_.reduction == Reduction::mean ? total / divisor() : total).to(result_);
+  }
+
+  const ClassLossOptions& options_;
+  Shape shape_;
+  int64_t dim_;
+  DType result_;
+  const Tensor& target_;
+  Tensor weight_;
+};
+
+}  // namespace
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& target, const ClassLossOptions& options) {
+  const OpScope scope("cross_entropy");
+  const ClassLoss loss(logits, target, options);
+  return is_floating_point(target.dtype()) ? loss.of_soft_target(widened(logits))
+                                           : loss.of_logits(widened(logits));
+}
+
+Tensor nll_loss(const Tensor& log_probabilities, const Tensor& target,
+                const ClassLossOptions& options) {
+  const OpScope scope("nll_loss");
+  return ClassLoss(log_probabilities, target, options)
+      .of_log_probabilities(widened(log_probabilities));
+}
+
+}  // namespace shardgrad

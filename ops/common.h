@@ -1,0 +1,83 @@
+// What the op families share.
+#pragma once
+
+#include <shardgrad/framework/views.h>
+#include <shardgrad/ops/elementwise.h>
+
+#include "backends/api/dtypes.h"
+#include "framework/tensor/dispatch.h"
+
+namespace shardgrad::detail {
+
+/// float32 in place of a 16-bit float, so that a composite rounds only once, at its end.
+inline DType wide_type(DType dtype) { return is_half(dtype) ? DType::float32 : dtype; }
+
+/// These three pass an undefined tensor through.
+inline Tensor widened(const Tensor& x) { return x.defined() ? x.to(wide_type(x.dtype())) : x; }
+
+/// Under autocast, an operand of a product in the narrow type.
+inline Tensor autocast_narrow(const Tensor& x) {
+  const std::optional<DType> narrow = thread_state.autocast;
+  return narrow && x.defined() && wide_type(x.dtype()) == DType::float32 ? x.to(*narrow) : x;
+}
+
+/// Under autocast, an operand of a norm in float32.
+inline Tensor autocast_wide(const Tensor& x) { return thread_state.autocast ? widened(x) : x; }
+
+/// The dtype of a sum, a norm or a loss of this dtype.
+inline DType reduced_type(DType dtype) { return thread_state.autocast ? wide_type(dtype) : dtype; }
+
+inline void require_floats(const Tensor& x) {
+  if (!is_floating_point(x.dtype())) fail<ValueError>("needs floats, but got {}", x.spec());
+}
+
+inline void require_same_dtype(const Tensor& a, const Tensor& b) {
+  if (b.defined() && a.dtype() != b.dtype()) {
+    fail<ValueError>("needs one dtype, but got {} and {}; convert one with to()", a.spec(),
+                     b.spec());
+  }
+}
+
+/// For a composite that ends in a view: a result that can be written to on every layout.
+inline Tensor standalone(const Tensor& x) { return value_of(x)->origin ? x.clone() : x; }
+
+/// a * b + c, in one pass.
+Tensor multiply_add(const Operand& a, const Operand& b, const Operand& c);
+
+/// For a kernel: an array in another shape, as a view if its strides allow and else as a copy.
+class Reshaped {
+ public:
+  Reshaped(const Strided& array, const Shape& shape) {
+    if (std::optional<Strided> view = array.reshaped(shape)) {
+      array_ = *std::move(view);
+      return;
+    }
+    copy(*copy_.emplace(*array.device, array.dtype, array.shape), array);
+    array_ = (*copy_)->viewed(shape);
+  }
+
+  const Strided& operator*() const { return array_; }
+
+ private:
+  std::optional<Scratch> copy_;
+  Strided array_;
+};
+
+/// For a kernel that works along the last dimension: the array with `dim` moved there.
+inline Strided with_dim_last(const Strided& array, int64_t dim) {
+  if (array.rank() == 0) return array.viewed({1});
+  Shape order = identity_order(array.rank());
+  std::swap(order[dim], order[-1]);
+  return array.permuted(order);
+}
+
+/// The factors of an op that needs some dimensions whole and treats the others alike.
+inline Factors factors_except(Rule& rule, const Shape& shape, DimSet whole) {
+  Factors dims;
+  for (int64_t dim = 0; dim < rank(shape); ++dim) {
+    dims.push_back(whole.has(dim) ? kWhole : rule.factor(shape[dim]));
+  }
+  return dims;
+}
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,18 @@
+// Reductions of a formula, which store nothing between the formula and the sum. Other families
+// are built on them. They take floats, and give 16-bit floats' results in float32.
+#pragma once
+
+#include "ops/common.h"
+
+namespace shardgrad::detail {
+
+/// The sum of (a - b)^2. The dimensions are those of a, to whose shape b must broadcast.
+Tensor sum_of_squared_differences(const Tensor& a, const Operand& b, DimSet dims, bool keepdim);
+
+/// The sum of exp(x - shift), keeping the dimensions. `shift` gets no gradient.
+Tensor sum_of_exps(const Tensor& x, const Tensor& shift, DimSet dims);
+
+/// The maximum, keeping the dimensions, with no gradient, and -inf for no values.
+Tensor peak(const Tensor& x, DimSet dims);
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,142 @@
+// cat and split, which are each other's gradients, and their relatives.
+#include <shardgrad/ops/rearranging.h>
+
+#include "framework/tensor/creation.h"
+#include "ops/common.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+// Far above real use, and a bound on what `chunk` builds for an empty tensor.
+constexpr int64_t kMaxChunks = int64_t{1} << 20;
+
+struct Cat {
+  static constexpr std::string_view name = "cat";
+  int64_t dim;
+
+  void rule(Rule& rule) const {
+    Shape shape = rule.shape(0);
+    const Factors dims = factors_except(rule, shape, DimSet(dim, shape));
+    shape[dim] = 0;
+    for (size_t i = 0; i < rule.inputs.size(); ++i) {
+      rule.input(i, dims, Linear::first);
+      shape[dim] = checked_add(shape[dim], rule.shape(i)[dim]);
+    }
+    rule.output(rule.dtype(0), dims, shape);
+  }
+  void kernel(const KernelCall& call) const {
+    for (int64_t i = 0, start = 0; start < call.out().shape[dim]; ++i) {
+      copy(call.out().sliced(dim, start, call.in(i).shape[dim]), call.in(i));
+      start += call.in(i).shape[dim];
+    }
+  }
+  void gradient(Backward& backward) const {
+    Shape sizes;
+    for (size_t i = 0; i < backward.input_count(); ++i) {
+      sizes.push_back(backward.layout(i).shape[dim]);
+    }
+    const Tensors parts = split(backward.grad(), sizes, dim);
+    for (size_t i = 0; i < parts.size(); ++i) backward.set(i, parts[i]);
+  }
+};
+
+// One op with many outputs, so that backward costs one pass however many there are.
+struct Split {
+  static constexpr std::string_view name = "split";
+  static constexpr Effect effect = Effect::view;
+  Shape sizes;
+  int64_t dim;
+
+  void rule(Rule& rule) const {
+    Shape shape = rule.shape(0);
+    const Factors dims = factors_except(rule, shape, DimSet(dim, shape));
+    rule.input(0, dims, Linear::first);
+    for (const int64_t size : sizes) {
+      shape[dim] = size;
+      rule.output(rule.dtype(0), dims, shape);
+    }
+  }
+  void kernel(const KernelCall& call) const {
+    for (int64_t i = 0, start = 0; i < rank(sizes); start += sizes[i++]) {
+      call.out(i) = call.in(0).sliced(dim, start, sizes[i]);
+    }
+  }
+  void gradient(Backward& backward) const {
+    const Layout& input = backward.layout(0);
+    const Tensor zero = zeros({}, {.dtype = input.dtype, .on = input.mapping.mesh->handle()});
+    Shape shape = input.shape;
+    Tensors parts;
+    for (int64_t i = 0; i < rank(sizes); ++i) {
+      shape[dim] = sizes[i];
+      parts.push_back(backward.grad(i).defined() ? backward.grad(i) : expand(zero, shape));
+    }
+    backward.set(0, cat(parts, dim));
+  }
+};
+
+int64_t dim_to_cut(const Tensor& x, int64_t dim) {
+  if (x.dim() == 0) fail<ValueError>("needs a dimension, but got shape []");
+  return wrap_dim(dim, shape_of(x));
+}
+
+}  // namespace
+
+Tensor cat(const Tensors& parts, int64_t dim) {
+  const OpScope scope("cat");
+  if (parts.empty()) fail<ValueError>("needs at least one tensor");
+  DType dtype = parts[0].dtype();
+  for (const Tensor& part : parts) dtype = promote(dtype, part.dtype());
+  // As in PyTorch, a tensor of shape [0] joins with any other, so it can start an accumulation.
+  Tensors kept;
+  for (const Tensor& part : parts) {
+    if (shape_of(part) != Shape{0}) kept.push_back(part.to(dtype));
+  }
+  if (kept.empty()) kept.push_back(parts[0].to(dtype));
+  return run(Cat{dim_to_cut(kept[0], dim)}, Inputs(pointers_to(kept)));
+}
+
+Tensor stack(const Tensors& parts, int64_t dim) {
+  const OpScope scope("stack");
+  Tensors rows;
+  for (const Tensor& part : parts) {
+    if (shape_of(part) != shape_of(parts[0])) {
+      fail<ValueError>("needs one shape, but got {} and {}", parts[0].shape(), part.shape());
+    }
+    rows.push_back(unsqueeze(part, dim));
+  }
+  return cat(rows, dim);
+}
+
+Tensors split(const Tensor& x, const Shape& sizes, int64_t dim) {
+  const OpScope scope("split");
+  const int64_t at = dim_to_cut(x, dim);
+  int64_t total = 0;
+  for (const int64_t size : sizes) total = checked_add(total, size);
+  if (total != x.size(at)) {
+    fail<ValueError>("the sizes {} do not add up to dimension {} of shape {}", sizes, dim,
+                     x.shape());
+  }
+  if (sizes.empty()) return {};
+  const Outputs parts = run_many(Split{sizes, at}, x);
+  return {parts.begin(), parts.end()};
+}
+
+Tensors chunk(const Tensor& x, int64_t chunks, int64_t dim) {
+  const OpScope scope("chunk");
+  const int64_t size = x.size(dim_to_cut(x, dim));
+  if (chunks < 1 || (size == 0 ? chunks : std::min(chunks, size)) > kMaxChunks) {
+    fail<ValueError>("cannot cut shape {} into {} chunks: 1 to {} are possible", x.shape(), chunks,
+                     kMaxChunks);
+  }
+  if (size == 0) return split(x, filled(chunks, 0), dim);
+  const int64_t step = ceil_div(size, chunks);
+  Shape sizes;
+  for (int64_t start = 0; start < size; start += step)
+    sizes.push_back(std::min(step, size - start));
+  return split(x, sizes, dim);
+}
+
+}  // namespace shardgrad

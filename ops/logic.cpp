@@ -1,0 +1,64 @@
+// Comparisons, truth values, and choosing by them.
+#include "framework/tensor/creation.h"
+#include "framework/tensor/elementwise.h"
+#include "ops/common.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+template <Formula formula, class... Operands>
+Tensor test(std::string_view name, const Operands&... operands) {
+  static const Elementwise op{name, formula, Typing::predicate};
+  return map(op, operands...);
+}
+
+}  // namespace
+
+Tensor eq(const Operand& a, const Operand& b) { return test<Formula::eq>("eq", a, b); }
+Tensor ne(const Operand& a, const Operand& b) { return test<Formula::ne>("ne", a, b); }
+Tensor lt(const Operand& a, const Operand& b) { return test<Formula::lt>("lt", a, b); }
+Tensor le(const Operand& a, const Operand& b) { return test<Formula::le>("le", a, b); }
+Tensor gt(const Operand& a, const Operand& b) { return test<Formula::gt>("gt", a, b); }
+Tensor ge(const Operand& a, const Operand& b) { return test<Formula::ge>("ge", a, b); }
+Tensor logical_and(const Operand& a, const Operand& b) {
+  return test<Formula::logical_and>("logical_and", a, b);
+}
+Tensor logical_or(const Operand& a, const Operand& b) {
+  return test<Formula::logical_or>("logical_or", a, b);
+}
+Tensor logical_not(const Tensor& x) { return test<Formula::logical_not>("logical_not", x); }
+Tensor isnan(const Tensor& x) { return test<Formula::isnan>("isnan", x); }
+
+Tensor isinf(const Tensor& x) {
+  const OpScope scope("isinf");
+  if (!is_floating_point(x.dtype())) return zeros(x.shape(), laid_out_as(x, DType::boolean));
+  return test<Formula::isinf>("isinf", x);
+}
+
+Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
+  static constexpr Elementwise op{
+      "where",
+      Formula::where,
+      Typing::choice,
+      {},
+      {kReadsA, [](const Terms& t) { return where(t.x, t.g, 0); }, Linear::first},
+      {kReadsA, [](const Terms& t) { return where(t.x, 0, t.g); }, Linear::first}};
+  const OpScope scope(op.name);
+  if (condition.dtype() != DType::boolean) {
+    fail<ValueError>("the condition must be boolean, not {}", condition.spec());
+  }
+  return map(op, condition, a, b);
+}
+
+Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
+  const OpScope scope("masked_fill");
+  check_fits(value, x.dtype());
+  // As x holds it, so that the value cannot promote x.
+  const Scalar stored = rounded_to(x.dtype(), value);
+  return where(mask, x.dtype() == DType::boolean ? Scalar(stored.as<bool>()) : stored, x);
+}
+
+}  // namespace shardgrad

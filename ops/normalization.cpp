@@ -1,0 +1,256 @@
+#include <shardgrad/framework/autograd.h>
+#include <shardgrad/ops/normalization.h>
+#include <shardgrad/ops/reduction.h>
+
+#include "ops/fused_sums.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+Tensor affine(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (weight.defined()) return bias.defined() ? multiply_add(x, weight, bias) : x * weight;
+  return bias.defined() ? x + bias : x;
+}
+
+// Which rows are normalised, and how.
+struct Rows {
+  int64_t leading;  // The number of dimensions that count rows.
+  bool centered;
+  double eps;
+
+  [[nodiscard]] DimSet within(const Shape& shape) const {
+    DimSet dims;
+    for (int64_t dim = leading; dim < rank(shape); ++dim) dims.add(dim);
+    return dims;
+  }
+
+  // The composite form: for rows that are split, and for second derivatives.
+  [[nodiscard]] Tensor by_steps(const Tensor& input, const Tensor& weight,
+                                const Tensor& bias) const {
+    const DimSet dims = within(shape_of(input));
+    Tensor x = widened(input);
+    if (centered) x = x - mean(x, dims.dims(), true);
+    const Tensor variance = sum_of_squared_differences(x, 0, dims, true) / dims.count_in(x.shape());
+    return affine(x * rsqrt(variance + eps), weight, bias).to(input.dtype());
+  }
+
+  struct Dims {
+    Factors x, row, statistic;
+  };
+  Dims factors(Rule& rule) const {
+    const Shape& shape = rule.shape(0);
+    Dims dims{{}, whole_dims(rank(shape) - leading), rule.factors_of(sub_shape(shape, 0, leading))};
+    dims.x = dims.statistic;
+    dims.x.append(dims.row);
+    rule.input(0, dims.x);
+    rule.input(1, dims.row);
+    return dims;
+  }
+};
+
+// A kernel's first two inputs, x and the weight, as a matrix and a vector.
+class Flattened {
+ public:
+  Flattened(const KernelCall& call, const Rows& rows)
+      : rows_(rows),
+        count_(numel(sub_shape(call.in(0).shape, 0, rows.leading))),
+        width_(rows.within(call.in(0).shape).count_in(call.in(0).shape)),
+        x_(call.in(0), matrix()) {
+    if (call.optional_in(1) != nullptr) weight_.emplace(call.in(1), row());
+  }
+
+  [[nodiscard]] Shape matrix() const { return {count_, width_}; }
+  [[nodiscard]] Shape row() const { return {width_}; }
+  [[nodiscard]] Shape column() const { return {count_}; }
+  [[nodiscard]] Normalization with(const Strided& mean, const Strided& rstd) const {
+    return {*x_, weight_ ? &**weight_ : nullptr, mean, rstd, rows_.centered};
+  }
+
+ private:
+  Rows rows_;
+  int64_t count_, width_;
+  Reshaped x_;
+  std::optional<Reshaped> weight_;
+};
+
+// Inputs: x, the weight, the mean, rstd and the result's gradient. Outputs: the gradients of x, the
+// weight and the bias.
+struct NormalizeBackward {
+  static constexpr std::string_view name = "normalize_backward";
+  Rows rows;
+
+  void rule(Rule& rule) const {
+    const Rows::Dims dims = rows.factors(rule);
+    const Shape& shape = rule.shape(0);
+    rule.input(2, dims.statistic);
+    rule.input(3, dims.statistic);
+    rule.input(4, dims.x);
+    rule.output(rule.dtype(0), dims.x, shape);
+    for (int i = 0; i < 2; ++i) {
+      rule.output(rule.dtype(2), dims.row, sub_shape(shape, rows.leading, rank(shape)));
+    }
+  }
+  void kernel(const KernelCall& call) const {
+    const Flattened flat(call, rows);
+    const Reshaped mean(call.in(2), flat.column());
+    const Reshaped rstd(call.in(3), flat.column());
+    call.backend().normalize_backward(call.out(0).viewed(flat.matrix()),
+                                      call.out(1).viewed(flat.row()),
+                                      call.out(2).viewed(flat.row()), flat.with(*mean, *rstd),
+                                      *Reshaped(call.in(4), flat.matrix()));
+  }
+};
+
+// Inputs: x, the weight and the bias. Outputs: the result, and each row's mean and rstd.
+struct Normalize {
+  static constexpr std::string_view name = "normalize";
+  Rows rows;
+
+  void rule(Rule& rule) const {
+    const Rows::Dims dims = rows.factors(rule);
+    rule.input(2, dims.row);
+    rule.output(rule.dtype(0), dims.x, rule.shape(0));
+    for (int i = 0; i < 2; ++i) {
+      rule.output(wide_type(rule.dtype(0)), dims.statistic).differentiable = false;
+    }
+  }
+  void kernel(const KernelCall& call) const {
+    const Flattened flat(call, rows);
+    std::optional<Reshaped> bias;
+    if (call.optional_in(2) != nullptr) bias.emplace(call.in(2), flat.row());
+    call.backend().normalize(
+        call.out(0).viewed(flat.matrix()),
+        flat.with(call.out(1).viewed(flat.column()), call.out(2).viewed(flat.column())),
+        bias ? &**bias : nullptr, rows.eps);
+  }
+  static Saves saves(const Needs& /*needs*/) { return {Saves::kAll, bit(1) | bit(2)}; }
+  void gradient(Backward& backward) const {
+    if (Backward::is_recorded()) {
+      return backward.through(
+          [&](const Tensors& in) { return rows.by_steps(in[0], in[1], in[2]); });
+    }
+    Outputs grads = run_many(NormalizeBackward{rows}, backward.input(0), backward.input(1),
+                             backward.output(1), backward.output(2), backward.grad());
+    for (size_t i = 0; i < grads.size(); ++i) backward.set(i, grads[i].take());
+  }
+};
+
+void check_parameter(std::string_view what, const Tensor& parameter, const Shape& shape,
+                     const Tensor& x) {
+  if (!parameter.defined()) return;
+  require_floats(parameter);
+  if (shape_of(parameter) != shape) {
+    fail<ValueError>("for an input of shape {} the {} needs shape {}, but has {}", x.shape(), what,
+                     shape, parameter.shape());
+  }
+}
+
+Tensor normalize(const Rows& rows, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (is_split(x, rows.within(shape_of(x)))) return rows.by_steps(x, weight, bias);
+  return run(Normalize{rows}, x, weight, bias);
+}
+
+Tensor normalize_last(const Tensor& x, const Shape& normalized, const Tensor& weight,
+                      const Tensor& bias, bool centered, double eps) {
+  require_floats(x);
+  const int64_t leading = x.dim() - rank(normalized);
+  if (normalized.empty() || leading < 0 || sub_shape(shape_of(x), leading, x.dim()) != normalized) {
+    fail<ValueError>("shape {} does not end in the normalized sizes {}", x.shape(), normalized);
+  }
+  check_parameter("weight", weight, normalized, x);
+  check_parameter("bias", bias, normalized, x);
+  return normalize({leading, centered, eps}, autocast_wide(x), weight, bias);
+}
+
+void check_channels(const Tensor& x) {
+  require_floats(x);
+  if (x.dim() < 2) fail<ValueError>("needs (batch, channels, ...), but got shape {}", x.shape());
+}
+
+// One value per channel, shaped to broadcast against x.
+Tensor per_channel(std::string_view what, const Tensor& values, const Tensor& x) {
+  check_parameter(what, values, {x.size(1)}, x);
+  return values.defined() ? widened(reshape(values, concat({x.size(1)}, filled(x.dim() - 2, 1))))
+                          : values;
+}
+
+// The caller must not see one statistic updated without the other, so both are made first.
+void update_running(const Tensors& running, const Tensors& seen, double momentum) {
+  Tensors updated;
+  for (size_t i = 0; i < running.size(); ++i) {
+    const Tensor blend = multiply_add(widened(running[i].detach()), 1 - momentum,
+                                      flatten(seen[i].detach()) * momentum);
+    updated.push_back(blend.to(running[i].dtype()));
+  }
+  for (size_t i = 0; i < running.size(); ++i) running[i].detach().copy_(updated[i]);
+}
+
+}  // namespace
+
+Tensor layer_norm(const Tensor& x, const Shape& normalized, const Tensor& weight,
+                  const Tensor& bias, double eps) {
+  const OpScope scope("layer_norm");
+  return normalize_last(x, normalized, weight, bias, true, eps);
+}
+
+Tensor rms_norm(const Tensor& x, const Shape& normalized, const Tensor& weight, double eps) {
+  const OpScope scope("rms_norm");
+  return normalize_last(x, normalized, weight, {}, false, eps);
+}
+
+Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
+                  double eps) {
+  const OpScope scope("group_norm");
+  check_channels(x);
+  const Shape shape = x.shape();
+  if (groups < 1 || shape[1] % groups != 0) {
+    fail<ValueError>("cannot divide the channels of shape {} into {} groups", shape, groups);
+  }
+  const Tensor scale = per_channel("weight", weight, x);
+  const Tensor shift = per_channel("bias", bias, x);
+  const Shape grouped = concat({shape[0], groups, shape[1] / groups}, sub_shape(shape, 2, x.dim()));
+  const Tensor normal = normalize({2, true, eps}, reshape(widened(x), grouped), {}, {});
+  return standalone(affine(reshape(normal, shape), scale, shift).to(reduced_type(x.dtype())));
+}
+
+Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                  const Tensor& weight, const Tensor& bias, bool training, double momentum,
+                  double eps) {
+  const OpScope scope("batch_norm");
+  check_channels(x);
+  if (running_mean.defined() != running_var.defined() || (!training && !running_mean.defined())) {
+    fail<ValueError>("needs both running statistics or, in training, neither");
+  }
+  const Tensor scale = per_channel("weight", weight, x);
+  const Tensor shift = per_channel("bias", bias, x);
+  Tensor center = per_channel("running mean", running_mean, x);
+  Tensor variance = per_channel("running variance", running_var, x);
+  const Tensor wide = widened(x);
+
+  DimSet others;
+  for (int64_t dim = 0; dim < x.dim(); ++dim) {
+    if (dim != 1) others.add(dim);
+  }
+  const auto count = static_cast<double>(others.count_in(shape_of(x)));
+  if (training && count == 1) {
+    fail<ValueError>("training needs more than one value per channel, but got shape {}", x.shape());
+  }
+  if (training) center = mean(wide, others.dims(), true);
+  const Tensor centered = wide - center;
+  if (training)
+    variance = sum_of_squared_differences(centered, 0, others, true) / std::max(count, 1.0);
+  const Tensor rstd = rsqrt(variance + eps);
+  Tensor y =
+      affine(centered, scale.defined() ? rstd * scale : rstd, shift).to(reduced_type(x.dtype()));
+
+  if (training && running_mean.defined() && count > 0 && !thread_state.recomputing) {
+    update_running({running_mean, running_var}, {center, variance.detach() * (count / (count - 1))},
+                   momentum);
+  }
+  return y;
+}
+
+}  // namespace shardgrad

@@ -1,0 +1,109 @@
+#include <shardgrad/ops/images.h>
+
+#include "ops/lookup.h"
+#include "ops/windows.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+// Images and channels are independent, and each image is needed whole.
+Factors per_channel(Rule& rule, Linear linear) {
+  Factors dims{rule.factor(rule.shape(0)[0]), rule.factor(rule.shape(0)[1]), kWhole, kWhole};
+  rule.input(0, dims, linear);
+  return dims;
+}
+
+Rule::Output& add_image(Rule& rule, DType dtype, const Factors& dims, const Shape& grid) {
+  Rule::Output& output = rule.output(dtype, dims, concat(sub_shape(rule.shape(0), 0, 2), grid));
+  output.memory_order = channels_last();
+  return output;
+}
+
+// Outputs: the maxima, and where in its image each one was.
+struct MaxPool {
+  static constexpr std::string_view name = "max_pool2d";
+  Window window;
+
+  void rule(Rule& rule) const {
+    const Shape& image = rule.shape(0);
+    if (image[2] * image[3] > INT32_MAX) {
+      fail<ValueError>("an image has at most 2^31 - 1 pixels, but got shape {}", image);
+    }
+    const Factors dims = per_channel(rule, Linear::no);
+    add_image(rule, rule.dtype(0), dims, window_grid(window, image));
+    add_image(rule, DType::int32, dims, window_grid(window, image));
+  }
+  void kernel(const KernelCall& call) const {
+    call.backend().max_pool(call.out(0), call.out(1), call.in(0), window);
+  }
+  static Saves saves(const Needs& /*needs*/) { return {0, bit(1)}; }
+  static void gradient(Backward& backward) {
+    const Shape& image = backward.layout(0).shape;
+    const Tensor pixels = Lookup::elements(2).add_up(
+        flatten(backward.grad(), 2), flatten(backward.output(1), 2), image[2] * image[3]);
+    backward.set(0, reshape(pixels, image));
+  }
+};
+
+// Averages an image into a grid, or with `spreads` does the transpose of that.
+struct AveragePool {
+  static constexpr std::string_view name = "avg_pool2d";
+  std::optional<Window> window;
+  Shape grid;  // Of the result.
+  bool spreads;
+
+  void rule(Rule& rule) const {
+    add_image(rule, rule.dtype(0), per_channel(rule, Linear::first), grid);
+  }
+  void kernel(const KernelCall& call) const {
+    call.backend().average_pool(spreads ? call.in(0) : call.out(),
+                                spreads ? call.out() : call.in(0), window, spreads);
+  }
+  void gradient(Backward& backward) const {
+    backward.set(0, run(AveragePool{window, sub_shape(backward.layout(0).shape, 2, 4), !spreads},
+                        backward.grad()));
+  }
+};
+
+Window window_of(const Dims& kernel, const PoolOptions& options) {
+  const Window window{
+      per_side("kernel", kernel, 1),
+      per_side("stride", options.stride.list().empty() ? kernel : options.stride, 1),
+      per_side("padding", options.padding, 0)};
+  if (window.padding[0] > window.kernel[0] / 2 || window.padding[1] > window.kernel[1] / 2) {
+    fail<ValueError>("the padding {} is more than half of the kernel {}", options.padding, kernel);
+  }
+  return window;
+}
+
+}  // namespace
+
+Tensor max_pool2d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {
+  const OpScope scope("max_pool2d");
+  const MaxPool op{window_of(kernel, options)};
+  return with_batch(x, 2, [&](const Tensor& batch) { return run(op, batch); });
+}
+
+Tensor avg_pool2d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {
+  const OpScope scope("avg_pool2d");
+  const Window window = window_of(kernel, options);
+  return with_batch(x, 2, [&](const Tensor& batch) {
+    return run(AveragePool{window, window_grid(window, shape_of(batch)), false}, batch);
+  });
+}
+
+Tensor adaptive_avg_pool2d(const Tensor& x, const Dims& output_size) {
+  const OpScope scope("adaptive_avg_pool2d");
+  const Pair grid = per_side("output size", output_size, 0);
+  return with_batch(x, 2, [&](const Tensor& batch) {
+    if (batch.size(2) == 0 || batch.size(3) == 0) {
+      fail<ValueError>("an image of shape {} has no pixels to average", x.shape());
+    }
+    return run(AveragePool{std::nullopt, {grid[0], grid[1]}, false}, batch);
+  });
+}
+
+}  // namespace shardgrad

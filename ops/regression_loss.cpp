@@ -1,0 +1,77 @@
+// Losses that compare a prediction with its target element by element.
+#include <shardgrad/ops/activation.h>
+#include <shardgrad/ops/loss.h>
+#include <shardgrad/ops/reduction.h>
+
+#include "ops/fused_sums.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+// The two operands, in the type that the loss is calculated in.
+struct Compared {
+  Compared(const Tensor& prediction, const Tensor& wanted)
+      : result(reduced_type(promote(prediction.dtype(), wanted.dtype()))),
+        x(prediction.to(wide_type(result))),
+        target(wanted.to(wide_type(result))) {
+    require_floats(x);
+  }
+
+  [[nodiscard]] Tensor reduce(const Tensor& losses, Reduction reduction) const {
+    if (reduction == Reduction::none) return losses.to(result);
+    return (reduction == Reduction::mean ? mean(losses) : sum(losses)).to(result);
+  }
+
+  DType result;
+  Tensor x, target;
+};
+
+}  // namespace
+
+Tensor mse_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
+  const OpScope scope("mse_loss");
+  const Compared pair(x, target);
+  if (reduction == Reduction::none || shape_of(x) != shape_of(target)) {
+    return pair.reduce(square(pair.x - pair.target), reduction);
+  }
+  const Tensor total =
+      sum_of_squared_differences(pair.x, pair.target, DimSet({}, shape_of(x)), false);
+  return (reduction == Reduction::mean ? total / x.numel() : total).to(pair.result);
+}
+
+Tensor l1_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
+  const OpScope scope("l1_loss");
+  const Compared pair(x, target);
+  return pair.reduce(abs(pair.x - pair.target), reduction);
+}
+
+Tensor huber_loss(const Tensor& x, const Tensor& target, Reduction reduction, double delta) {
+  const OpScope scope("huber_loss");
+  if (!(delta > 0)) fail<ValueError>("delta must be positive, not {}", delta);
+  const Compared pair(x, target);
+  const Tensor gap = pair.x - pair.target;
+  const Tensor size = abs(gap);
+  const Tensor near = size < delta;
+  return pair.reduce(where(near, square(where(near, gap, 0)) / 2, (size - delta / 2) * delta),
+                     reduction);
+}
+
+Tensor binary_cross_entropy_with_logits(const Tensor& x, const Tensor& target,
+                                        Reduction reduction) {
+  const OpScope scope("binary_cross_entropy_with_logits");
+  if (shape_of(x) != shape_of(target)) {
+    fail<ValueError>("the logits have shape {}, but the target has {}", x.shape(), target.shape());
+  }
+  const Compared pair(x, target);
+  return pair.reduce(multiply_add(1 - pair.target, pair.x, softplus(-pair.x, 1, kInfinity)),
+                     reduction);
+}
+
+std::string to_string(const Reduction& reduction) {
+  return std::array{"none", "mean", "sum"}.at(static_cast<size_t>(reduction));
+}
+
+}  // namespace shardgrad

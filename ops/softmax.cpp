@@ -1,0 +1,68 @@
+#include <shardgrad/ops/activation.h>
+
+#include "framework/tensor/elementwise.h"
+#include "framework/tensor/reduce.h"
+#include "ops/fused_sums.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+Tensor softmax_gradient(const Tensor& g, const Tensor& y, DimSet dims) {
+  const DType wide = wide_type(y.dtype());
+  if (Backward::is_recorded()) return (g - sum_over(widened(g) * y, dims, true, wide)) * y;
+  static constexpr Elementwise op{"softmax_backward", Formula::softmax_backward,
+                                  Typing::floats_only};
+  return map(op, g, y, run(Reduce{"sum", Combine::sum, dims, true, wide, Formula::mul}, g, y), 1);
+}
+
+struct Softmax {
+  static constexpr std::string_view name = "softmax";
+  int64_t dim;
+  DimSet dims;
+  bool logarithm;
+
+  void rule(Rule& rule) const {
+    const Factors factors = factors_except(rule, rule.shape(0), dims);
+    rule.input(0, factors);
+    rule.output(reduced_type(rule.dtype(0)), factors, rule.shape(0));
+  }
+  void kernel(const KernelCall& call) const {
+    call.backend().softmax(with_dim_last(call.out(), dim), with_dim_last(call.in(0), dim),
+                           logarithm);
+  }
+  static Saves saves(const Needs& /*needs*/) { return {0, bit(0)}; }
+  void gradient(Backward& backward) const {
+    const Tensor& g = backward.grad();
+    const Tensor y = backward.output();
+    backward.set(0, logarithm ? g - exp(widened(y)) * sum_over(g, dims, true, wide_type(g.dtype()))
+                              : softmax_gradient(g, y, dims));
+  }
+};
+
+// Rows that are split stay where they are: only their maxima and sums travel.
+Tensor across_shards(const Tensor& x, DimSet dims, bool logarithm) {
+  const Tensor top = peak(x, dims);
+  const Tensor total = sum_of_exps(x, top, dims);
+  const Tensor shifted = x - top;
+  return (logarithm ? shifted - log(total) : exp(shifted) / total).to(reduced_type(x.dtype()));
+}
+
+Tensor normalize_exps(std::string_view name, const Tensor& x, int64_t dim, bool logarithm) {
+  const OpScope scope(name);
+  require_floats(x);
+  const DimSet dims(dim, shape_of(x));
+  if (is_split(x, dims)) return across_shards(x, dims, logarithm);
+  return run(Softmax{wrap_dim(dim, shape_of(x)), dims, logarithm}, autocast_wide(x));
+}
+
+}  // namespace
+
+Tensor softmax(const Tensor& x, int64_t dim) { return normalize_exps("softmax", x, dim, false); }
+Tensor log_softmax(const Tensor& x, int64_t dim) {
+  return normalize_exps("log_softmax", x, dim, true);
+}
+
+}  // namespace shardgrad

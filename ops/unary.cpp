@@ -1,0 +1,165 @@
+#include <shardgrad/framework/creation.h>
+#include <shardgrad/ops/elementwise.h>
+
+#include <numbers>
+
+#include "framework/tensor/elementwise.h"
+#include "framework/tensor/thread_state.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+constexpr Derivative kFlat{0, [](const Terms& t) { return zeros_like(t.g); }};
+
+// An integer is already rounded.
+Tensor round_with(const Elementwise& op, const Tensor& x) {
+  const OpScope scope(op.name);
+  return is_floating_point(x.dtype()) ? map(op, x) : x.clone();
+}
+
+Tensor tanh_backward(const Tensor& g, const Tensor& y) {
+  static constexpr Elementwise op{
+      "tanh_backward",
+      Formula::tanh_backward,
+      Typing::floats_only,
+      {kReadsB, [](const Terms& t) { return tanh_backward(t.g, t.b.tensor()); }},
+      {kReadsA | kReadsB, [](const Terms& t) { return t.g * t.a * t.b * -2; }}};
+  return map(op, g, y);
+}
+
+}  // namespace
+
+Tensor abs(const Tensor& x) {
+  static constexpr Elementwise op{"abs",
+                                  Formula::abs,
+                                  Typing::numeric,
+                                  {kReadsX, [](const Terms& t) { return t.g * sign(t.x); }}};
+  return map(op, x);
+}
+
+Tensor neg(const Tensor& x) {
+  static constexpr Elementwise op{"neg",
+                                  Formula::neg,
+                                  Typing::numeric,
+                                  {0, [](const Terms& t) { return -t.g; }, Linear::first}};
+  return map(op, x);
+}
+
+Tensor sign(const Tensor& x) {
+  static constexpr Elementwise op{"sign", Formula::sign, Typing::same, kFlat};
+  return map(op, x);
+}
+
+Tensor square(const Tensor& x) {
+  static constexpr Elementwise op{"square",
+                                  Formula::square,
+                                  Typing::same,
+                                  {kReadsX, [](const Terms& t) { return t.g * (t.x * 2); }}};
+  const OpScope scope(op.name);
+  return map(op, x.dtype() == DType::boolean ? x.to(DType::int64) : x);
+}
+
+Tensor floor(const Tensor& x) {
+  static constexpr Elementwise op{"floor", Formula::floor, Typing::same, kFlat};
+  return round_with(op, x);
+}
+
+Tensor ceil(const Tensor& x) {
+  static constexpr Elementwise op{"ceil", Formula::ceil, Typing::same, kFlat};
+  return round_with(op, x);
+}
+
+Tensor round(const Tensor& x) {
+  static constexpr Elementwise op{"round", Formula::round, Typing::same, kFlat};
+  return round_with(op, x);
+}
+
+Tensor exp(const Tensor& x) {
+  static constexpr Elementwise op{
+      "exp", Formula::exp, Typing::to_float, {kReadsY, [](const Terms& t) { return t.g * t.y; }}};
+  return map(op, x);
+}
+
+Tensor expm1(const Tensor& x) {
+  static constexpr Elementwise op{"expm1",
+                                  Formula::expm1,
+                                  Typing::to_float,
+                                  {kReadsY, [](const Terms& t) { return t.g * (t.y + 1); }}};
+  return map(op, x);
+}
+
+Tensor log(const Tensor& x) {
+  static constexpr Elementwise op{
+      "log", Formula::log, Typing::to_float, {kReadsX, [](const Terms& t) { return t.g / t.x; }}};
+  return map(op, x);
+}
+
+Tensor log1p(const Tensor& x) {
+  static constexpr Elementwise op{"log1p",
+                                  Formula::log1p,
+                                  Typing::to_float,
+                                  {kReadsX, [](const Terms& t) { return t.g / (t.x + 1); }}};
+  return map(op, x);
+}
+
+Tensor sqrt(const Tensor& x) {
+  static constexpr Elementwise op{"sqrt",
+                                  Formula::sqrt,
+                                  Typing::to_float,
+                                  {kReadsY, [](const Terms& t) { return t.g / (t.y * 2); }}};
+  return map(op, x);
+}
+
+Tensor rsqrt(const Tensor& x) {
+  static constexpr Elementwise op{
+      "rsqrt", Formula::rsqrt, Typing::to_float, {kReadsY, [](const Terms& t) {
+                                                    return t.g * (square(t.y) * t.y * -0.5);
+                                                  }}};
+  return map(op, x);
+}
+
+Tensor reciprocal(const Tensor& x) {
+  static constexpr Elementwise op{"reciprocal",
+                                  Formula::reciprocal,
+                                  Typing::to_float,
+                                  {kReadsY, [](const Terms& t) { return -t.g * square(t.y); }}};
+  return map(op, x);
+}
+
+Tensor sin(const Tensor& x) {
+  static constexpr Elementwise op{"sin",
+                                  Formula::sin,
+                                  Typing::to_float,
+                                  {kReadsX, [](const Terms& t) { return t.g * cos(t.x); }}};
+  return map(op, x);
+}
+
+Tensor cos(const Tensor& x) {
+  static constexpr Elementwise op{"cos",
+                                  Formula::cos,
+                                  Typing::to_float,
+                                  {kReadsX, [](const Terms& t) { return t.g * -sin(t.x); }}};
+  return map(op, x);
+}
+
+Tensor tanh(const Tensor& x) {
+  static constexpr Elementwise op{
+      "tanh", Formula::tanh, Typing::to_float, {kReadsY, [](const Terms& t) {
+                                                  return tanh_backward(t.g, t.y);
+                                                }}};
+  return map(op, x);
+}
+
+Tensor erf(const Tensor& x) {
+  static constexpr Elementwise op{
+      "erf", Formula::erf, Typing::to_float, {kReadsX, [](const Terms& t) {
+                                                return t.g * (exp(-square(t.x)) *
+                                                              (2 * std::numbers::inv_sqrtpi));
+                                              }}};
+  return map(op, x);
+}
+
+}  // namespace shardgrad
