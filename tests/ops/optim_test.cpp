@@ -1,0 +1,214 @@
+#include "tests/ops/training_support.h"
+
+namespace shardgrad::training_test {
+namespace {
+
+using doctest::Contains;
+
+Tensor start(const DeviceMapping& on = cpu()) {
+  return tensor({1.F, -2.F, 3.F, 0.5F, 0.F}, {5}, {.on = on, .requires_grad = true});
+}
+
+void take_steps(optim::Optimizer& optimizer, const Tensor& w, int first, int stop) {
+  for (int step = first; step < stop; ++step) {
+    optimizer.zero_grad();
+    sum(square(w - arange(5)) * (step + 1)).backward();
+    optimizer.step();
+  }
+}
+
+// `expected` is from four steps of PyTorch's optimizer on the same loss.
+template <class O, class Options>
+void check_updates(const Options& options, const Numbers& expected) {
+  const Tensor w = start();
+  O optimizer({w}, options);
+  take_steps(optimizer, w, 0, 2);
+
+  // A run that resumes on a mesh, with an empty piece, ends at the same place.
+  Tensor resumed = w.detach().to(split_on(4));
+  resumed.set_requires_grad();
+  O other({resumed}, options);
+  other.set_lr(123);
+  other.load_state_dict(optimizer.state_dict());
+  take_steps(optimizer, w, 2, 4);
+  take_steps(other, resumed, 2, 4);
+  check_values(w, expected);
+  check_values(resumed, expected);
+
+  const CollectiveLog log;
+  other.step();
+  CHECK(log.records().empty());
+}
+
+// Momentum, as a user would write it.
+struct HeavyBall : optim::Optimizer {
+  explicit HeavyBall(Tensors parameters) : Optimizer({std::move(parameters), 0.1, 0}) {}
+  void step() override {
+    const NoGradGuard no_grad;
+    for (const Tensor& parameter : groups()[0].parameters) {
+      Tensor& velocity = state(parameter, "velocity");
+      velocity = 0.9 * velocity + parameter.grad();
+      parameter -= lr() * velocity;
+    }
+  }
+};
+
+void step_with_ones(optim::Optimizer& optimizer) {
+  for (const optim::ParamGroup& group : optimizer.groups()) {
+    for (const Tensor& parameter : group.parameters) parameter.set_grad(ones_like(parameter));
+  }
+  optimizer.step();
+}
+
+TEST_CASE("SGD matches PyTorch") {
+  using Options = optim::SGDOptions;
+  check_updates<optim::SGD>(Options{.lr = 0.05}, {0.3024, 0.09280002, 2.3024, 2.244, 2.7904});
+  check_updates<optim::SGD>(Options{.lr = 0.05, .weight_decay = 0.3},
+                            {0.2783937, 0.1303146, 2.209385, 2.200503, 2.748408});
+  check_updates<optim::SGD>(Options{.lr = 0.05, .momentum = 0.9, .weight_decay = 0.3},
+                            {-0.3233239, 1.894196, 1.525124, 3.580981, 4.990191});
+  check_updates<optim::SGD>(
+      Options{.lr = 0.05, .momentum = 0.9, .weight_decay = 0.3, .nesterov = true},
+      {-0.3072899, 1.864839, 1.578649, 3.597134, 5.001038});
+}
+
+TEST_CASE("Adam and AdamW match PyTorch") {
+  const optim::AdamOptions usual{.lr = 0.1};
+  const optim::AdamOptions unusual{
+      .lr = 0.1, .beta1 = 0.5, .beta2 = 0.8, .eps = 0.1, .weight_decay = 2};
+  check_updates<optim::Adam>(usual, {0.6065056, -1.609965, 2.606506, 0.8903773, 0.3896106});
+  check_updates<optim::Adam>(unusual, {0.5955352, -1.586587, 2.596102, 0.9110457, 0.4141821});
+  check_updates<optim::AdamW>(usual, {0.6030552, -1.602533, 2.594964, 0.8877783, 0.3890202});
+  check_updates<optim::AdamW>(unusual, {0.1249678, -0.5141109, 1.217733, 0.5122459, 0.3085396});
+}
+
+TEST_CASE("groups have their own rates, and parameters their own step counts") {
+  const Tensor a = zeros({1}, {.requires_grad = true});
+  const Tensor b = zeros({1}, {.requires_grad = true});
+  optim::Adam optimizer({a}, {.lr = 0.1});
+  optimizer.add_group({{b}, 0.5, 0});
+  a.set_grad(ones({1}));
+  optimizer.step();
+  step_with_ones(optimizer);
+  check_values(cat({a, b}), {-0.2, -0.5});  // A constant gradient moves Adam by the rate.
+  CHECK(optimizer.state_dict().at("steps.0").item<int>() == 2);
+  CHECK(optimizer.state_dict().at("steps.1").item<int>() == 1);
+  optimizer.zero_grad();
+  CHECK_FALSE(b.grad().defined());
+  optimizer.set_lr(0.25);
+  CHECK(optimizer.lr() == 0.25);
+  CHECK(to_string(optimizer.groups()[1]) == "1 parameters at lr 0.25, weight_decay 0");
+  CHECK_THROWS_WITH_AS(optimizer.add_group({{a}, 0.5, 0}), Contains("another group"), ValueError);
+}
+
+TEST_CASE("state follows a model that is sharded and cast after the first step") {
+  nn::LayerNorm model(3);
+  optim::SGD built_in({model.weight}, {.lr = 0.1, .momentum = 0.9});
+  HeavyBall own({model.bias});
+  step_with_ones(built_in);
+  step_with_ones(own);
+  model.to(DType::float64);
+  model.to(line_of(2));
+  nn::fully_shard(model, "x");
+  const CollectiveLog log;
+  built_in.step();
+  own.step();
+  for (const CollectiveRecord& record : log.records()) CHECK(record.kind != Collective::all_gather);
+  check_values(model.weight, {0.71, 0.71, 0.71});
+  check_values(model.bias, {-0.29, -0.29, -0.29});
+  CHECK(built_in.state_dict().at("state.0.momentum_buffer").layout() == model.weight.layout());
+  CHECK(own.state_dict().at("state.0.velocity").layout() == model.bias.layout());
+}
+
+TEST_CASE("a user's optimizer resumes, and notices missing state") {
+  HeavyBall first({start()});
+  step_with_ones(first);
+  StateDict state = first.state_dict();
+  const Tensor w = zeros({5}, {.on = split_on(2), .requires_grad = true});
+  HeavyBall second({w});
+  second.load_state_dict(state);
+  step_with_ones(second);
+  check_values(w, Numbers(5, -0.19));
+  state.erase("state.0.velocity");
+  CHECK_THROWS_WITH_AS(second.load_state_dict(state), Contains("missing"), ValueError);
+}
+
+TEST_CASE("an optimizer's state loads whole or not at all") {
+  const Tensor w = start();
+  optim::Adam saved({w}, {.lr = 0.5});
+  optim::Adam fresh({w});
+  fresh.load_state_dict(fresh.state_dict());
+  step_with_ones(saved);
+  for (const auto& [key, value] : saved.state_dict()) {
+    StateDict state = saved.state_dict();
+    state[key] = ones({2});
+    CHECK_THROWS_WITH_AS(fresh.load_state_dict(state), Contains(key.c_str()), ValueError);
+    state.erase(key);
+    CHECK_THROWS_WITH_AS(fresh.load_state_dict(state), Contains(key.c_str()), ValueError);
+  }
+  CHECK(fresh.lr() == 1e-3);
+  CHECK_FALSE(fresh.state_dict().contains("state.0.exp_avg"));
+  CHECK_THROWS_AS(optim::SGD({w}).load_state_dict(saved.state_dict()), ValueError);
+  CHECK_THROWS_AS(optim::SGD({w}, {.momentum = 0.9}).load_state_dict(saved.state_dict()),
+                  ValueError);
+  CHECK_THROWS_AS(HeavyBall({w}).load_state_dict(saved.state_dict()), ValueError);
+  CHECK_THROWS_AS(optim::Adam({w, start()}).load_state_dict(saved.state_dict()), ValueError);
+}
+
+TEST_CASE("a step that runs out of memory changes nothing") {
+  const auto check = [](auto optimizer, const Tensors& parameters) {
+    for (const Tensor& parameter : parameters) parameter.set_grad(ones_like(parameter));
+    {
+      const MemoryLimit limit(cpu(5), 4096);
+      CHECK_THROWS_AS(optimizer.step(), OutOfMemory);
+    }
+    check_values(parameters[0], {0});
+    optimizer.load_state_dict(optimizer.state_dict());
+    optimizer.step();
+    check_values(parameters[0], {-0.5});
+    parameters[0].detach().fill_(0);
+  };
+  const TensorOptions options{.on = cpu(5), .requires_grad = true};
+  const Tensors parameters{zeros({1}, options), zeros({100000}, options)};
+  check(optim::Adam(parameters, {.lr = 0.5}), parameters);
+  check(optim::SGD(parameters, {.lr = 0.5, .momentum = 0.9}), parameters);
+}
+
+TEST_CASE("a step between forward and backward is noticed") {
+  const Tensor w = start();
+  optim::AdamW optimizer({w});
+  const Tensor loss = sum(w * w);
+  step_with_ones(optimizer);
+  CHECK_THROWS_AS(loss.backward(), AutogradError);
+}
+
+TEST_CASE("optimizers refuse bad options") {
+  const Tensor w = start();
+  CHECK_THROWS_AS(optim::SGD(Tensors{}), ValueError);
+  CHECK_THROWS_AS(optim::SGD({w * 2}), AutogradError);
+  CHECK_THROWS_WITH_AS(optim::SGD({w}, {.lr = -1}), Contains("lr"), ValueError);
+  CHECK_THROWS_AS(optim::SGD({w}, {.nesterov = true}), ValueError);
+  CHECK_THROWS_AS(optim::Adam({w}, {.beta2 = 1}), ValueError);
+  CHECK_THROWS_AS(optim::AdamW({w}, {.eps = NAN}), ValueError);
+  CHECK_THROWS_AS(optim::AdamW({w}, {.weight_decay = -1}), ValueError);
+  CHECK_THROWS_AS(optim::Adam({w}).set_lr(INFINITY), ValueError);
+}
+
+TEST_CASE("schedules match PyTorch's StepLR, CosineAnnealingLR and LinearLR") {
+  const auto check = [](const optim::Schedule& schedule, const Numbers& rates) {
+    for (int64_t step = 0; step < std::ssize(rates); ++step) {
+      CHECK(schedule(step) == doctest::Approx(rates[step]).epsilon(1e-7));
+    }
+  };
+  check(optim::constant_schedule(0.1), {0.1, 0.1});
+  check(optim::step_schedule(0.1, 2, 0.5), {0.1, 0.1, 0.05, 0.05, 0.025});
+  check(optim::cosine_schedule(0.1, 4, 0.01), {0.1, 0.08681981, 0.055, 0.02318019, 0.01});
+  check(optim::warmup_schedule(3, optim::cosine_schedule(0.1, 4)),
+        {0.025, 0.05, 0.075, 0.1, 0.08535534, 0.05, 0.01464466, 0});
+  CHECK(optim::cosine_schedule(0.1, 4, 0.01)(7) == doctest::Approx(0.01));
+  CHECK_THROWS_AS(static_cast<void>(optim::step_schedule(0.1, 0)), ValueError);
+  CHECK_THROWS_AS(optim::cosine_schedule(0.1, 4)(-1), ValueError);
+}
+
+}  // namespace
+}  // namespace shardgrad::training_test

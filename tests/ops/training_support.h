@@ -1,0 +1,44 @@
+#pragma once
+
+#include <doctest/doctest.h>
+#include <shardgrad/shardgrad.h>
+
+#include <cmath>
+
+namespace shardgrad::training_test {
+
+using Numbers = std::vector<double>;
+
+/// sin(0.37 i^2 + phase): values that PyTorch can be given too.
+inline Tensor wave(const Shape& shape, double phase = 0) {
+  Numbers values(zeros(shape).numel());
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = std::sin(static_cast<double>(i * i) * 0.37 + phase);
+  }
+  return tensor(values, shape, {.dtype = DType::float32});
+}
+
+inline void check_values(const Tensor& x, const Numbers& expected, double tolerance = 1e-5) {
+  const Numbers values = x.to_vector<double>();
+  REQUIRE(values.size() == expected.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    CHECK(values[i] == doctest::Approx(expected[i]).epsilon(tolerance));
+  }
+}
+
+inline DeviceMesh line_of(int64_t devices) { return cpu_mesh({{"x", devices}}); }
+inline DeviceMapping split_on(int64_t devices, int64_t dim = 0) {
+  return {line_of(devices), {Sharded{dim}}};
+}
+
+/// Lets a device take no more memory than it holds now, and `extra` bytes.
+struct MemoryLimit {
+  MemoryLimit(Device limited, int64_t extra) : device(limited) {
+    release_cached_memory(device);
+    set_memory_limit(device, memory_stats(device).live_bytes + extra);
+  }
+  ~MemoryLimit() { set_memory_limit(device, {}); }
+  Device device;
+};
+
+}  // namespace shardgrad::training_test
