@@ -15,17 +15,22 @@ struct Draw {
 
 using RandomWords = std::array<uint32_t, 4>;
 
+inline constexpr int kPhiloxRounds = 10;
+inline constexpr uint32_t kPhiloxFactor0 = 0xD2511F53, kPhiloxFactor1 = 0xCD9E8D57;
+inline constexpr uint32_t kPhiloxKeyStep0 = 0x9E3779B9, kPhiloxKeyStep1 = 0xBB67AE85;
+
 constexpr RandomWords philox(Draw draw, uint64_t block) {
   const auto low = [](uint64_t x) { return static_cast<uint32_t>(x); };
   const auto high = [](uint64_t x) { return static_cast<uint32_t>(x >> 32U); };
   RandomWords x{low(block), high(block), low(draw.number), high(draw.number)};
   uint32_t key0 = low(draw.seed);
   uint32_t key1 = high(draw.seed);
-#pragma GCC unroll 10
-  for (int round = 0; round < 10; ++round, key0 += 0x9E3779B9, key1 += 0xBB67AE85) {
-    const uint64_t first = uint64_t{0xD2511F53} * x[0];
-    const uint64_t second = uint64_t{0xCD9E8D57} * x[2];
+  for (int round = 0; round < kPhiloxRounds; ++round) {
+    const uint64_t first = uint64_t{kPhiloxFactor0} * x[0];
+    const uint64_t second = uint64_t{kPhiloxFactor1} * x[2];
     x = {high(second) ^ x[1] ^ key0, low(second), high(first) ^ x[3] ^ key1, low(first)};
+    key0 += kPhiloxKeyStep0;
+    key1 += kPhiloxKeyStep1;
   }
   return x;
 }

@@ -78,7 +78,8 @@ void draw_bernoulli(uint8_t* out, const Distribution& distribution, int64_t firs
                     int64_t count) {
   // unit_interval(word, 32) < probability, in integers.
   const double limit = std::ceil(distribution.probability * 0x1p32);
-  if (!(limit > 0 && limit < 0x1p32)) return std::fill(out, out + count, limit > 0 ? 1 : 0);
+  if (std::isnan(limit) || limit <= 0 || limit >= 0x1p32)
+    return std::fill(out, out + count, limit > 0 ? 1 : 0);
   draw_by_words(out, distribution.draw, first, step, count,
                 [below = static_cast<uint32_t>(limit)](uint32_t word) { return word < below; });
 }

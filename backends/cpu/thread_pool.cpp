@@ -96,7 +96,12 @@ class Pool {
     return true;
   }
 
-  void dismiss_spare_workers() { idle_workers_.wake(kMaxThreads); }
+  // Spare workers leave now, and missing ones start with the next job.
+  void resize(int threads) {
+    const std::lock_guard lock(mutex_);
+    chosen_threads = threads;
+    idle_workers_.wake(kMaxThreads);
+  }
 
  private:
   struct Job {
@@ -117,12 +122,18 @@ class Pool {
     }
   }
 
+  bool leave_if_spare() {
+    if (workers_ < chosen_threads) return false;
+    const std::lock_guard lock(mutex_);
+    if (workers_ < chosen_threads) return false;
+    --workers_;
+    return true;
+  }
+
   void work() {
     while (true) {
       idle_workers_.wait_until([&] { return unclaimed_ > 0 || workers_ >= chosen_threads; });
-      for (int count = workers_; count >= chosen_threads;) {
-        if (workers_.compare_exchange_weak(count, count - 1)) return;
-      }
+      if (leave_if_spare()) return;
       run_tasks([&] { return last_untaken_--; });
     }
   }
@@ -147,7 +158,7 @@ class Pool {
       const Scoped op(current_op, job.op);
       job.task(index);
     } catch (...) {
-      const std::lock_guard lock(error_mutex_);
+      const std::lock_guard lock(mutex_);
       if (index > job.failed_task) return;
       job.failed_task = index;
       job.error = std::current_exception();
@@ -161,7 +172,7 @@ class Pool {
   alignas(64) std::atomic<bool> busy_ = false;
   alignas(64) std::atomic<int> workers_ = 0;
   WaitingRoom idle_workers_, caller_;
-  std::mutex error_mutex_;
+  std::mutex mutex_;  // For the rare things: a job's error, and a change of size.
 };
 
 // Never destroyed, since a static's destructor may run a kernel.
@@ -196,8 +207,7 @@ void set_num_threads(int count) {
     detail::fail<ValueError>("set_num_threads: {} is not between 1 and {}", count,
                              detail::kMaxThreads);
   }
-  detail::chosen_threads = count;
-  if (detail::Pool* started = detail::current_pool) started->dismiss_spare_workers();
+  detail::pool().resize(count);
 }
 
 int num_threads() {

@@ -25,10 +25,8 @@ void for_each_last_row(const Strided& array, const Row& row) {
 
 Array::Array(const Shape& sizes, DType type, Order order)
     : Strided{&LocalDevice::of(cpu()), nullptr, type, sizes, sizes} {
-  std::vector<int64_t> inner_first;
-  for (int64_t d = 0; d < rank(); ++d) {
-    inner_first.push_back(order == Order::column_major ? d : rank() - 1 - d);
-  }
+  std::vector<int64_t> inner_first = identity_order(rank()).to_vector();
+  if (order != Order::column_major) std::ranges::reverse(inner_first);
   if (order == Order::second_last && rank() > 1) {
     std::rotate(inner_first.begin(), inner_first.end() - 2, inner_first.end() - 1);
   }

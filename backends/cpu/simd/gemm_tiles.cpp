@@ -202,8 +202,10 @@ void multiply_block(const Product<float>& block) {
   const auto& [m, n, k, a, b, c, start] = block;
   float* const space = packing_space();
   Panels panels{b.data, b.row_stride, kTileColumns};
+  // Packing pays unless b fits in L1, or is compact and is read only once or twice.
+  const int64_t b_spacing = std::abs(b.row_stride);
   const bool b_in_place = b.column_stride == 1 && n % kLanes == 0 &&
-                          (m <= kTileRows || k * std::abs(b.row_stride) <= kL1Floats);
+                          (k * b_spacing <= kL1Floats || (m <= 2 * kTileRows && b_spacing <= 128));
   if (!b_in_place) {
     pack_b(space, b, k, n);
     panels = {space, kTileColumns, k * kTileColumns};

@@ -1,6 +1,7 @@
 // The fused loops of softmax, the norms, Adam, pooling and random numbers.
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/simd/targets.h"
@@ -157,12 +158,38 @@ struct Loops {
   }
 };
 
-// Plain enough for the compiler to vectorise.
+// `philox`, with a block in each 64-bit lane. A word is the low half of its lane; the rest is
+// noise.
 void fill_blocks(uint32_t* words, Draw draw, uint64_t first, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) {
-    const RandomWords block = philox(draw, first + i);
-    for (int64_t part = 0; part < 4; ++part) words[4 * i + part] = block[part];
+  int64_t done = 0;
+#if SHARDGRAD_HAS_VECTORS
+  const hn::ScalableTag<uint64_t> wide;
+  const hn::ScalableTag<uint32_t> narrow;
+  constexpr int64_t kBlocks = Floats::kCount / 2;
+  for (; done + kBlocks <= count; done += kBlocks) {
+    auto x0 = hn::Add(hn::Iota(wide, 0), hn::Set(wide, first + done));
+    auto x1 = hn::ShiftRight<32>(x0);
+    auto x2 = hn::Set(wide, draw.number);
+    auto x3 = hn::ShiftRight<32>(x2);
+#pragma GCC unroll 10
+    for (uint64_t round = 0; round < kPhiloxRounds; ++round) {
+      const auto key0 = hn::Set(wide, draw.seed + round * kPhiloxKeyStep0);
+      const auto key1 = hn::Set(wide, (draw.seed >> 32U) + round * kPhiloxKeyStep1);
+      const auto product0 = hn::MulEven(hn::BitCast(narrow, x0), hn::Set(narrow, kPhiloxFactor0));
+      const auto product1 = hn::MulEven(hn::BitCast(narrow, x2), hn::Set(narrow, kPhiloxFactor1));
+      x0 = hn::Xor(hn::ShiftRight<32>(product1), hn::Xor(x1, key0));
+      x1 = product1;
+      x2 = hn::Xor(hn::ShiftRight<32>(product0), hn::Xor(x3, key1));
+      x3 = product0;
+    }
+    const auto low_half = hn::Set(wide, UINT32_MAX);
+    std::array<uint64_t, 2 * kBlocks> pairs;
+    hn::StoreInterleaved2(hn::Or(hn::And(x0, low_half), hn::ShiftLeft<32>(x1)),
+                          hn::Or(hn::And(x2, low_half), hn::ShiftLeft<32>(x3)), wide, pairs.data());
+    std::memcpy(words + 4 * done, pairs.data(), sizeof(pairs));
   }
+#endif
+  for (; done < count; ++done) std::ranges::copy(philox(draw, first + done), words + 4 * done);
 }
 
 constexpr RowKernels<float> kTable = Loops<Floats>::table();
