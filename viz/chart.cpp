@@ -42,7 +42,7 @@ std::optional<std::string> value_line(const Tensor& tensor) {
   if (value.pieces.empty() || value.is_stale()) return std::nullopt;
   if (layout.dtype == DType::boolean) return format("{}", tensor.item<bool>());
   if (!is_floating_point(layout.dtype)) return format("{}", tensor.item<int64_t>());
-  return format("{:.6g}", tensor.item<double>());
+  return format("{:.7g}", tensor.item<double>());
 }
 
 // Both walks keep their own stack, since a graph may be a million ops deep.

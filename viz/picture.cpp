@@ -261,12 +261,14 @@ std::string short_description(const viz::Drawable& value) {
 
 }  // namespace
 
-int64_t Grid::label_width() const {
+int64_t Cell::label_width() const {
   int64_t width = 0;
-  for (const Cell& cell : cells) {
-    for (const std::string& line : cell.lines) width = std::max(width, display_width(line));
-  }
+  for (const std::string& line : lines) width = std::max(width, display_width(line));
   return width;
+}
+
+int64_t Grid::label_width() const {
+  return std::ranges::max(cells, {}, &Cell::label_width).label_width();
 }
 
 Picture picture_of(const viz::Drawable& value, const viz::VisualizeOptions& options,

@@ -11,6 +11,9 @@ namespace shardgrad::detail {
 struct Cell {
   std::vector<int64_t> devices;    // None if it stands for cells that were left out.
   std::vector<std::string> lines;  // At most two.
+
+  /// The display width of its longest line.
+  [[nodiscard]] int64_t label_width() const;
 };
 
 /// A row or a column.
@@ -27,7 +30,6 @@ struct Grid {
   [[nodiscard]] const Cell& at(size_t row, size_t column) const {
     return cells[row * columns.size() + column];
   }
-  /// The display width of the longest line in any cell.
   [[nodiscard]] int64_t label_width() const;
 };
 

@@ -16,7 +16,7 @@ constexpr std::string_view kFaintInk = "#59636e";
 constexpr int64_t kMargin = 14;
 constexpr int64_t kGutter = 24;
 constexpr int64_t kWidestRow = 1200;
-constexpr int64_t kMostStripes = 64;
+constexpr int64_t kMostStripes = 32;
 
 struct Style {
   int64_t font_size;
@@ -77,7 +77,7 @@ struct Drawing {
 // `top` is that of the line.
 std::string text_element(std::string_view text, int64_t x, int64_t top, const Style& style,
                          std::string_view attributes = "") {
-  return format("<text x=\"{}\" y=\"{}\" font-size=\"{}\"{}>{}</text>\n", x,
+  return format("<text x=\"{}\" y=\"{}\" font-size=\"{}\" xml:space=\"preserve\"{}>{}</text>\n", x,
                 top + style.font_size * 11 / 10, style.font_size, attributes, xml_escaped(text));
 }
 
@@ -90,23 +90,40 @@ struct Rectangle {
   int64_t x, y, width, height;
 };
 
-std::string draw_cell(const Cell& cell, const Rectangle& box, bool is_faded, const Style& style) {
-  std::string elements;
+std::string rect_element(const Rectangle& box, std::string_view attributes) {
+  return format("<rect x=\"{}\" y=\"{}\" width=\"{}\" height=\"{}\" {}/>\n", box.x, box.y, box.width,
+                box.height, attributes);
+}
+
+// One for each device. They slant, so that they are not taken for further cuts of the tensor.
+std::string draw_stripes(const Cell& cell, const Rectangle& box, bool is_faded) {
   const int64_t devices = std::ssize(cell.devices);
-  const int64_t stripes = std::min(devices, kMostStripes);
-  for (int64_t i = 0; i < stripes; ++i) {
-    const int64_t left = box.width * i / stripes;
-    elements +=
-        format("<rect x=\"{}\" y=\"{}\" width=\"{}\" height=\"{}\" fill=\"{}\"{}/>\n", box.x + left,
-               box.y, box.width * (i + 1) / stripes - left, box.height,
-               colour_of(cell.devices[i * devices / stripes]), is_faded ? " opacity=\"0.4\"" : "");
+  const int64_t count = std::min(devices, kMostStripes);
+  const auto edge = [&](int64_t i, int64_t lean) {
+    return box.x + (i == 0 || i == count ? 2 * i : 2 * i + lean) * box.width / (2 * count);
+  };
+  std::string elements;
+  for (int64_t i = 0; i < count; ++i) {
+    elements += format("<path d=\"M{} {}H{}L{} {}H{}Z\" fill=\"{}\"{}/>\n", edge(i, 1), box.y,
+                       edge(i + 1, 1), edge(i + 1, -1), box.y + box.height, edge(i, -1),
+                       colour_of(cell.devices[i * devices / count]),
+                       is_faded ? " opacity=\"0.4\"" : "");
   }
-  elements +=
-      format("<rect x=\"{}\" y=\"{}\" width=\"{}\" height=\"{}\" fill=\"none\" stroke=\"{}\"/>\n",
-             box.x, box.y, box.width, box.height, kFaintInk);
-  int64_t top = box.y + (box.height - std::ssize(cell.lines) * style.line_height()) / 2;
+  return elements;
+}
+
+std::string draw_label(const Cell& cell, const Rectangle& box, const Style& style) {
+  const int64_t middle = box.x + box.width / 2;
+  const int64_t height = std::ssize(cell.lines) * style.line_height();
+  int64_t top = box.y + (box.height - height) / 2;
+  std::string elements;
+  if (cell.devices.size() > 1) {  // Stripes would make it hard to read.
+    const int64_t width = style.width_of(cell.label_width() + 1);
+    elements = rect_element({middle - width / 2, top, width, height},
+                            R"(rx="4" fill="white" fill-opacity="0.85")");
+  }
   for (const std::string& line : cell.lines) {
-    elements += text_element(line, box.x + box.width / 2, top, style, " text-anchor=\"middle\"");
+    elements += text_element(line, middle, top, style, " text-anchor=\"middle\"");
     top += style.line_height();
   }
   return elements;
@@ -122,19 +139,23 @@ Drawing draw_grid(const Grid& grid, const Style& style) {
   const double longer_side = std::max({total_length(grid.rows), total_length(grid.columns), 1.0});
   const double unit = static_cast<double>(style.grid_size) / longer_side;
   const int64_t line = style.line_height();
-  const int64_t label = style.width_of(grid.label_width() + 2);
+  const int64_t label = style.width_of(grid.label_width() + 3);
   const auto widths = sizes_of(grid.columns, {label, line, 2 * style.grid_size, unit});
-  const auto heights = sizes_of(grid.rows, {line * 5 / 2, line, style.grid_size, unit});
+  const auto heights = sizes_of(grid.rows, {line * 3, line, style.grid_size, unit});
   Drawing drawing;
+  std::string borders;  // They come last, so that no neighbour paints over half of one.
   for (size_t row = 0; row < heights.size(); ++row) {
     drawing.width = 0;
     for (size_t column = 0; column < widths.size(); ++column) {
       const Rectangle box{drawing.width, drawing.height, widths[column], heights[row]};
-      drawing.elements += draw_cell(grid.at(row, column), box, grid.is_faded, style);
+      const Cell& cell = grid.at(row, column);
+      drawing.elements += draw_stripes(cell, box, grid.is_faded) + draw_label(cell, box, style);
+      borders += rect_element(box, format(R"(fill="none" stroke="{}" stroke-width="2")", kInk));
       drawing.width += box.width;
     }
     drawing.height += heights[row];
   }
+  drawing.elements += borders;
   return drawing;
 }
 
@@ -173,7 +194,7 @@ std::string document(const Drawing& drawing) {
   const int64_t height = card.height + kMargin;
   return format(
       "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{0}\" height=\"{1}\" "
-      "viewBox=\"0 0 {0} {1}\" xml:space=\"preserve\" fill=\"{2}\" "
+      "viewBox=\"0 0 {0} {1}\" fill=\"{2}\" "
       "font-family=\"Menlo, Consolas, 'DejaVu Sans Mono', monospace\">\n"
       "<rect width=\"{0}\" height=\"{1}\" rx=\"8\" fill=\"#f6f8fa\"/>\n{3}</svg>\n",
       width, height, kInk, card.elements);
