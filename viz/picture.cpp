@@ -12,7 +12,7 @@ namespace shardgrad::detail {
 namespace {
 
 constexpr int64_t kMostDevicesInFull = 64;  // A larger mesh is abbreviated.
-constexpr size_t kMostWhenAbbreviated = 5;  // Rows, columns, or children of a node.
+constexpr size_t kMostWhenAbbreviated = 4;  // Rows, columns, or children of a node.
 constexpr size_t kMostDevicesListed = 8;
 constexpr int64_t kLeftOut = -1;
 

@@ -91,8 +91,8 @@ struct Rectangle {
 };
 
 std::string rect_element(const Rectangle& box, std::string_view attributes) {
-  return format("<rect x=\"{}\" y=\"{}\" width=\"{}\" height=\"{}\" {}/>\n", box.x, box.y, box.width,
-                box.height, attributes);
+  return format("<rect x=\"{}\" y=\"{}\" width=\"{}\" height=\"{}\" {}/>\n", box.x, box.y,
+                box.width, box.height, attributes);
 }
 
 // One for each device. They slant, so that they are not taken for further cuts of the tensor.
@@ -104,10 +104,10 @@ std::string draw_stripes(const Cell& cell, const Rectangle& box, bool is_faded) 
   };
   std::string elements;
   for (int64_t i = 0; i < count; ++i) {
-    elements += format("<path d=\"M{} {}H{}L{} {}H{}Z\" fill=\"{}\"{}/>\n", edge(i, 1), box.y,
-                       edge(i + 1, 1), edge(i + 1, -1), box.y + box.height, edge(i, -1),
-                       colour_of(cell.devices[i * devices / count]),
-                       is_faded ? " opacity=\"0.4\"" : "");
+    elements +=
+        format("<path d=\"M{} {}H{}L{} {}H{}Z\" fill=\"{}\"{}/>\n", edge(i, 1), box.y,
+               edge(i + 1, 1), edge(i + 1, -1), box.y + box.height, edge(i, -1),
+               colour_of(cell.devices[i * devices / count]), is_faded ? " opacity=\"0.4\"" : "");
   }
   return elements;
 }
