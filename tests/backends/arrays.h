@@ -4,8 +4,10 @@
 #include <doctest/doctest.h>
 #include <shardgrad/backends/error.h>
 
+#include <algorithm>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "backends/api/backend.h"
 #include "backends/api/dtypes.h"
