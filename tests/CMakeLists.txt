@@ -22,3 +22,5 @@ foreach(room backends framework ops viz)
   target_link_libraries(test_${room} PRIVATE test_support)
   add_test(NAME ${room} COMMAND test_${room})
 endforeach()
+
+add_subdirectory(interop)

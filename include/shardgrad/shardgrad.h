@@ -10,6 +10,7 @@
 #include <shardgrad/framework/communication.h>
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/framework/device_tensor.h>
+#include <shardgrad/framework/io.h>
 #include <shardgrad/framework/layout.h>
 #include <shardgrad/framework/local_map.h>
 #include <shardgrad/framework/mesh.h>

@@ -1,0 +1,160 @@
+#include "framework/io/stored_array.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/api/backend.h"
+#include "backends/api/function_ref.h"
+#include "framework/tensor/reshard.h"
+#include "framework/tensor/tensor_impl.h"
+
+namespace shardgrad::detail {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "files hold elements as memory does");
+
+constexpr int64_t kBlockBytes = int64_t{4} << 20;
+
+// First each dtype's own, in DType's order.
+constexpr std::array<StoredType, 12> kStoredTypes{{
+    {"BOOL", "b1", 1, DType::boolean},
+    {"U8", "u1", 1, DType::uint8},
+    {"I32", "i4", 4, DType::int32, true},
+    {"I64", "i8", 8, DType::int64, true},
+    {"F16", "f2", 2, DType::float16},
+    {"BF16", "", 2, DType::bfloat16},
+    {"F32", "f4", 4, DType::float32},
+    {"F64", "f8", 8, DType::float64},
+    {"I8", "i1", 1, DType::int32, true},
+    {"I16", "i2", 2, DType::int32, true},
+    {"U16", "u2", 2, DType::int32},
+    {"U32", "u4", 4, DType::int64},
+}};
+
+// Cuts a shape into boxes of at most `limit` elements that follow each other in row-major order.
+void for_each_block(const Shape& shape, int64_t limit,
+                    FunctionRef<void(const Shape& start, const Shape& size)> visit) {
+  if (numel(shape) == 0) return;
+  Shape step = shape;
+  for (int64_t dim = rank(shape) - 1; dim >= 0; --dim) {
+    step[dim] = std::clamp<int64_t>(limit, 1, shape[dim]);
+    limit /= shape[dim];
+  }
+  Shape start = filled(rank(shape), 0);
+  Shape size = step;
+  while (true) {
+    visit(start, size);
+    int64_t dim = rank(shape) - 1;
+    for (; dim >= 0; --dim) {
+      start[dim] = start[dim] + step[dim] < shape[dim] ? start[dim] + step[dim] : 0;
+      size[dim] = std::min(step[dim], shape[dim] - start[dim]);
+      if (start[dim] > 0) break;
+    }
+    if (dim < 0) return;
+  }
+}
+
+Strided on_host(std::byte* data, DType dtype, const Shape& shape) {
+  return {&LocalDevice::of(cpu()), data, dtype, shape, row_major_strides(shape)};
+}
+
+// Packs the bytes of a box of the array, with one read for each stretch that is unbroken on disk.
+void read_box(std::byte* out, const Shape& start, const Shape& size, const InputFile& file,
+              const StoredArray& array) {
+  int64_t run = 1;
+  for (int64_t dim = rank(size) - 1; dim >= 0; --dim) {
+    run *= size[dim];
+    if (size[dim] != array.shape[dim]) break;
+  }
+  const Shape strides = row_major_strides(array.shape);
+  const int64_t bytes = array.type->bytes;
+  for_each_block(size, run, [&](const Shape& at, const Shape& /*size*/) {
+    int64_t index = 0;
+    for (int64_t dim = 0; dim < rank(size); ++dim) index += (start[dim] + at[dim]) * strides[dim];
+    file.read(out, array.offset + index * bytes, run * bytes);
+    out += run * bytes;
+  });
+}
+
+template <class Word>
+void swap_bytes(std::byte* data, int64_t count) {
+  for (int64_t i = 0; i < count; ++i, data += sizeof(Word)) std::reverse(data, data + sizeof(Word));
+}
+
+// From the back, so that each element is read before a wider one covers it.
+template <class Narrow, class Wide>
+void widen(std::byte* data, int64_t count) {
+  for (int64_t i = count - 1; i >= 0; --i) {
+    Narrow narrow = 0;
+    std::memcpy(&narrow, data + i * sizeof(Narrow), sizeof(Narrow));
+    const Wide wide = +narrow;
+    std::memcpy(data + i * sizeof(Wide), &wide, sizeof(Wide));
+  }
+}
+
+// Turns packed bytes of the file into elements of the array's dtype, in place.
+void decode(std::byte* data, int64_t count, const StoredArray& array) {
+  const StoredType& type = *array.type;
+  if (array.big_endian) {
+    if (type.bytes == 2) swap_bytes<uint16_t>(data, count);
+    if (type.bytes == 4) swap_bytes<uint32_t>(data, count);
+    if (type.bytes == 8) swap_bytes<uint64_t>(data, count);
+  }
+  if (type.dtype == DType::boolean) {
+    // Kernels count on 0 or 1, where NumPy takes any other byte for true.
+    for (int64_t i = 0; i < count; ++i) data[i] = std::min(data[i], std::byte{1});
+  }
+  if (type.bytes == element_size(type.dtype)) return;
+  if (type.bytes == 1) return widen<int8_t, int32_t>(data, count);
+  if (type.bytes == 4) return widen<uint32_t, int64_t>(data, count);
+  type.is_signed ? widen<int16_t, int32_t>(data, count) : widen<uint16_t, int32_t>(data, count);
+}
+
+}  // namespace
+
+std::span<const StoredType> stored_types() { return kStoredTypes; }
+const StoredType& stored_type(DType dtype) { return kStoredTypes[static_cast<size_t>(dtype)]; }
+
+void check_stored_shape(const InputFile& file, std::string_view subject, const Shape& shape) {
+  if (rank(shape) > kMaxRank) {
+    file.reject("{} has {} dimensions, and the limit is {}", subject, rank(shape), kMaxRank);
+  }
+  try {
+    check_shape(shape);
+  } catch (const ValueError&) {
+    file.reject("{} has the shape {}, which passes the limit of 2^60 elements", subject, shape);
+  }
+}
+
+void read_array(const Strided& out, const Shape& start, const InputFile& file,
+                const StoredArray& array) {
+  const bool in_place = out.backend().is_host() && out.is_contiguous();
+  const Block buffer(LocalDevice::of(cpu()), in_place ? 0 : std::min(out.bytes(), kBlockBytes));
+  const int64_t limit = kBlockBytes / element_size(out.dtype);
+  for_each_block(out.shape, limit, [&](const Shape& at, const Shape& size) {
+    Strided target = out;
+    Shape first = start;
+    for (int64_t dim = 0; dim < out.rank(); ++dim) {
+      target = target.sliced(dim, at[dim], size[dim]);
+      first[dim] += at[dim];
+    }
+    std::byte* const data = in_place ? target.data : buffer.data();
+    read_box(data, first, size, file, array);
+    decode(data, numel(size), array);
+    if (!in_place) copy(target, on_host(data, out.dtype, size));
+  });
+}
+
+void write_array(AtomicFile& file, const Tensor& tensor) {
+  const ValuePtr value = readable(value_of(tensor));
+  const Layout& layout = value->layout;
+  const int64_t element = element_size(layout.dtype);
+  const Block buffer(LocalDevice::of(cpu()), std::min(numel(layout.shape) * element, kBlockBytes));
+  for_each_block(layout.shape, kBlockBytes / element, [&](const Shape& start, const Shape& size) {
+    const Strided block = on_host(buffer.data(), layout.dtype, size);
+    read_window(block, start, *value);
+    file.write(block.data, block.bytes());
+  });
+}
+
+}  // namespace shardgrad::detail

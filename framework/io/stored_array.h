@@ -1,0 +1,47 @@
+// What safetensors and .npy share: a row-major array of numbers somewhere in a file.
+#pragma once
+
+#include <shardgrad/framework/tensor.h>
+
+#include <span>
+
+#include "backends/api/strided.h"
+#include "framework/io/file.h"
+
+namespace shardgrad::detail {
+
+/// An element type that files may hold.
+struct StoredType {
+  std::string_view safetensors_name;
+  std::string_view npy_name;  // Without the byte order; empty if NumPy has no such type.
+  int64_t bytes;
+  DType dtype;  // What it loads as, which may be a wider integer.
+  bool is_signed = false;
+};
+
+std::span<const StoredType> stored_types();
+/// The one that a dtype is saved as.
+const StoredType& stored_type(DType dtype);
+
+struct StoredArray {
+  const StoredType* type = nullptr;
+  Shape shape;
+  int64_t offset = 0;  // Of its first byte in the file.
+  bool big_endian = false;
+
+  [[nodiscard]] TensorSpec spec() const { return {type->dtype, shape}; }
+  [[nodiscard]] int64_t bytes() const { return numel(shape) * type->bytes; }
+};
+
+/// FormatError if no tensor can have the shape that the file gives to `subject`.
+void check_stored_shape(const InputFile& file, std::string_view subject, const Shape& shape);
+
+/// Fills `out`, which has the array's dtype but any strides and device, with the elements from the
+/// index `start` on. Reads no other bytes, and needs a few megabytes at most.
+void read_array(const Strided& out, const Shape& start, const InputFile& file,
+                const StoredArray& array);
+
+/// Appends the tensor's global values, row-major, a few megabytes at a time.
+void write_array(AtomicFile& file, const Tensor& tensor);
+
+}  // namespace shardgrad::detail
