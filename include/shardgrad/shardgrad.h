@@ -14,6 +14,7 @@
 #include <shardgrad/framework/layout.h>
 #include <shardgrad/framework/local_map.h>
 #include <shardgrad/framework/mesh.h>
+#include <shardgrad/framework/op_sharding.h>
 #include <shardgrad/framework/random.h>
 #include <shardgrad/framework/state_dict.h>
 #include <shardgrad/framework/tensor.h>
