@@ -31,42 +31,43 @@ bool is_alphanumeric(char c) {
   return (c >= '0' && c <= '9') || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
 }
 
-// Quotes do not protect a label from Mermaid's directives, Markdown, maths, icons or HTML.
-bool has_meaning(std::string_view text, size_t i) {
-  const char before = i > 0 ? text[i - 1] : ' ';
-  const char after = i + 1 < text.size() ? text[i + 1] : ' ';
-  switch (text[i]) {
-    case '#':
-    case '%':
-    case '$':
-    case '`':
-    case '*':
-    case '~':
-    case '\\': return true;
-    case '_': return !is_alphanumeric(before) || !is_alphanumeric(after);
-    case ':': return after != ' ';
-    default: return text.substr(i).starts_with("direction");
-  }
+// Mermaid looks for directives, styles and directions in the whole text, whatever is quoted.
+bool needs_entity(std::string_view rest) {
+  return std::string_view("#%`\\").find(rest[0]) != rest.npos || rest.starts_with("direction") ||
+         (rest[0] == ':' && !rest.starts_with(": "));
 }
 
 std::string mermaid_escaped(std::string_view text) {
   std::string result;
-  for (size_t i = 0; i < text.size(); ++i) {
-    switch (const char c = text[i]) {
+  for (; !text.empty(); text.remove_prefix(1)) {
+    switch (const char c = text[0]) {
       case '"': result += "#quot;"; break;
       case '&': result += "#amp;"; break;
       case '<': result += "#lt;"; break;
       case '>': result += "#gt;"; break;
       case '\n': result += "<br/>"; break;
-      default: result += has_meaning(text, i) ? format("#{};", int{c}) : std::string(1, c);
+      default: result += needs_entity(text) ? format("#{};", int{c}) : std::string(1, c);
     }
+    // It finds maths and icons after it has decoded the entities, so only a tag can part those.
+    if (text.starts_with("$$") || text.starts_with(":fa-")) result += "<span></span>";
   }
   return result;
 }
 
+bool could_be_markdown(std::string_view text) {
+  for (size_t i = 0; i < text.size(); ++i) {
+    const bool is_in_word = i > 0 && is_alphanumeric(text[i - 1]);
+    if (text[i] == '*' || text[i] == '\\' || (text[i] == '_' && !is_in_word)) return true;
+  }
+  return false;
+}
+
+// Markdown too is read after the entities, but it leaves a block of HTML alone.
 std::string label_of(const Box& box) {
   const bool has_both = !box.name.empty() && !box.details.empty();
-  return mermaid_escaped(box.name + (has_both ? "\n" : "") + box.details);
+  const std::string text = box.name + (has_both ? "\n" : "") + box.details;
+  return could_be_markdown(text) ? "<div>" + mermaid_escaped(text) + "</div>"
+                                 : mermaid_escaped(text);
 }
 
 class MermaidWriter {

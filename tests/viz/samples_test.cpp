@@ -48,8 +48,8 @@ back\nslash\
 </text><b>bold</b>
 &amp; &#60; #quot;
 __init__ *a* **b** ~~c~~
-$$x^2$$
-fa:fa-user
+$$x^2$$ $$$y$$$
+fa:fa-user fab:fa-github
 style x:#fff;
 direction LR
 1. first
@@ -58,6 +58,10 @@ direction LR
 + item
 ---
 ===
+# heading
+> quote
+a_ b_ c_d
+https://example.com/a_b
 [link](page) ![image](file)
 [note]: page
 www.example.com me@example.com
