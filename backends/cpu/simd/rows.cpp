@@ -141,7 +141,8 @@ struct Loops {
       V where = std::bit_cast<T>(Bits{pixels[0]});
       for (int64_t i = 1; i < count; ++i) {
         const V value = at.load(image + pixels[i] * channels);
-        const auto wins = (value > best) | value.is_nan();
+        const auto is_nan = value.is_nan();
+        const auto wins = (value > best) | is_nan;
         best = select(wins, value, best);
         where = select(wins, V(std::bit_cast<T>(Bits{pixels[i]})), where);
       }
