@@ -66,7 +66,7 @@ DeviceMapping mapping_for_rank(const DeviceMapping& on, int64_t rank) {
 
 }  // namespace
 
-Loader::Loader(Tensors columns, LoaderOptions options)
+Loader::Loader(const Tensors& columns, LoaderOptions options)
     : Loader(count_rows(columns), std::bind_front(select_rows, columns), options) {}
 
 Loader::Loader(int64_t rows, std::function<Tensors(std::span<const int64_t>)> fetch,

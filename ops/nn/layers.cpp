@@ -74,7 +74,7 @@ Tensor initial_projections(int64_t width, int64_t heads) {
 }
 
 double probability(std::string_view what, double p) {
-  if (!(p >= 0 && p <= 1)) fail<ValueError>("{} must be from 0 to 1, not {}", what, p);
+  if (std::isnan(p) || p < 0 || p > 1) fail<ValueError>("{} must be from 0 to 1, not {}", what, p);
   return p;
 }
 

@@ -59,7 +59,8 @@ struct AdamUpdate {
 void set_up_adam(Optimizer& optimizer, const AdamOptions& options) {
   check_rate("eps", options.eps);
   for (const double beta : {options.beta1, options.beta2}) {
-    if (!(beta >= 0 && beta < 1)) fail<ValueError>("betas must be in [0, 1), not {}", beta);
+    check_rate("a beta", beta);
+    if (beta >= 1) fail<ValueError>("a beta must be below 1, not {}", beta);
   }
   OptimizerState::of(optimizer).built_in.emplace() = {"exp_avg", "exp_avg_sq"};
 }

@@ -1,15 +1,13 @@
 // Tensors in files. A malformed file is a FormatError, and a failed system call an IoError.
 #pragma once
 
-#include <shardgrad/framework/tensor.h>
+#include <shardgrad/framework/state_dict.h>
 
 #include <filesystem>
 #include <map>
 #include <string>
 
 namespace shardgrad {
-
-using StateDict = std::map<std::string, Tensor>;
 
 /// Writes each tensor's global values. Atomic: after a crash or an error the path holds the old
 /// file or the new one.

@@ -47,7 +47,7 @@ class Loader {
   };
 
   /// Row i of the data is index i of each column's first dimension.
-  Loader(Tensors columns, LoaderOptions options);
+  Loader(const Tensors& columns, LoaderOptions options);
   /// For data that does not fit in memory: `fetch` makes the batch of those rows.
   Loader(int64_t rows, std::function<Tensors(std::span<const int64_t>)> fetch,
          LoaderOptions options);
