@@ -1,0 +1,5 @@
+foreach(program train_mlp train_cnn train_gpt gpt2)
+  add_executable(${program} ${program}.cpp)
+  shardgrad_configure(${program})
+  target_link_libraries(${program} PRIVATE example_support)
+endforeach()

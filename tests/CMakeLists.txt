@@ -24,3 +24,13 @@ foreach(room backends framework ops viz)
 endforeach()
 
 add_subdirectory(interop)
+
+if(SHARDGRAD_BUILD_PROGRAMS)
+  find_package(ZLIB REQUIRED)
+  add_executable(test_examples examples/programs_test.cpp)
+  shardgrad_configure(test_examples)
+  target_compile_definitions(test_examples PRIVATE SHARDGRAD_BINARY_DIR="${PROJECT_BINARY_DIR}")
+  target_link_libraries(test_examples PRIVATE example_support test_support ZLIB::ZLIB)
+  add_dependencies(test_examples train_mlp train_cnn train_gpt gpt2 step)
+  add_test(NAME examples COMMAND test_examples)
+endif()

@@ -9,7 +9,7 @@ Tensor in_stream(const Tensor& x, const GptConfig& config) {
   return config.residual ? x.to(*config.residual) : x;
 }
 
-const GptConfig& checked(const GptConfig& config) {
+GptConfig checked(const GptConfig& config) {
   if (config.heads < 1 || config.width % config.heads != 0) {
     throw ValueError("a width of " + std::to_string(config.width) + " does not divide into " +
                      std::to_string(config.heads) + " heads");
@@ -91,9 +91,11 @@ Gpt::Gpt(const GptConfig& settings)
   for (int64_t i = 0; i < config.layers; ++i) {
     blocks.push_back(&add_module(std::to_string(i), GptBlock(config)));
   }
-  // Small tables, so that the first predictions are nearly uniform.
-  tokens.weight.detach() *= 0.02;
-  positions.weight.detach() *= 0.02;
+  // GPT-2's initial values, so small that the first predictions are nearly uniform.
+  for (const auto& [name, value] : state_dict()) {
+    if (value.dim() == 2) nn::init::normal(value, 0, 0.02);
+    if (name.ends_with("bias")) value.fill_(0);
+  }
 }
 
 Tensor Gpt::features(const Tensor& ids, KeyValueCache* cache) const {

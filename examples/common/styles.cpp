@@ -101,7 +101,7 @@ Parallelism Parallelism::from_flags(std::string_view mesh, std::string_view styl
   if (styles.empty()) styles = devices > 1 ? "data" : "none";
   const Styles wanted = parse_styles(styles);
   if (!wanted.data && !wanted.tensor) return {};
-  return {cpu_mesh({{wanted.data ? "dp" : "tp", devices}}), styles};
+  return {cpu_mesh({{wanted.data ? "dp" : "tp", devices > 0 ? devices : 2}}), styles};
 }
 
 void Parallelism::shard(nn::Module& model, const Patterns& by_rows,

@@ -27,9 +27,10 @@ class Parallelism {
   /// ValueError if the mesh lacks an axis that the styles need.
   Parallelism(const DeviceMesh& mesh, std::string_view styles);
   /// On CPUs, from the flags --mesh, --parallel and --devices. Without a mesh, the devices lie on
-  /// the styles' one axis. Without styles, "dp" means data and "tp" means tensor.
+  /// the styles' one axis, and 0 of them means two. Without styles, "dp" means data and "tp" means
+  /// tensor.
   static Parallelism from_flags(std::string_view mesh, std::string_view styles,
-                                int64_t devices = 1);
+                                int64_t devices = 0);
 
   void place(Tiny& model) const;
   void place(Mlp& model) const;

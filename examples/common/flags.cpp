@@ -1,0 +1,76 @@
+#include "common/flags.h"
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "common/terminal.h"
+
+namespace examples {
+namespace {
+
+constexpr int64_t kLargest = std::numeric_limits<int>::max();
+
+template <class T>
+CLI::Option* add_option(CLI::App& app, const std::string& name, T& value, const std::string& help) {
+  CLI::Option* option = app.add_option(name, value, help);
+  return name.starts_with('-') ? option->capture_default_str() : option->required();
+}
+
+}  // namespace
+
+Flags::Flags(const std::string& description) : app_(std::make_unique<CLI::App>(description)) {}
+Flags::~Flags() = default;
+
+void Flags::add(const std::string& name, bool& value, const std::string& help) {
+  app_->add_flag(name, value, help);
+}
+
+void Flags::add(const std::string& name, std::string& value, const std::string& help) {
+  add_option(*app_, name, value, help);
+}
+
+void Flags::add(const std::string& name, int64_t& value, const std::string& help, int64_t least) {
+  add_option(*app_, name, value, help)->check(CLI::Range(least, kLargest).description(""));
+}
+
+void Flags::add(const std::string& name, double& value, const std::string& help) {
+  add_option(*app_, name, value, help)->check([](const std::string& text) {
+    const double number = std::strtod(text.c_str(), nullptr);
+    return std::isfinite(number) && number >= 0 ? "" : "must be at least 0, not " + text;
+  });
+}
+
+int Flags::run(int argc, char** argv, const std::function<void()>& program) {
+  try {
+    app_->parse(argc, argv);
+    program();
+    return 0;
+  } catch (const CLI::Success& asked_for_help) {
+    return app_->exit(asked_for_help);
+  } catch (const CLI::ParseError& error) {
+    std::cerr << "error: " << printable(error.what()) << "; see --help\n";
+    return 2;
+  } catch (const std::exception& error) {
+    std::cout.flush();
+    std::cerr << "error: " << printable(error.what()) << '\n';
+    return 1;
+  }
+}
+
+void CommonFlags::add_to(Flags& flags) {
+  flags.add("--parallel", parallel,
+            "none, or a list of data, fsdp, tensor, and for a GPT vocabulary and sequence "
+            "(default: what the mesh's axes stand for)");
+  flags.add("--devices", devices, "CPU devices for one style; 0 means two if there is a style", 0);
+  flags.add("--mesh", mesh, "Instead of --devices, as in dp=2,tp=2: dp is for data, tp for tensor");
+  flags.add("--threads", threads, "Threads to use, or 0 for one on each core", 0);
+  flags.add("--seed", seed, "Decides the initial weights and the order of the data", 0);
+}
+
+Parallelism CommonFlags::apply() const {
+  if (threads > 0) set_num_threads(static_cast<int>(threads));
+  manual_seed(seed);
+  return Parallelism::from_flags(mesh, parallel, devices);
+}
+
+}  // namespace examples

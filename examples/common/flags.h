@@ -1,0 +1,45 @@
+// The command line. Only flags.cpp compiles CLI11, which takes longer than all the programs.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "common/styles.h"
+
+namespace CLI {
+class App;
+}
+
+namespace examples {
+
+/// A variable's value when it is added is its default. A name without dashes is a required
+/// argument.
+class Flags {
+ public:
+  explicit Flags(const std::string& description);
+  ~Flags();
+
+  void add(const std::string& name, bool& value, const std::string& help);
+  void add(const std::string& name, std::string& value, const std::string& help);
+  void add(const std::string& name, int64_t& value, const std::string& help, int64_t least = 1);
+  /// Finite and at least 0.
+  void add(const std::string& name, double& value, const std::string& help);
+
+  /// Parses the arguments and runs the program. Reports what it throws, and gives the exit status.
+  int run(int argc, char** argv, const std::function<void()>& program);
+
+ private:
+  std::unique_ptr<CLI::App> app_;
+};
+
+/// The flags that every program has.
+struct CommonFlags {
+  int64_t devices = 0, threads = 0, seed = 0;
+  std::string mesh, parallel;
+
+  void add_to(Flags& flags);
+  /// Sets the seed and the number of threads, and makes the mesh.
+  [[nodiscard]] Parallelism apply() const;
+};
+
+}  // namespace examples

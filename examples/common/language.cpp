@@ -1,0 +1,65 @@
+#include "common/language.h"
+
+#include "common/terminal.h"
+
+namespace examples {
+namespace {
+
+// Row i of the data is the i-th window of ids, and the same window one token later.
+data::Loader windows_of(const Tensor& ids, const LanguageFlags& flags, const DeviceMapping& on) {
+  const int64_t length = flags.sequence;
+  const int64_t rows = (ids.size(0) - 1) / length;
+  const auto windows = [&](int64_t first) {
+    return reshape(narrow(ids, 0, first, rows * length), {rows, length});
+  };
+  return {{windows(0), windows(1)},
+          {.batch_size = flags.batch,
+           .shuffle = true,
+           .drop_last = rows >= flags.batch,
+           .seed = static_cast<uint64_t>(flags.seed),
+           .on = on}};
+}
+
+}  // namespace
+
+void LanguageFlags::add_to(Flags& flags) {
+  flags.add("--steps", steps, "Training steps");
+  flags.add("--batch", batch, "Sequences in each step");
+  flags.add("--sequence", sequence, "Tokens in each sequence");
+  flags.add("--lr", lr, "The highest learning rate");
+  flags.add("--recompute", recompute, "Save memory by running each block again in backward");
+  flags.add("--print-losses", print_losses, "Print the loss of every step");
+  CommonFlags::add_to(flags);
+}
+
+void train_on_tokens(Gpt& model, const Tensor& ids, const LanguageFlags& flags,
+                     const DeviceMapping& batch_mapping) {
+  constexpr int64_t kStepsPerReport = 50;
+  data::Loader loader = windows_of(ids, flags, batch_mapping);
+  const Tensors parameters = model.parameters();
+  optim::AdamW optimizer(parameters);
+  const int64_t warmup = flags.steps / 10;
+  const optim::Schedule schedule = optim::warmup_schedule(
+      warmup, optim::cosine_schedule(flags.lr, flags.steps - warmup, flags.lr / 10));
+  model.config.recompute = flags.recompute;
+  model.train();
+
+  for (int64_t step = 0; step < flags.steps;) {
+    const int64_t stop = std::min(step + kStepsPerReport, flags.steps);
+    Progress progress("steps " + std::to_string(step + 1) + " to " + std::to_string(stop),
+                      stop - step, flags.print_losses);
+    for (; step < stop; ++step) {
+      const Tensors batch = *loader.begin();  // The next batch, of this epoch or the next.
+      const Tensor loss = model.loss(batch[0].to(DType::int64), batch[1].to(DType::int64));
+      loss.backward();
+      nn::clip_grad_norm(parameters, 1);
+      optimizer.set_lr(schedule(step));
+      optimizer.step();
+      optimizer.zero_grad();
+      progress.step(loss.item<double>());
+    }
+  }
+  model.eval();
+}
+
+}  // namespace examples

@@ -1,0 +1,21 @@
+// Training a GPT on one long run of token ids.
+#pragma once
+
+#include "common/flags.h"
+
+namespace examples {
+
+struct LanguageFlags : CommonFlags {
+  int64_t steps = 500, batch = 16, sequence = 64;
+  double lr = 3e-3;
+  bool recompute = false, print_losses = false;
+
+  void add_to(Flags& flags);
+};
+
+/// Trains a placed model on windows of `ids`, which is 1-D and longer than `flags.sequence`. The
+/// rate warms up and then falls along a cosine, and gradients are clipped.
+void train_on_tokens(Gpt& model, const Tensor& ids, const LanguageFlags& flags,
+                     const DeviceMapping& batch_mapping);
+
+}  // namespace examples

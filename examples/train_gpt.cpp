@@ -1,0 +1,81 @@
+// Trains a small GPT on the bytes of any text file, and then samples from it.
+//
+//   train_gpt book.txt
+//   train_gpt book.txt --mesh dp=2,tp=2 --parallel fsdp,tensor
+//
+// The network is in common/models.cpp, the styles in common/styles.cpp, and the training loop in
+// common/language.cpp.
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+
+#include "common/language.h"
+#include "common/terminal.h"
+
+using namespace examples;
+
+namespace {
+
+struct Options : LanguageFlags {
+  std::string file, prompt;
+  GptConfig config{.vocabulary = 256, .width = 128};
+  int64_t sample = 400;
+  double temperature = 0.8;
+};
+
+// Without a byte-order mark, and with "\n" for every kind of line end.
+std::vector<uint8_t> read_text(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file || std::filesystem::is_directory(path)) throw IoError("cannot read the file " + path);
+  const std::string bytes(std::istreambuf_iterator<char>(file), {});
+  if (bytes.find('\0') != std::string::npos || bytes.starts_with("\xFF\xFE") ||
+      bytes.starts_with("\xFE\xFF")) {
+    throw FormatError(path + " is UTF-16 or not text at all; save it as UTF-8");
+  }
+  std::vector<uint8_t> text;
+  for (size_t i = bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0; i < bytes.size(); ++i) {
+    if (bytes[i] != '\r' || bytes[i + 1] != '\n')
+      text.push_back(bytes[i] == '\r' ? '\n' : bytes[i]);
+  }
+  return text;
+}
+
+void train_and_sample(const Options& options) {
+  const Parallelism parallelism = options.apply();
+  const std::vector<uint8_t> text = read_text(options.file);
+  if (std::ssize(text) <= options.sequence) {
+    throw ValueError(options.file + " has only " + std::to_string(text.size()) +
+                     " bytes; use a longer text, or a smaller --sequence than that");
+  }
+  if (options.config.dropout >= 1) throw ValueError("--dropout must be below 1");
+
+  GptConfig config = options.config;
+  config.sequence = options.sequence;
+  Gpt model(config);
+  parallelism.place(model);
+  train_on_tokens(model, tensor(text, {std::ssize(text)}), options, parallelism.batch_mapping());
+
+  std::vector<int64_t> prompt{'\n'};
+  for (const char c : options.prompt) prompt.push_back(static_cast<uint8_t>(c));
+  const std::vector<int64_t> sample = generate(model, prompt, options.sample, options.temperature);
+  std::printf("\n%s\n",
+              printable(options.prompt + std::string(sample.begin(), sample.end())).c_str());
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Options options;
+  Flags flags("Trains a small GPT on the bytes of a text file, and then samples from it.");
+  flags.add("file", options.file, "The text to learn");
+  flags.add("--layers", options.config.layers, "Transformer blocks");
+  flags.add("--width", options.config.width, "Features of each position");
+  flags.add("--heads", options.config.heads, "Attention heads");
+  flags.add("--dropout", options.config.dropout, "The probability of dropping a value");
+  flags.add("--prompt", options.prompt, "The start of the line that the sample continues");
+  flags.add("--sample", options.sample, "Bytes to sample", 0);
+  flags.add("--temperature", options.temperature,
+            "How freely to sample; 0 takes the likeliest byte");
+  options.add_to(flags);
+  return flags.run(argc, argv, [&] { train_and_sample(options); });
+}

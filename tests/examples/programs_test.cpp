@@ -1,0 +1,260 @@
+// Runs the programs as a user would, on small made-up data.
+#include <doctest/doctest.h>
+#include <sys/wait.h>
+#include <zlib.h>
+
+#include <fstream>
+
+#include "common/gpt2_folder.h"
+
+namespace examples {
+namespace {
+
+namespace fs = std::filesystem;
+using doctest::Contains;
+
+struct Outcome {
+  int status;
+  std::string text;
+
+  /// The number after each occurrence of the label.
+  [[nodiscard]] std::vector<double> numbers_after(const std::string& label) const {
+    std::vector<double> numbers;
+    for (size_t at = text.find(label); at != std::string::npos; at = text.find(label, at + 1)) {
+      numbers.push_back(std::strtod(&text[at + label.size()], nullptr));
+    }
+    return numbers;
+  }
+};
+
+// A temporary folder to run programs in.
+struct Workspace {
+  Workspace() {
+    std::string pattern = fs::temp_directory_path() / "shardgrad-XXXXXX";
+    REQUIRE(mkdtemp(pattern.data()) != nullptr);
+    folder = pattern;
+  }
+  ~Workspace() {
+    std::error_code ignored;
+    fs::remove_all(folder, ignored);
+  }
+
+  void write(const std::string& name, const std::string& bytes) const {
+    std::ofstream(folder / name, std::ios::binary) << bytes;
+  }
+  [[nodiscard]] std::string read(const std::string& name) const {
+    std::ifstream file(folder / name, std::ios::binary);
+    return {std::istreambuf_iterator<char>(file), {}};
+  }
+  void write_gzipped(const std::string& name, const std::string& bytes) const {
+    gzFile file = gzopen((folder / name).c_str(), "wb");
+    gzwrite(file, bytes.data(), bytes.size());
+    gzclose(file);
+  }
+
+  [[nodiscard]] Outcome attempt(const std::string& command) const {
+    setenv("WORKSPACE", folder.c_str(), 1);
+    setenv("PROGRAMS", SHARDGRAD_BINARY_DIR, 1);
+    const std::string line = R"(cd "$WORKSPACE" && "$PROGRAMS"/)" + command + " >output 2>&1";
+    const int status = std::system(line.c_str());
+    return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read("output")};
+  }
+  [[nodiscard]] Outcome run(const std::string& command) const {
+    Outcome outcome = attempt(command);
+    REQUIRE_MESSAGE(outcome.status == 0, command, ": ", outcome.text);
+    return outcome;
+  }
+  void check_refused(const std::string& command, const std::string& cause) const {
+    const auto [status, text] = attempt(command);
+    CHECK((status == 1 || status == 2));
+    CHECK(doctest::String(text.c_str()) == Contains(cause.c_str()));
+  }
+
+  fs::path folder;
+};
+
+std::string big_endian(std::initializer_list<uint32_t> words) {
+  std::string bytes;
+  for (const uint32_t word : words) {
+    for (const unsigned shift : {24, 16, 8, 0}) bytes += static_cast<char>(word >> shift);
+  }
+  return bytes;
+}
+
+// An image of class c has a white stripe at row 2c + 4.
+struct Stripes : Workspace {
+  Stripes() {
+    for (size_t i = 0; i < 100; ++i) {
+      labels += static_cast<char>(i % 10);
+      images += std::string(784, 0).replace((i % 10 * 2 + 4) * 28, 56, 56, '\xFF');
+    }
+    write_gzipped("train-images-idx3-ubyte.gz", images);
+    write_gzipped("train-labels-idx1-ubyte.gz", labels);
+    write("t10k-images-idx3-ubyte", images);
+    write("t10k-labels.idx1-ubyte", labels);
+  }
+
+  std::string images = big_endian({0x803, 100, 28, 28}), labels = big_endian({0x801, 100});
+};
+
+void check_same_losses(const Outcome& outcome, const Outcome& reference) {
+  const std::vector<double> losses = outcome.numbers_after("step loss: ");
+  const std::vector<double> expected = reference.numbers_after("step loss: ");
+  REQUIRE(losses.size() == expected.size());
+  REQUIRE(losses.size() > 1);
+  for (size_t i = 0; i < losses.size(); ++i) {
+    CHECK(losses[i] == doctest::Approx(expected[i]).epsilon(1e-4));
+  }
+}
+
+TEST_CASE_FIXTURE(Stripes, "train_mlp learns, and gets the same losses in every style") {
+  const std::string command = "examples/train_mlp --data . --epochs 3 --batch 32 --print-losses ";
+  const Outcome alone = run(command + "--parallel none");
+  CHECK(alone.text.ends_with("test accuracy: 100.0%\n"));
+  for (const char* style :
+       {"", "--devices 3 --parallel tensor", "--mesh ' DP = 3, tp=2' --parallel FSDP,tensor"}) {
+    check_same_losses(run(command + style), alone);
+  }
+  CHECK(read("train_mlp.mmd").find("fc1.weight") != std::string::npos);
+  CHECK(run("examples/train_mlp --data . --epochs 1").text.find('\r') == std::string::npos);
+}
+
+TEST_CASE_FIXTURE(Stripes, "train_cnn learns") {
+  CHECK(run("examples/train_cnn --data . --batch 16 --devices 2")
+            .text.ends_with("accuracy: 100.0%\n"));
+}
+
+TEST_CASE_FIXTURE(Stripes, "a missing or damaged data file is named, with the cause and the fix") {
+  const std::string command = "examples/train_mlp --data .";
+  const auto check = [&](const std::string& name, const std::string& bytes, const char* cause) {
+    const std::string intact = read(name);
+    write(name, bytes);
+    check_refused(command, name + " is damaged: " + cause);
+    write(name, intact);
+  };
+  std::string packed = read("train-images-idx3-ubyte.gz");
+  check("train-images-idx3-ubyte.gz", packed.substr(0, packed.size() / 2), "it is cut short");
+  check("train-images-idx3-ubyte.gz", packed.substr(0, packed.size() - 2), "it is cut short");
+  packed[packed.size() - 6] ^= 1;  // In the checksum.
+  check("train-images-idx3-ubyte.gz", packed, "it cannot be read or unpacked");
+  check("t10k-images-idx3-ubyte", "", "it is cut short");
+  check("t10k-images-idx3-ubyte", "<html>Not found</html>", "it is not an IDX file of images");
+  check("t10k-images-idx3-ubyte", big_endian({0x803, 0xFFFFFFFF, 28, 28}), "it is cut short");
+  check("t10k-images-idx3-ubyte", big_endian({0x803, 1, 32, 32}), "its images are not 28 x 28");
+  check("t10k-images-idx3-ubyte", images + "x", "it is longer");
+  check("t10k-labels.idx1-ubyte", big_endian({0x801, 1}) + "\x01", "it has 1 labels for the 100");
+  check("t10k-labels.idx1-ubyte", big_endian({0x801, 1}) + "\x0A", "a label is above 9");
+  check_refused("examples/train_cnn --data nowhere",
+                "nowhere/train-images-idx3-ubyte.gz is missing. Install or reinstall the package");
+}
+
+TEST_CASE_FIXTURE(Workspace, "bad flags are refused by name") {
+  CHECK(run("examples/train_mlp --help").text.find("--devices") != std::string::npos);
+  check_refused("examples/train_mlp --epochs 0", "--epochs");
+  check_refused("examples/train_mlp --lr nan", "--lr");
+  check_refused("examples/train_mlp --parallel pipeline", "not 'pipeline'");
+  check_refused("examples/train_mlp --mesh dp=two", "not 'dp=two'");
+  check_refused("examples/train_mlp --parallel data,tensor", "needs a mesh with the axis tp");
+  check_refused("benchmarks/step mlp --parallel sequence", "for a GPT");
+  check_refused("benchmarks/step resnet", "not 'resnet'");
+}
+
+TEST_CASE_FIXTURE(Workspace, "train_gpt learns a text, however it was saved and in every style") {
+  std::string clean;
+  std::string windows = "\xEF\xBB\xBF";
+  for (int i = 0; i < 40; ++i) {
+    clean += "one\033two\n";
+    windows += "one\033two\r\n";
+  }
+  write("clean.txt", clean);
+  write("windows.txt", windows);
+  const std::string command =
+      "examples/train_gpt --layers 1 --width 32 --sequence 13 --batch 6 --print-losses ";
+  // The sample is longer than the sequence, and its control character is not passed on.
+  CHECK(run(command + "clean.txt --steps 100 --lr 0.01 --temperature 0 --prompt on --sample 21")
+            .text.ends_with("\none?two\none?two\none?two\n"));
+
+  const std::string brief = command + "--steps 6 --sample 3 --dropout 0.1 ";
+  const Outcome alone = run(brief + "clean.txt");
+  check_same_losses(run(brief + "windows.txt"), alone);
+  for (const char* style : {"--parallel data", "--parallel vocabulary --devices 3",
+                            "--mesh dp=2,tp=2 --parallel fsdp,sequence --recompute"}) {
+    check_same_losses(run(brief + "clean.txt " + style), alone);
+  }
+
+  write("wide.txt", std::string("\xFF\xFEo\0n\0", 6));
+  write("short.txt", "one");
+  check_refused(command + "wide.txt", "wide.txt is UTF-16");
+  check_refused(command + "short.txt", "short.txt has only 3 bytes");
+  check_refused(command + "absent.txt", "absent.txt");
+}
+
+TEST_CASE_FIXTURE(Workspace,
+                  "gpt2 loads a folder, generates as it would without a cache, and fine-tunes") {
+  manual_seed(0);
+  Gpt model({.vocabulary = 50, .sequence = 16, .width = 12, .heads = 2, .layers = 2});
+  for (const Tensor& parameter : model.parameters()) nn::init::normal(parameter, 0, 0.5);
+  const std::string config = R"({"vocab_size": 50, "n_positions": 16, "n_embd": 12, "n_head": 2, )";
+  write("config.json", "\xEF\xBB\xBF" + config + "\r\n\"n_layer\": 2, \"n_inner\": null}");
+  save_gpt2(model, folder, folder);
+  const Tensor packed =
+      load_safetensors(folder / "model.safetensors").at("transformer.h.1.attn.c_attn.weight");
+  CHECK(allclose(packed(Slice{}, Slice{12, 24}), transpose(model.blocks[1]->key.weight, 0, 1)));
+
+  Tensor ids = tensor<int64_t>({3, 1, 4}, {1, 3});
+  save_npy(folder / "prompt.npy", ids);
+  for (int i = 0; i < 10; ++i) ids = cat({ids, argmax(model(ids), 2)(Slice{}, Slice{-1})}, 1);
+  for (const std::string style : {"none", "sequence", "fsdp"}) {
+    CHECK(
+        run("examples/gpt2 . --prompt prompt.npy --tokens 10 --output out.npy --parallel " + style)
+            .text.starts_with("generated: "));
+    CHECK(load_npy(folder / "out.npy").to_vector<int>() == ids.to_vector<int>());
+  }
+
+  save_npy(folder / "text.npy", arange(33));
+  const std::string tuning = " --finetune text.npy --sequence 8 --steps 100 --lr 0.01";
+  const Outcome first = run("examples/gpt2 . --save tuned" + tuning);
+  CHECK(first.numbers_after("after: ").at(0) < first.numbers_after("before: ").at(0) / 2);
+  CHECK(run("examples/gpt2 tuned" + tuning).numbers_after("before: ") ==
+        first.numbers_after("after: "));
+
+  save_npy(folder / "prompt.npy", tensor({50}, {1}));
+  check_refused("examples/gpt2 . --prompt prompt.npy", "outside the model's vocabulary");
+  check_refused("examples/gpt2 nowhere", "nowhere/config.json");
+  for (const auto& [rest, cause] : std::initializer_list<std::pair<const char*, const char*>>{
+           {R"("n_layer": 1})", "more than 1 layers"},
+           {R"("n_layer": 3})", "no h.2.ln_1.weight"},
+           {R"("n_layer": "2"})", R"(n_layer is "2")"},
+           {R"("n_layer": 2, "activation_function": "relu"})", "activation_function"},
+           {R"("n_layer": 2,)", "config.json is not JSON"}}) {
+    write("config.json", config + rest);
+    check_refused("examples/gpt2 .", cause);
+  }
+}
+
+TEST_CASE_FIXTURE(Workspace, "the step benchmark reports each workload, and notices wrong losses") {
+  // The counts are those of benchmarks/peers/step.py.
+  for (const auto& [workload, flops] : std::initializer_list<std::pair<const char*, double>>{
+           {"tiny", 1888}, {"mlp", 51040}, {"cnn", 4380672}, {"gpt", 67633152}}) {
+    const Outcome outcome =
+        run("benchmarks/step --batch 2 --width 8 --seconds 0 " + std::string(workload));
+    CHECK(outcome.numbers_after(R"("flops_per_step": )").at(0) == flops);
+  }
+
+  StateDict saved = Tiny().state_dict();
+  for (int i = 0; i < 8; ++i) {
+    saved["x." + std::to_string(i)] = ones({2, 16});
+    saved["y." + std::to_string(i)] = full({2, 1}, 3.0);
+  }
+  saved["out.weight"].fill_(0);
+  saved["out.bias"].fill_(1);
+  saved["losses"] = tensor({4.0}, {1});
+  save_safetensors(folder / "right", saved);
+  CHECK(attempt("benchmarks/step tiny --check right").status == 0);
+  saved["losses"] = tensor({4.002}, {1});
+  save_safetensors(folder / "wrong", saved);
+  check_refused("benchmarks/step tiny --check wrong", "not within 3e-4");
+}
+
+}  // namespace
+}  // namespace examples
