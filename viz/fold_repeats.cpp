@@ -99,17 +99,17 @@ class RepeatFolder {
 
   [[nodiscard]] const Box& box_at(size_t box) const { return flow_.chart.boxes[box]; }
 
-  // A step's look leaves out the names of its tensors, and where they come from.
+  // A step's look is what it does and what it gives, but not its inputs or its tensors' names.
   void add_step(size_t box) {
     const size_t step = steps_.size();
     uint64_t look = box_at(box).repeat;
     mix(look, box_at(box).name);
     mix(look, box_at(box).details);
+    mix(look, flow_.inputs[box].size());
     places_[box].made = step;
     for (const size_t input : flow_.inputs[box]) {
       places_[input].first_read = std::min(places_[input].first_read, step);
       places_[input].last_read = step;
-      mix(look, box_at(input).details);
       const bool is_own_leaf = flow_.is_leaf(input) && flow_.outputs[input].size() == 1;
       if (is_own_leaf && box_at(input).role == Role::start) mix(look, step);
     }
@@ -138,16 +138,19 @@ class RepeatFolder {
     std::partial_sum(live_before_.begin(), live_before_.end(), live_before_.begin());
   }
 
-  // Which of the copy's own steps feed which.
+  // Which of the copy's own steps feed which, and what leaves it reads.
   [[nodiscard]] uint64_t wiring(const Run& run, size_t copy) const {
     uint64_t hash = 1;
     const size_t start = run.start_of(copy);
     for (size_t step = start; step < start + run.period; ++step) {
-      mix(hash, flow_.inputs[steps_[step]].size());
-      mix(hash, results_of(steps_[step]).size());
-      for (const size_t input : flow_.inputs[steps_[step]]) {
-        const size_t made = places_[input].made;
+      const std::span<const size_t> inputs = flow_.inputs[steps_[step]];
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        const size_t made = places_[inputs[i]].made;
         mix(hash, made != kNone && made >= start ? step - made : kNone);
+        // The first copy may be given a leaf where the others are given a result.
+        const bool is_given =
+            copy == 0 && !flow_.is_leaf(flow_.inputs[steps_[step + run.period]][i]);
+        if (made == kNone && !is_given) mix(hash, box_at(inputs[i]).details);
       }
     }
     return hash;

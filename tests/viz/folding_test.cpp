@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "common/styles.h"
 #include "tests/viz/support.h"
 
 namespace shardgrad::test {
@@ -86,6 +87,26 @@ TEST_CASE("blocks of the same ops, wired differently, are not called the same") 
   const ReadChart chart = folded_chart(x);
   CHECK(chart.frames.at(0) == 150);
   CHECK(chart.op_count() == 800);
+}
+
+TEST_CASE("blocks with weights of other shapes are not called the same") {
+  Tensor x = variable({2, 2}, "x");
+  for (int i = 0; i < 300; ++i) x = x * variable({i < 200 ? 2 : 1}, "w");
+  CHECK(folded_chart(x).frames.at(0) == 200);
+}
+
+TEST_CASE("a GPT's layers are one block in every parallel style") {
+  for (const char* styles : {"data", "fsdp", "tensor", "vocabulary", "fsdp,sequence"}) {
+    INFO(std::string(styles));
+    const examples::Parallelism parallelism(cpu_mesh({{"dp", 2}, {"tp", 2}}), styles);
+    examples::Gpt model({.vocabulary = 16, .sequence = 4, .width = 8, .layers = 12});
+    parallelism.place(model);
+    const Tensor ids({2, 4}, DType::int64, parallelism.batch_mapping());
+    const CollectiveLog log;
+    const ReadChart chart = folded_chart(model.loss(ids, ids));
+    CHECK(chart.frames == std::vector<int64_t>{12});
+    CHECK(chart.collective_bytes() == total_bytes(log));
+  }
 }
 
 TEST_CASE("the start is never folded away") {

@@ -176,9 +176,7 @@ TEST_CASE("a chart has every collective that the log has") {
     CAPTURE(i);
     const CollectiveLog log;
     const Tensor y = programs[i]();
-    int64_t bytes = 0;
-    for (const CollectiveRecord& record : log.records()) bytes += record.bytes;
-    CHECK(ReadChart(build_tensor_mermaid_chart(y)).collective_bytes() == bytes);
+    CHECK(ReadChart(build_tensor_mermaid_chart(y)).collective_bytes() == total_bytes(log));
   }
 }
 

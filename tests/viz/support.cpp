@@ -114,6 +114,12 @@ int64_t ReadChart::collective_bytes() const {
   return total;
 }
 
+int64_t total_bytes(const CollectiveLog& log) {
+  int64_t bytes = 0;
+  for (const CollectiveRecord& record : log.records()) bytes += record.bytes;
+  return bytes;
+}
+
 Tensor variable(const Shape& shape, const std::string& name, const DeviceMapping& on) {
   return Tensor(shape, DType::float32, on).set_requires_grad().set_name(name);
 }

@@ -48,6 +48,8 @@ struct ReadChart {
   std::vector<int64_t> frames;
 };
 
+int64_t total_bytes(const CollectiveLog& log);
+
 Tensor variable(const Shape& shape, const std::string& name, const DeviceMapping& on = cpu());
 
 /// Two layers, the first split by rows and the second by columns, and the sum of their parts.
