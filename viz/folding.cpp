@@ -103,7 +103,7 @@ Chart merged(const Flow& flow, std::span<const size_t> target, std::span<const E
 
 Chart folded(Chart chart, FunctionRef<bool(const Chart&)> fits) {
   if (fits(chart)) return chart;
-  chart.note = format("Ops in all: {}\nfolded to fit Mermaid's limits",
+  chart.note = format("This chart is folded to fit Mermaid's limits.\nOps in all: {}",
                       std::ranges::count(chart.boxes, Box::Kind::op, &Box::kind));
 
   std::optional<Chart> repeated;

@@ -83,6 +83,12 @@ Tensor long_chain(bool is_regular) {
   return x;
 }
 
+Tensor nested_loops() {
+  Tensor x = variable({2}, "x");
+  for (int i = 0; i < 5 * 302; ++i) x = i % 302 == 0 ? cos(x) : i % 302 == 301 ? exp(x) : sin(x);
+  return x;
+}
+
 TEST_CASE("sample charts fit Mermaid's limits") {
   const char* folder = std::getenv("SHARDGRAD_CHART_FOLDER");
   const auto sample = [&](const std::string& name, const Tensor& root, int64_t ops,
@@ -100,6 +106,7 @@ TEST_CASE("sample charts fit Mermaid's limits") {
   sample("tensor_parallel", small_tensor_parallel_graph(), 3);
   sample("chain", long_chain(true), 100000);
   sample("irregular_chain", long_chain(false), 100000);
+  sample("nested", nested_loops(), 1510, {.end_semicolons = false});
   sample("names", graph_of_awkward_names(), 1, {.title = std::string(kAwkwardNames)});
   if (folder != nullptr) {
     write_file(std::filesystem::path(folder) / "names.txt", std::string(kAwkwardNames));
