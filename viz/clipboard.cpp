@@ -86,6 +86,7 @@ void copy_to_clipboard(std::string_view text) {
     return warn("could not copy to the clipboard, for want of a temporary file: " +
                 error_text(errno));
   }
+  fcntl(fileno(file.get()), F_SETFD, FD_CLOEXEC);
   std::vector<std::string> problems;
   for (const Command& tool : clipboard_tools()) {
     const Problem problem = run(tool, fileno(file.get()));

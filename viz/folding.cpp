@@ -67,11 +67,12 @@ std::optional<Chart> shortest_chains(const Flow& flow, bool keep_collectives,
 
 BoxLists::BoxLists(const Chart& chart, size_t Edge::* owner, size_t Edge::* listed)
     : starts_(chart.boxes.size() + 1) {
-  for (const Edge& edge : chart.edges) starts_[edge.*owner] += edge.is_carried ? 0 : 1;
+  for (const Edge& edge : chart.edges) starts_[edge.*owner + 1] += edge.is_carried ? 0 : 1;
   std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
   items_.resize(starts_.back());
-  for (auto edge = chart.edges.rbegin(); edge != chart.edges.rend(); ++edge) {
-    if (!edge->is_carried) items_[--starts_[(*edge).*owner]] = (*edge).*listed;
+  std::vector<size_t> next = starts_;
+  for (const Edge& edge : chart.edges) {
+    if (!edge.is_carried) items_[next[edge.*owner]++] = edge.*listed;
   }
 }
 
