@@ -1,4 +1,4 @@
-foreach(program train_mlp train_cnn train_gpt gpt2)
+foreach(program train_mlp train_cnn train_gpt gpt2 dump_graph show_sharding)
   add_executable(${program} ${program}.cpp)
   shardgrad_configure(${program})
   target_link_libraries(${program} PRIVATE example_support)
