@@ -3,3 +3,22 @@ foreach(program train_mlp train_cnn train_gpt gpt2 dump_graph show_sharding)
   shardgrad_configure(${program})
   target_link_libraries(${program} PRIVATE example_support)
 endforeach()
+
+# The programs that draw need no data, so each test is a command and a pattern for its output.
+if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)
+  enable_testing()
+  function(shardgrad_test_drawing name pattern)
+    add_test(NAME viz_${name} COMMAND ${ARGN})
+    set_tests_properties(viz_${name} PROPERTIES PASS_REGULAR_EXPRESSION "${pattern}")
+  endfunction()
+  shardgrad_test_drawing(placements "device 3 - partial sum of tensor.:, 3:."
+    show_sharding --mesh "dp = 2, tp=2" --placements "p Sharded(axis=-1)" --shape "(6 5)")
+  shardgrad_test_drawing(xla "devices 0,2 .* devices 1,3"
+    show_sharding --xla "{devices=[1,2,2]<=[2,2]T(1,0) last_tile_dim_replicate}")
+  shardgrad_test_drawing(xla_order "ids in XLA are 0,3,1,2"
+    show_sharding --xla "{devices=[2,2]0,3,1,2}")
+  shardgrad_test_drawing(bad_placement "error: --placements takes"
+    show_sharding --mesh x=2 --placements Q --shape 4)
+  shardgrad_test_drawing(markdown "^```mermaid\nflowchart TD.*all_reduce along tp.*\n```\n$"
+    dump_graph --model MLP --mesh tp=2 --markdown)
+endif()
