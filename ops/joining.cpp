@@ -1,6 +1,8 @@
 // cat and split, which are each other's gradients, and their relatives.
 #include <shardgrad/ops/rearranging.h>
 
+#include <algorithm>
+
 #include "framework/tensor/creation.h"
 #include "ops/common.h"
 
@@ -90,12 +92,17 @@ Tensor cat(const Tensors& parts, int64_t dim) {
   DType dtype = parts[0].dtype();
   for (const Tensor& part : parts) dtype = promote(dtype, part.dtype());
   // As in PyTorch, a tensor of shape [0] joins with any other, so it can start an accumulation.
-  Tensors kept;
+  const auto is_placeholder = [](const Tensor& part) { return shape_of(part) == Shape{0}; };
+  const auto first = std::ranges::find_if_not(parts, is_placeholder);
+  const Tensor& model = first == parts.end() ? parts[0] : *first;
+  const Cat op{dim_to_cut(model, dim)};
+  Shape nothing = model.shape();
+  nothing[op.dim] = 0;
+  Tensors alike;
   for (const Tensor& part : parts) {
-    if (shape_of(part) != Shape{0}) kept.push_back(part.to(dtype));
+    alike.push_back((is_placeholder(part) ? reshape(part, nothing) : part).to(dtype));
   }
-  if (kept.empty()) kept.push_back(parts[0].to(dtype));
-  return run(Cat{dim_to_cut(kept[0], dim)}, Inputs(pointers_to(kept)));
+  return run(op, Inputs(pointers_to(alike)));
 }
 
 Tensor stack(const Tensors& parts, int64_t dim) {

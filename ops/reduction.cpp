@@ -52,6 +52,7 @@ struct Extremum : Reduce {
 // Inputs: x, and the value to look for in each part that is reduced.
 struct FindFirst : Reduce {
   void kernel(const KernelCall& call) const {
+    if (call.in(0).numel() == 0) return fill(call.out(), INT64_MAX);
     const Layout& x = call.in_layout(0);
     Shape strides = filled(rank(x.shape), 0);
     for (int64_t dim = rank(x.shape) - 1, stride = 1; dim >= 0; --dim) {

@@ -10,15 +10,6 @@ namespace {
 
 using Results = SmallVector<std::shared_ptr<Value>, 3>;
 
-bool repeats_elements(const Value& value) {
-  return std::ranges::any_of(value.pieces, [&](const Strided& piece) {
-    for (int64_t dim = 0; dim < piece.rank(); ++dim) {
-      if (piece.strides[dim] == 0 && value.layout.shape[dim] > 1) return true;
-    }
-    return false;
-  });
-}
-
 void check_writable(const Rule& rule, Inputs inputs) {
   if (needs_graph(inputs)) {
     fail<AutogradError>(
@@ -38,7 +29,7 @@ void check_writable(const Rule& rule, Inputs inputs) {
       fail<ShardingError>("cannot write to {}, which is Partial; reduce it with to() first",
                           describe(target.layout));
     }
-    if (inputs.size() > 1 && numel(target.layout.shape) > 0 && repeats_elements(target)) {
+    if (inputs.size() > 1 && target.repeats_elements()) {
       fail<ValueError>("cannot write to {}, whose elements share memory; clone() it first",
                        describe(target.layout));
     }

@@ -8,6 +8,15 @@ namespace shardgrad::detail {
 
 bool Value::is_contiguous() const { return std::ranges::all_of(pieces, &Strided::is_contiguous); }
 
+bool Value::repeats_elements() const {
+  return std::ranges::any_of(pieces, [&](const Strided& piece) {
+    for (int64_t dim = 0; dim < piece.rank(); ++dim) {
+      if (piece.strides[dim] == 0 && layout.shape[dim] > 1) return numel(layout.shape) > 0;
+    }
+    return false;
+  });
+}
+
 ValuePtr Value::remembered() const {
   const SpinLock::Hold hold(lock_);
   const bool is_true =
@@ -66,7 +75,7 @@ bool is_exclusive(const ValuePtr& value) {
   const Storage& storage = *value->storage;
   if (value.use_count() > 1 || value->storage.use_count() > 1) return false;
   if (storage.lender || storage.is_parameter || value->read_only || value->origin) return false;
-  return std::ranges::all_of(value->pieces, [](const Strided& piece) {
+  return !value->repeats_elements() && std::ranges::all_of(value->pieces, [](const Strided& piece) {
     return piece.is_contiguous() || piece.permuted(piece.memory_order()).is_contiguous();
   });
 }

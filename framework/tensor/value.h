@@ -42,6 +42,8 @@ struct Value {
 
   [[nodiscard]] const Mesh& mesh() const { return *layout.mapping.mesh; }
   [[nodiscard]] bool is_contiguous() const;
+  /// Whether two of its elements share memory, as an expanded tensor's do.
+  [[nodiscard]] bool repeats_elements() const;
   [[nodiscard]] bool is_stale() const { return origin && origin->version != origin_version; }
 
   /// The last copy that communication made of this, if it is still true.
