@@ -64,9 +64,13 @@ Tensor GptBlock::operator()(const Tensor& input, const GptConfig& config, KeyVal
   const auto add_to = [&](const Tensor& stream, const Tensor& branch) {
     return in_stream(stream + (p > 0 ? dropout(branch, p) : branch), config);
   };
+  const auto annotated = [&](const Tensor& x) {
+    return config.features ? annotate_sharding(x, *config.features) : x;
+  };
   const auto by_head = [&](const Tensor& x) {
-    return transpose(reshape(x, {x.size(0), x.size(1), config.heads, config.width / config.heads}),
-                     1, 2);
+    return transpose(
+        reshape(annotated(x), {x.size(0), x.size(1), config.heads, config.width / config.heads}), 1,
+        2);
   };
 
   const Tensor h = norm1(input);
@@ -80,7 +84,7 @@ Tensor GptBlock::operator()(const Tensor& input, const GptConfig& config, KeyVal
   const Tensor attended = scaled_dot_product_attention(
       q, k, v, {.dropout = p, .causal = true, .query_offset = k.size(2) - q.size(2)});
   const Tensor x = add_to(input, proj(flatten(transpose(attended, 1, 2), 2)));
-  return add_to(x, down(gelu(up(norm2(x)), Gelu::tanh)));
+  return add_to(x, down(annotated(gelu(up(norm2(x)), Gelu::tanh))));
 }
 
 Gpt::Gpt(const GptConfig& settings)

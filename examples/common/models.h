@@ -40,6 +40,8 @@ struct GptConfig {
   double dropout = 0, norm_eps = 1e-5;
   bool recompute = false;  ///< Backward runs each block again instead of keeping its activations.
   std::optional<DeviceMapping> residual = {};  ///< Where the residual stream lives.
+  /// For plan_sharding: where q, k, v and the MLP's hidden value live.
+  std::optional<DeviceMapping> features = {};
 };
 
 /// One block's keys and values so far, each (batch, heads, positions, width / heads).

@@ -54,10 +54,12 @@ Styles parse_styles(std::string_view text) {
       styles.tensor = true;
       styles.vocabulary |= name != "tensor";
       styles.sequence |= name == "sequence";
+    } else if (name == "auto") {
+      styles.automatic = true;
     } else {
       throw ValueError(
-          "--parallel takes none, or a list of data, fsdp, tensor, vocabulary and "
-          "sequence, not '" +
+          "--parallel takes none, or a list of data, fsdp, tensor, vocabulary, sequence and auto, "
+          "not '" +
           std::string(text) + "'");
     }
   }
@@ -82,6 +84,10 @@ std::vector<MeshAxis> parse_mesh(std::string_view text) {
 
 Parallelism::Parallelism(const DeviceMesh& mesh, std::string_view styles)
     : mesh_(mesh), styles_(parse_styles(styles)) {
+  if (styles_.automatic && styles_.tensor) {
+    throw ValueError("--parallel auto chooses the tensor style itself; combine it with fsdp only");
+  }
+  if (styles_.automatic && has_axis(mesh, "dp")) styles_.data = true;
   if ((styles_.data && !has_axis(mesh, "dp")) || (styles_.tensor && !has_axis(mesh, "tp"))) {
     throw ValueError("--parallel " + std::string(styles) + " needs a mesh with the axis " +
                      (styles_.data && !has_axis(mesh, "dp") ? "dp" : "tp") +
@@ -100,7 +106,7 @@ Parallelism Parallelism::from_flags(std::string_view mesh, std::string_view styl
   }
   if (styles.empty()) styles = devices > 1 ? "data" : "none";
   const Styles wanted = parse_styles(styles);
-  if (!wanted.data && !wanted.tensor) return {};
+  if (!wanted.data && !wanted.tensor && !wanted.automatic) return {};
   return {cpu_mesh({{wanted.data ? "dp" : "tp", devices > 0 ? devices : 2}}), styles};
 }
 
@@ -118,7 +124,9 @@ void Parallelism::shard(nn::Module& model, const Patterns& by_rows,
 }
 
 void Parallelism::refuse_gpt_styles() const {
-  if (styles_.vocabulary) throw ValueError("the vocabulary and sequence styles are for a GPT");
+  if (styles_.vocabulary || styles_.automatic) {
+    throw ValueError("the vocabulary, sequence and auto styles are for a GPT");
+  }
 }
 
 void Parallelism::place(Tiny& model) const {
@@ -136,7 +144,19 @@ void Parallelism::place(Cnn& model) const {
   shard(model, {"fc1.*"}, {"out.weight"});
 }
 
+void Parallelism::place_by_plan(Gpt& model) const {
+  if (!mesh_) return;
+  model.config.residual.reset();
+  model.config.features.emplace(*mesh_, placements(*mesh_, batch_placement(styles_), Sharded{2}));
+  const Tensor ids = zeros({mesh_->size(), model.config.sequence}, {.dtype = DType::int64});
+  const ShardingPlan plan = plan_sharding([&] { return Tensors{model.loss(ids, ids)}; });
+  model.config.features.reset();
+  nn::shard(model, plan);
+  if (styles_.fsdp) nn::fully_shard(model, "dp");
+}
+
 void Parallelism::place(Gpt& model) const {
+  if (styles_.automatic) return place_by_plan(model);
   Patterns by_rows{"*.query.*", "*.key.*", "*.value.*", "*.up.*"};
   if (styles_.vocabulary) by_rows.emplace_back("tokens.weight");
   shard(model, by_rows, {"*.proj.weight", "*.down.weight"});

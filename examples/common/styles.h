@@ -5,6 +5,7 @@
 //   tensor      Pairs of layers are split along "tp": the first by rows, the second by columns.
 //   vocabulary  The same, and a GPT's token table is split by rows.
 //   sequence    The same, and its residual stream is split by position.
+//   auto        A GPT's q, k, v and hidden values are annotated, and plan_sharding infers the rest.
 #pragma once
 
 #include "common/models.h"
@@ -13,6 +14,7 @@ namespace examples {
 
 struct Styles {
   bool data = false, fsdp = false, tensor = false, vocabulary = false, sequence = false;
+  bool automatic = false;
 };
 
 /// From "none", or a list such as "fsdp,tensor". It sets the styles that those build on too.
@@ -47,6 +49,7 @@ class Parallelism {
 
   /// The tensor style splits the parameters that match, by rows or by columns.
   void shard(nn::Module& model, const Patterns& by_rows, const Patterns& by_columns) const;
+  void place_by_plan(Gpt& model) const;
   void refuse_gpt_styles() const;
 
   std::optional<DeviceMesh> mesh_;

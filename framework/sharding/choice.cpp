@@ -19,19 +19,6 @@ std::optional<int8_t> dim_of(const Factors& dims, Factor factor) {
   return static_cast<int8_t>(found - dims.begin());
 }
 
-// Whether cutting these two lengths along the axes gives pieces in the same proportions.
-bool cuts_agree(int64_t a, int64_t b, const Mesh& mesh, std::span<const size_t> axes) {
-  if (a == b || axes.empty()) return true;
-  if (a == 0 || b == 0) return false;
-  const int64_t count = mesh.axis_size(axes[0]);
-  const int64_t piece_a = ceil_div(a, count);
-  const int64_t piece_b = ceil_div(b, count);
-  __extension__ using Wide = __int128;
-  return Wide{piece_a} * b == Wide{piece_b} * a &&
-         cuts_agree(piece_a, piece_b, mesh, axes.subspan(1)) &&
-         cuts_agree(a % piece_a, b % piece_b, mesh, axes.subspan(1));
-}
-
 // What a candidate costs, in order of importance.
 struct Score {
   double parameter_bytes = 0, bytes = 0;

@@ -67,6 +67,18 @@ Shape Layout::local_shape(int64_t position) const {
   return local;
 }
 
+bool cuts_agree(int64_t a, int64_t b, const Mesh& mesh, std::span<const size_t> axes) {
+  if (a == b || axes.empty()) return true;
+  if (a == 0 || b == 0) return false;
+  const int64_t count = mesh.axis_size(axes[0]);
+  const int64_t piece_a = ceil_div(a, count);
+  const int64_t piece_b = ceil_div(b, count);
+  __extension__ using Wide = __int128;
+  return Wide{piece_a} * b == Wide{piece_b} * a &&
+         cuts_agree(piece_a, piece_b, mesh, axes.subspan(1)) &&
+         cuts_agree(a % piece_a, b % piece_b, mesh, axes.subspan(1));
+}
+
 Mapping fitted(const Mapping& mapping, const Shape& shape) {
   Mapping result = mapping;
   bool from_the_end = false;

@@ -17,6 +17,9 @@ constexpr Range cut(Range whole, int64_t count, int64_t index) {
 
 constexpr int64_t length(Range range) { return range.stop - range.start; }
 
+/// Whether cutting these two lengths along the axes gives pieces in the same proportions.
+bool cuts_agree(int64_t a, int64_t b, const Mesh& mesh, std::span<const size_t> axes);
+
 /// The mapping with its negative dimensions counted from the front; ShardingError if it splits a
 /// dimension that the shape lacks.
 Mapping fitted(const Mapping& mapping, const Shape& shape);

@@ -81,6 +81,8 @@ class Tracer {
   virtual ~Tracer() = default;
   virtual void on_op(const Rule& rule, Effect effect, Inputs inputs,
                      std::span<const Tensor> outputs) = 0;
+  /// `result` is `given` in the layout that the program asked for.
+  virtual void on_annotation(const Tensor& given, const Tensor& result) = 0;
 };
 
 template <class Op>

@@ -25,6 +25,7 @@ const Mesh& mesh_of_op(const Rule& rule, const Values& operands) {
   }
   if (leader == nullptr) return *rule.preferred.value_or(Mapping{&Mesh::of(cpu())}).mesh;
   const Mesh& mesh = leader->mesh();
+  if (thread_state.tracer != nullptr) return mesh;  // The plan will move them anyway.
   for (const ValuePtr& operand : operands) {
     if (!operand || &operand->mesh() == &mesh) continue;
     if (!operand->mesh().is_bare_cpu() || mesh.is_bare_cpu()) {

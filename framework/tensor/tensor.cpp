@@ -1,9 +1,11 @@
 // What a Tensor knows of itself: its description, its name, its values and its gradient.
+#include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
 
 #include <algorithm>
 
 #include "framework/autograd/graph.h"
+#include "framework/tensor/basic_ops.h"
 #include "framework/tensor/reshard.h"
 
 namespace shardgrad {
@@ -150,7 +152,13 @@ Tensor& Tensor::set_requires_grad(bool required) {
   return *this;
 }
 
-Tensor Tensor::detach() const { return TensorImpl::make(TensorImpl::of(*this)->value); }
+Tensor Tensor::detach() const {
+  // A plan has to see that the two are related.
+  const ValuePtr& value = TensorImpl::of(*this)->value;
+  if (thread_state.tracer == nullptr) return TensorImpl::make(value);
+  const NoGradGuard unrecorded;
+  return alias(*this);
+}
 
 Tensor Tensor::grad() const {
   TensorImpl& impl = *TensorImpl::of(*this);

@@ -6,6 +6,7 @@
 
 #include "backends/api/scoped.h"
 #include "backends/api/shapes.h"
+#include "framework/tensor/plan.h"
 #include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
 #include "ops/nn/members.h"
@@ -160,6 +161,22 @@ void shard(Module& module, const DeviceMesh& mesh, const std::vector<ShardRule>&
   placings.reserve(members.size());
   for (const ModuleTensor& member : members) {
     placings.push_back({member.tensor, mapping_by_rules(member, mesh, rules)});
+  }
+  place_all(placings);
+}
+
+void shard(Module& module, const ShardingPlan& plan) {
+  const OpScope scope("shard");
+  const Plan& planned = Plan::of(plan);
+  const Mesh* only_mesh = planned.only_mesh();
+  std::vector<Placing> placings;
+  for (const ModuleTensor& member : ModuleAccess::tensors_of(module)) {
+    const auto found = planned.results.find(member.tensor.id());
+    if (found != planned.results.end() && !found->second.annotations.empty()) {
+      placings.push_back({member.tensor, found->second.layout.mapping});
+    } else if (only_mesh != nullptr) {
+      placings.push_back({member.tensor, Mapping{only_mesh}});
+    }
   }
   place_all(placings);
 }
