@@ -2,6 +2,8 @@
 
 #include <shardgrad/backends/device.h>
 
+#include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -15,6 +17,14 @@ class ProcessGroup {
   virtual ~ProcessGroup() = default;
 
   [[nodiscard]] virtual int rank() const = 0;
+  [[nodiscard]] virtual int size() const = 0;
+
+  /// Copies `bytes` from the owner of `members[0]` to the owners of the others. Exactly the
+  /// processes that own a member make this call.
+  virtual void broadcast(std::span<std::byte> bytes, std::span<const Device> members) = 0;
+
+  /// Runs `action` when the job ends in good order, while the processes can still communicate.
+  virtual void on_close(std::function<void()> action) = 0;
 
   /// A communicator for host memory, among devices of several processes. Every process that owns
   /// one of them makes this call.
