@@ -59,7 +59,7 @@ int Flags::run(int argc, char** argv, const std::function<void()>& program) {
 
 void CommonFlags::add_to(Flags& flags) {
   flags.add("--parallel", parallel,
-            "none, or a list of data, fsdp, tensor, and for a GPT vocabulary and sequence "
+            "none, or a list of data, fsdp, tensor, and for a GPT vocabulary, sequence and auto "
             "(default: what the mesh's axes stand for)");
   flags.add("--devices", devices, "CPU devices for one style; 0 means two if there is a style", 0);
   flags.add("--mesh", mesh, "Instead of --devices, as in dp=2,tp=2: dp is for data, tp for tensor");

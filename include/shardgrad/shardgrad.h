@@ -15,9 +15,7 @@
 #include <shardgrad/framework/local_map.h>
 #include <shardgrad/framework/mesh.h>
 #include <shardgrad/framework/op_sharding.h>
-== == == =
 #include <shardgrad/framework/plan.h>
-             >>>>>>> 37ade13(wip)
 #include <shardgrad/framework/random.h>
 #include <shardgrad/framework/state_dict.h>
 #include <shardgrad/framework/tensor.h>
