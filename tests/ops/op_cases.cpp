@@ -1,0 +1,101 @@
+#include "tests/ops/op_cases.h"
+
+namespace testing {
+namespace {
+
+Input positive(const Shape& shape) { return {Input::Kind::positive, shape}; }
+Input below(int64_t limit, const Shape& shape) { return {Input::Kind::index, shape, limit}; }
+Input mask(const Shape& shape) { return {Input::Kind::mask, shape}; }
+Input scalar() { return {Input::Kind::real, {}}; }
+
+Tensor attention(const Tensors& x, const AttentionOptions& options) {
+  return scaled_dot_product_attention(x[0], x[1], x[2], options);
+}
+
+}  // namespace
+
+// clang-format off
+#define OP(call, ...) {#call, [](const Tensors& x) { return call; }, {__VA_ARGS__}}
+#define UNARY(name) OP(name(x[0]), {3, 5})
+#define POSITIVE(name) OP(name(x[0]), positive({3, 5}))
+#define BINARY(name) OP(name(x[0], x[1]), {2, 3, 5}, {3, 1})
+#define REDUCTION(name) OP(name(x[0]), {3, 5}), OP(name(x[0], {0, 2}, true), {2, 3, 4}), OP(name(x[0], 1), {3, 1})
+
+const std::vector<OpCase>& op_cases() {
+  static const std::vector<OpCase> cases{
+    UNARY(abs), UNARY(neg), UNARY(sign), UNARY(exp), UNARY(expm1), UNARY(square), UNARY(sin), UNARY(cos),
+    UNARY(tanh), UNARY(sigmoid), UNARY(erf), UNARY(floor), UNARY(ceil), UNARY(round), UNARY(relu),
+    UNARY(silu), UNARY(gelu), UNARY(leaky_relu), UNARY(elu), UNARY(softplus), UNARY(isnan), UNARY(isinf),
+    POSITIVE(log), POSITIVE(log1p), POSITIVE(sqrt), POSITIVE(rsqrt), POSITIVE(reciprocal),
+    OP(gelu(x[0], Gelu::tanh), {3, 5}),
+    OP(clamp(x[0], -0.3, 0.4), {3, 5}),
+    BINARY(add), BINARY(sub), BINARY(mul), BINARY(atan2), BINARY(maximum), BINARY(minimum),
+    BINARY(eq), BINARY(ne), BINARY(lt), BINARY(le), BINARY(gt), BINARY(ge),
+    OP(5 - x[0] * x[1] / 3, {3, 5}, scalar()),
+    OP(div(x[0], x[1]), {2, 3, 5}, positive({3, 1})),
+    OP(pow(x[0], x[1]), positive({3, 5}), {5}),
+    OP(pow(x[0], 1.7) + pow(2, x[0]) + pow(x[0], 3), positive({3, 5})),
+    OP(remainder(x[0] * 3, x[1]), {3, 5}, positive({5})),
+    OP(logical_or(logical_and(x[0], x[1]), logical_not(x[0])), mask({3, 5}), mask({5})),
+    OP(where(x[0], x[1], x[2]), mask({3, 5}), {3, 5}, {5}),
+    OP(masked_fill(x[0], x[1], 2), {3, 5}, mask({5})),
+    OP(dropout(x[0], 0.3), {3, 5}),
+
+    REDUCTION(sum), REDUCTION(mean), REDUCTION(prod), REDUCTION(amax), REDUCTION(amin), REDUCTION(logsumexp),
+    OP(any(x[0], 0), mask({3, 5})), OP(all(x[0], 0), mask({3, 5})),
+    OP(var(x[0], 1), {3, 5}), OP(stddev(x[0], {0, 1}, {.correction = 0}), {3, 5, 2}),
+    OP(vector_norm(x[0]), {3, 5}), OP(vector_norm(x[0], 3, 1), {3, 5}), OP(vector_norm(x[0], INFINITY, 0), {3, 5}),
+    OP(argmax(x[0]), {3, 1, 5}), OP(argmin(x[0], 1, true), {3, 5}),
+    OP(cumsum(x[0], 1), {3, 5}), OP(softmax(x[0], 0), {3, 5}), OP(log_softmax(x[0], -1), {2, 3, 5}),
+    OP(sort(x[0]).values, {3, 5}), OP(topk(x[0], 2, 0).values, {5, 3}), OP(topk(x[0], 2).indices, {3, 5}),
+
+    OP(reshape(x[0], {6, -1}), {4, 3, 2}), OP(reshape(x[0], {2, 2, 1, 6}), {4, 6}), OP(flatten(x[0]), {3, 4}),
+    OP(squeeze(x[0]), {3, 1, 4}), OP(unsqueeze(x[0], 1), {3, 4}), OP(permute(x[0], {2, 0, 1}), {2, 3, 4}),
+    OP(transpose(x[0], 0, 1), {3, 4}), OP(expand(x[0], {2, -1, 4}), {3, 1}), OP(repeat(x[0], {2, 1, 3}), {3, 2}),
+    OP(narrow(x[0], 1, 1, 3), {3, 5}), OP(select(x[0], 0, -1), {3, 5}), OP(x[0](1, Slice{0, 5, 2}), {3, 5, 2}),
+    OP(split(x[0], {1, 0, 4}, 1)[2], {3, 5}), OP(chunk(x[0], 2)[1], {5, 3}),
+    OP(cat(x, 1), {3, 2}, {3, 0}, {3, 3}), OP(stack(x, 1), {3, 2}, {3, 2}),
+    OP(flip(x[0], {0, 2}), {3, 2, 4}), OP(roll(x[0], -7, 1), {3, 5}), OP(pad(x[0], {1, 2, -1, 1}, 0.5), {3, 4}),
+    OP(tril(x[0], 1), {2, 4, 5}), OP(triu(x[0], -1), {4, 5}),
+    OP(slice_scatter(x[0], x[1], 1, Slice{1, 5, 2}), {3, 5}, {3, 2}),
+    OP(x[0].clone().contiguous(), {3, 5}),
+
+    OP(index_select(x[0], 1, x[1]), {3, 5}, below(5, {7})),
+    OP(index_add(x[0], 0, x[1], x[2]), {3, 5}, below(3, {4}), {4, 5}),
+    OP(gather(x[0], 1, x[1]), {3, 5}, below(5, {2, 6})),
+    OP(scatter_add(x[0], 0, x[1], x[2]), {3, 5}, below(3, {4, 4}), {4, 5}),
+    OP(one_hot(x[0], 5), below(5, {2, 3})),
+    OP(embedding(x[0], x[1]), below(5, {2, 3}), {5, 4}),
+
+    OP(matmul(x[0], x[1]), {3, 5}, {5, 4}), OP(matmul(x[0], x[1]), {2, 1, 3, 4}, {3, 4, 2}),
+    OP(matmul(x[0], x[1]), {5}, {5}), OP(matmul(x[0], x[1]), {2, 0}, {0, 3}),
+    OP(linear(x[0], x[1], x[2]), {2, 3, 5}, {4, 5}, {4}),
+    OP(einsum("bij,jk,kb->ib", x), {2, 3, 4}, {4, 5}, {5, 2}), OP(einsum("i...i", x), {3, 2, 3}),
+    OP(conv1d(x[0], x[1], x[2], {.stride = 2, .padding = 1}), {2, 3, 7}, {4, 3, 3}, {4}),
+    OP(conv2d(x[0], x[1], x[2], {.padding = 1}), {2, 3, 4, 5}, {4, 3, 3, 2}, {4}),
+    OP(conv2d(x[0], x[1], {}, {.stride = {2, 1}, .dilation = 2, .groups = 2}), {1, 4, 6, 5}, {6, 2, 2, 2}),
+    OP(conv_transpose2d(x[0], x[1], x[2], {.stride = 2, .padding = 1}, 1), {2, 3, 3, 2}, {3, 2, 3, 3}, {2}),
+    OP(max_pool2d(x[0], 3, {.stride = 2, .padding = 1}), {2, 3, 5, 4}),
+    OP(avg_pool2d(x[0], 2, {.padding = 1}), {3, 5, 4}), OP(adaptive_avg_pool2d(x[0], {2, 3}), {2, 3, 5, 4}),
+
+    OP(layer_norm(x[0], {5}, x[1], x[2]), {2, 3, 5}, {5}, {5}), OP(rms_norm(x[0], {3, 4}, x[1]), {2, 3, 4}, {3, 4}),
+    OP(group_norm(x[0], 2, x[1], x[2]), {2, 4, 3}, {4}, {4}),
+    OP(batch_norm(x[0], {}, {}, x[1], x[2], true), {4, 3, 2}, {3}, {3}),
+    OP(batch_norm(x[0], x[1], x[2]), {4, 3}, {3}, positive({3})),
+    OP(attention(x, {.causal = true, .query_offset = 2}), {2, 4, 3, 4}, {2, 2, 5, 4}, {2, 2, 5, 3}),
+    OP(attention(x, {.mask = x[3], .dropout = 0.3}), {2, 3, 4, 2}, {2, 1, 3, 2}, {2, 1, 3, 2}, mask({4, 3})),
+    OP(attention(x, {.mask = x[3], .scale = 2}), {2, 3, 4}, {2, 5, 4}, {2, 5, 4}, {3, 5}),
+
+    OP(cross_entropy(x[0], x[1], {.ignore_index = 1}), {6, 5}, below(5, {6})),
+    OP(cross_entropy(x[0], x[1], {.weight = x[2], .label_smoothing = 0.1}), {2, 5, 3}, below(5, {2, 3}), positive({5})),
+    OP(cross_entropy(x[0], x[1], {.reduction = Reduction::none}), {3, 5}, positive({3, 5})),
+    OP(nll_loss(x[0], x[1], {.reduction = Reduction::sum}), {4, 5}, below(5, {4})),
+    OP(mse_loss(x[0], x[1]), {3, 5}, {3, 5}), OP(l1_loss(x[0], x[1]), {3, 5}, {3, 5}),
+    OP(huber_loss(x[0], x[1], Reduction::none, 0.5), {3, 5}, {3, 5}),
+    OP(binary_cross_entropy_with_logits(x[0], x[1]), {3, 5}, positive({3, 5})),
+  };
+  return cases;
+}
+// clang-format on
+
+}  // namespace testing
