@@ -3,7 +3,6 @@ project(shardgrad VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Tensors with autograd, sharded over a mesh of devices")
 
 option(SHARDGRAD_BUILD_PROGRAMS "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
-option(SHARDGRAD_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
   option(BUILD_TESTING "Build the tests" ON)

@@ -4,8 +4,7 @@ function(shardgrad_configure target)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wno-missing-field-initializers>"
     # g++ 12 reports an impossible overlap in "literal" + std::string.
-    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>"
-    "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${SHARDGRAD_WERROR}>>:-Werror>")
+    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>")
 endfunction()
 
 # Lets a target include the private headers, as "backends/api/backend.h".

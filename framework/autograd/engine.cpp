@@ -94,7 +94,7 @@ class Pass {
     const Scoped autocast(thread_state.autocast, std::nullopt);
     const Scoped reshard_mode(thread_state.reshard_mode, ReshardMode::silent);
     for (size_t i = 0; i < roots_.size(); ++i) receive(*roots_[i], output_grads[i]);
-    for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) run_node(**node);
+    for (size_t i = nodes_.size(); i-- > 0;) run_node(*nodes_[i]);
     const OpScope scope("backward");
     buckets_.finish([&](Vertex& leaf, Tensor gradient) { deliver(leaf, std::move(gradient)); });
   }

@@ -90,7 +90,8 @@ class Chooser {
       return use.is_sharded() &&
              (use.dim == kWhole || !can_split(use.dim, source.axes_of(use.dim)));
     });
-    for (Factor factor = 0; factor < std::ssize(rule_.factors); ++factor) {
+    const auto factors = static_cast<Factor>(rule_.factors.size());
+    for (Factor factor = 0; factor < factors; ++factor) {
       const auto splits = [&](const Candidate& source) { return source.axes[axis].splits(factor); };
       if (displaced || std::ranges::any_of(sources_, splits)) {
         options.push_back({Use::sharded, factor});

@@ -142,7 +142,9 @@ DeviceMesh make_mesh(const std::vector<MeshAxis>& axes, Device (*device)(int)) {
     names.push_back(axis.name);
   }
   std::vector<Device> devices;
-  for (int i = 0; i < checked_mesh_size(shape); ++i) devices.push_back(device(i));
+  const int64_t size = checked_mesh_size(shape);
+  devices.reserve(size);
+  for (int i = 0; i < size; ++i) devices.push_back(device(i));
   return {std::move(devices), shape, std::move(names)};
 }
 

@@ -1,0 +1,25 @@
+# Each target installs the system packages that it lacks, builds what it needs, and runs it.
+BUILD := build/release
+
+.PHONY: demo test lint clean
+
+# make demo ARGS="--devices 3 --parallel tensor"
+demo:
+	scripts/install_packages.sh build demo
+	cmake --preset release
+	cmake --build --preset release --target train_mlp
+	$(BUILD)/examples/train_mlp $(ARGS)
+
+test:
+	scripts/install_packages.sh build test
+	cmake --preset release
+	cmake --build --preset release
+	ctest --preset release
+
+lint:
+	scripts/install_packages.sh build test lint
+	cmake --preset release
+	scripts/lint.sh $(BUILD)
+
+clean:
+	rm -rf build

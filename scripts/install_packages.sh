@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Installs the missing packages of the named groups on Debian or Ubuntu, and lists them elsewhere.
+#
+#   install_packages.sh build [demo] [test] [lint]
+set -euo pipefail
+
+packages=()
+for group in "$@"; do
+  case $group in
+    build) packages+=(g++ cmake ninja-build ccache libeigen3-dev libfmt-dev libhwy-dev
+      nlohmann-json3-dev libprotozero-dev libcli11-dev zlib1g-dev doctest-dev) ;;
+    demo) packages+=(dataset-fashion-mnist) ;;
+    test) packages+=(libopenmpi-dev openmpi-bin) ;;
+    lint) packages+=(clang-format-19 clang-tidy-19 python3 python3-venv) ;;
+    *)
+      echo "install_packages.sh: there is no group '$group'" >&2
+      exit 2
+      ;;
+  esac
+done
+
+if ! command -v apt-get >/dev/null; then
+  echo "This is not Debian or Ubuntu. If the build fails, install your system's equivalents of:"
+  echo "  ${packages[*]}"
+  exit 0
+fi
+
+missing=()
+for package in "${packages[@]}"; do
+  status=$(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null || true)
+  [[ $status == installed ]] || missing+=("$package")
+done
+((${#missing[@]} > 0)) || exit 0
+
+echo "Installing ${missing[*]}"
+as_root=()
+if ((EUID != 0)); then as_root=(sudo); fi
+"${as_root[@]}" apt-get update -qq
+"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+  apt-get install -qq --no-install-recommends "${missing[@]}"

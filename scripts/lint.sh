@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Checks the format of all C++ and Python, and lints it.
+#
+#   lint.sh BUILD_FOLDER     A configured one, for its compile_commands.json.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+build=$1
+
+git ls-files -z '*.h' '*.cpp' '*.inc' '*.cu' '*.cuh' | xargs -0 clang-format-19 --dry-run --Werror
+
+tools=build/python-tools
+if [[ ! -x $tools/bin/mypy ]]; then
+  python3 -m venv "$tools"
+  "$tools/bin/pip" install --quiet --disable-pip-version-check ruff==0.17.8 mypy==2.5.0
+fi
+git ls-files -z '*.py' | xargs -0 "$tools/bin/ruff" format --check
+git ls-files -z '*.py' | xargs -0 "$tools/bin/ruff" check
+git ls-files -z '*.py' ':!tests' | xargs -0 "$tools/bin/mypy"
+
+# The libtorch peer needs libtorch's headers, which only the benchmarks fetch.
+git ls-files -z '*.cpp' ':!benchmarks/peers' |
+  xargs -0 -n 1 -P "$(nproc)" clang-tidy-19 -p "$build" --quiet 2>&1 |
+  { grep -v '^[0-9]* warnings\? generated\.$' || true; }
