@@ -23,7 +23,7 @@ void detail::log_collective(Collective kind, const std::string& mesh_axis, int64
   for (CollectiveLog* log = thread_state.log; log != nullptr; log = log->outer_) {
     log->records_.push_back({kind, mesh_axis, bytes, std::string(current_op)});
   }
-  if (thread_state.collectives != nullptr && thread_state.grad_enabled) {
+  if (thread_state.collectives != nullptr) {
     thread_state.collectives->push_back({kind, mesh_axis, bytes, std::nullopt});
   }
 }

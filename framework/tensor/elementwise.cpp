@@ -12,7 +12,8 @@ Expression expression_of(const KernelCall& call, Formula formula, DType compute,
                          const Numbers& numbers) {
   Expression expression{formula, compute, {}};
   for (size_t i = 0; i < arity(formula); ++i) {
-    expression.terms[i] = numbers[i] ? Term(*numbers[i]) : Term(call.in(i));
+    const std::optional<Scalar>& number = numbers[i];
+    expression.terms[i] = number ? Term(*number) : Term(call.in(i));
   }
   return expression;
 }
@@ -42,7 +43,7 @@ struct Map {
 
   // Parts that wrap around, or that are booleans, add up only in their own dtype.
   [[nodiscard]] bool is_summand(const Rule& rule, size_t i) const {
-    if (numbers[i]) return numbers[i]->as<double>() == 0;
+    if (const std::optional<Scalar>& number = numbers[i]) return number->as<double>() == 0;
     return rule.dtype(i) == result || is_floating_point(rule.dtype(i));
   }
 

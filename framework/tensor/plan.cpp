@@ -110,6 +110,7 @@ std::string to_string(const ShardingPlan& plan) {
   for (const std::shared_ptr<Vertex>& vertex : data.read) {
     const Propagation::Result& result = data.results.at(vertex->id);
     std::vector<std::string> sources;
+    sources.reserve(result.annotations.size());
     for (const size_t number : result.annotations) {
       sources.push_back(detail::format("annotation {}", number + 1));
     }

@@ -101,21 +101,22 @@ class Program {
   void add_elementwise(size_t i, const Shape& shape) {
     const int64_t dim = 0;
     const int64_t n = dice_.below(3);
+    // A new one for each step, so that no value lands on a kink, where rounding would pick the side.
+    const double kink = dice_.between(-0.5, 0.5);
     const auto smooth = [](const Tensors& in) { return Tensors{sin(dropout(in[0], 0.2)) * in[1]}; };
     switch (dice_.below(10)) {
       case 0: STEP(v[0] + v[1], i, partner(shape, true));
       case 1: STEP(v[1] - v[0], i, partner(shape, true));
       case 2: STEP(v[0] * tanh(v[1]), i, partner(shape, true));
       case 3: STEP(v[0] / (square(v[1]) + 1), i, partner(shape, true));
-      case 4: STEP(where(v[1] > 0.1234, v[0], 0), i, partner(shape, true));
+      case 4: STEP(where(v[1] > kink, v[0], 0), i, partner(shape, true));
       case 5: STEP(-v[0] * 0.5 + n, i);
-      case 6: STEP(relu(v[0] - 0.1234), i);
+      case 6: STEP(relu(v[0] - kink), i);
       case 7: STEP(dropout(v[0], 0.3), i);
       case 8: STEP(recompute(smooth, v)[0], i, partner(shape, true));
       default:
-        keep(detail::format("to of v{}", i), plain_[i], sharded_[i].to(dice_.mapping(mesh_, std::ssize(shape), true)));
-        plain_.back() = plain_.back().clone();
-        sharded_.back() = sharded_.back().clone();
+        keep(detail::format("to of v{}", i), plain_[i].clone(),
+             sharded_[i].to(dice_.mapping(mesh_, std::ssize(shape), true)).clone());
         ++ops_;
     }
   }
@@ -144,7 +145,7 @@ class Program {
     const int64_t width = x.size(-1);
     // Values that differ everywhere, so that no maximum is a tie for rounding to break.
     const Tensor ramp = dice_.uniform(x.shape());
-    const Tensor classes = dice_.uniform({x.dim() > 0 ? x.size(0) : 0}, 0, static_cast<double>(x.size(-1))).to(DType::int64);
+    const Tensor classes = dice_.uniform({x.size(0)}, 0, static_cast<double>(x.size(-1))).to(DType::int64);
     switch (dice_.below(x.numel() == 0 ? 4 : x.dim() == 2 ? 11 : 9)) {
       case 0: STEP(sum(v[0], dim, n % 2 == 0), i);
       case 1: STEP(cumsum(v[0], dim), i);
