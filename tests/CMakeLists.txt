@@ -23,6 +23,7 @@ foreach(room backends framework ops viz)
   add_test(NAME ${room} COMMAND test_${room})
 endforeach()
 
+add_subdirectory(cuda)
 add_subdirectory(interop)
 
 if(SHARDGRAD_BUILD_PROGRAMS)

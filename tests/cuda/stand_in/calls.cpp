@@ -1,0 +1,111 @@
+// The bookkeeping of every call, and the runtime's calls about devices and errors.
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <unordered_map>
+#include <utility>
+
+#include "tests/cuda/stand_in/machine.h"
+
+namespace stand_in {
+namespace {
+
+// Never destroyed, since tensors in static storage may make calls at exit.
+struct Ledger {
+  std::recursive_mutex mutex;
+  std::unordered_map<std::string_view, int64_t> calls;
+  std::string failing;
+  int64_t host_waits = 0;
+};
+Ledger& ledger() {
+  static auto* ledger = new Ledger;
+  return *ledger;
+}
+
+thread_local int device_of_thread = 0;
+thread_local cudaError_t last_error = cudaSuccess;
+
+bool exists(int device) { return device >= 0 && device < kDevices; }
+
+std::pair<const char*, const char*> describe(cudaError_t error) {
+  switch (error) {
+    case cudaSuccess: return {"cudaSuccess", "no error"};
+    case cudaErrorMemoryAllocation: return {"cudaErrorMemoryAllocation", "out of memory"};
+    case cudaErrorInvalidDevice: return {"cudaErrorInvalidDevice", "invalid device ordinal"};
+    case cudaErrorNotReady: return {"cudaErrorNotReady", "device not ready"};
+    default: return {"cudaErrorUnknown", "unknown error"};
+  }
+}
+
+}  // namespace
+
+Call::Call(const char* function) : lock_(ledger().mutex), fails_(ledger().failing == function) {
+  culprit = function;
+  ++ledger().calls[function];
+  if (fails_) ledger().failing.clear();
+}
+
+void misuse(const char* rule) {
+  std::fprintf(stderr, "CUDA stand-in: %s\n  in %s\n", rule, culprit);
+  std::abort();
+}
+
+int current_device() { return device_of_thread; }
+cudaError_t remember(cudaError_t error) { return last_error = error; }
+void count_host_wait() { ++ledger().host_waits; }
+
+void fail_next(std::string_view function) {
+  const Call call(__func__);
+  ledger().failing = function;
+}
+
+int64_t calls(std::string_view function) {
+  const Call call(__func__);
+  const auto found = ledger().calls.find(function);
+  return found == ledger().calls.end() ? 0 : found->second;
+}
+
+int64_t host_waits() {
+  const Call call(__func__);
+  return ledger().host_waits;
+}
+
+}  // namespace stand_in
+
+using namespace stand_in;
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  if (Call(__func__).fails()) return remember(cudaErrorUnknown);
+  *count = kDevices;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = device_of_thread;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  if (!exists(device)) return remember(cudaErrorInvalidDevice);
+  device_of_thread = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  if (!exists(device)) return remember(cudaErrorInvalidDevice);
+  switch (attr) {
+    // So few that small tests already go round grid-stride loops.
+    case cudaDevAttrMultiProcessorCount: *value = 2; break;
+    case cudaDevAttrMaxThreadsPerMultiProcessor: *value = 2048; break;
+    case cudaDevAttrComputeCapabilityMajor: *value = 9; break;
+    case cudaDevAttrComputeCapabilityMinor: *value = 0; break;
+    default: misuse("the stand-in does not know this attribute");
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+const char* cudaGetErrorName(cudaError_t error) { return describe(error).first; }
+const char* cudaGetErrorString(cudaError_t error) { return describe(error).second; }

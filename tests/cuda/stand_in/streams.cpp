@@ -1,0 +1,241 @@
+// Streams are queues that run as late as they may, and only as far as they must. So work that lacks
+// a wait for another stream runs before that stream does.
+#include <deque>
+#include <memory>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "tests/cuda/stand_in/machine.h"
+
+namespace stand_in {
+namespace {
+
+// A real queue is bounded too. Beyond this the oldest work runs.
+constexpr int64_t kLongestQueue = 16384;
+
+/// The moment when a stream has finished its first `count` entries.
+struct Mark {
+  CUstream_st* stream = nullptr;
+  int64_t count = 0;
+};
+
+struct Entry {
+  std::vector<Mark> after;
+  Work work;
+  const char* origin;
+};
+
+}  // namespace
+}  // namespace stand_in
+
+// The handles' types, which the toolkit leaves undefined. A stream's memory is never freed, since
+// marks may outlive it.
+struct CUstream_st {
+  int device;
+  bool destroyed = false;
+  int64_t finished = 0;
+  std::deque<std::shared_ptr<stand_in::Entry>> queue;
+
+  stand_in::Mark end() { return {this, finished + static_cast<int64_t>(queue.size())}; }
+};
+
+struct CUevent_st {
+  int device;
+  stand_in::Mark mark;
+  int64_t last_query = -1;  // The number of entries that there had been by then.
+};
+
+namespace stand_in {
+namespace {
+
+struct Handles {
+  std::vector<cudaStream_t> streams;
+  std::unordered_set<cudaEvent_t> events;
+  int64_t entries = 0;
+};
+Handles& handles() {
+  static auto* handles = new Handles;
+  return *handles;
+}
+
+// False if work that cannot run is in the way. An entry depends only on earlier ones.
+bool advance(Mark goal) {
+  // Not recursive: two streams that keep waiting for each other make a long chain.
+  std::vector<Mark> goals{goal};
+  while (!goals.empty()) {
+    const auto [stream, count] = goals.back();
+    if (stream == nullptr || stream->finished >= count) {
+      goals.pop_back();
+      continue;
+    }
+    Entry& entry = *stream->queue.front();
+    if (!entry.after.empty()) {
+      const Mark before = entry.after.back();
+      if (before.stream->finished >= before.count) {
+        entry.after.pop_back();
+      } else {
+        goals.push_back(before);
+      }
+      continue;
+    }
+    if (entry.work.run) {
+      if (entry.work.can_run && !entry.work.can_run()) return false;
+      culprit = entry.origin;
+      reach(entry.work.touches);
+      entry.work.run();
+      entry.work.run = nullptr;  // For the other streams that hold the entry.
+    }
+    stream->queue.pop_front();
+    ++stream->finished;
+  }
+  return true;
+}
+
+bool run_until(Mark goal) {
+  if (goal.stream == nullptr || goal.stream->finished >= goal.count) return true;
+  const char* caller = culprit;
+  const bool reached = advance(goal);
+  check_some_gaps();
+  reach(0);
+  culprit = caller;
+  return reached;
+}
+
+void block_until(Mark goal) {
+  require(run_until(goal), "this would wait for ever, behind a collective with a dead peer");
+}
+
+void push(cudaStream_t stream, std::shared_ptr<Entry> entry) {
+  ++handles().entries;
+  stream->queue.push_back(std::move(entry));
+}
+
+void shorten(cudaStream_t stream) {
+  if (std::ssize(stream->queue) > kLongestQueue) {
+    run_until({stream, stream->finished + kLongestQueue / 2});
+  }
+}
+
+CUevent_st& live(cudaEvent_t event) {
+  require(handles().events.contains(event), "the event does not exist");
+  return *event;
+}
+
+}  // namespace
+
+int device_of_stream(cudaStream_t stream) {
+  require(stream != nullptr && stream != cudaStreamLegacy && stream != cudaStreamPerThread,
+          "a default stream is in use");
+  require(!stream->destroyed, "the stream was destroyed");
+  return stream->device;
+}
+
+void enqueue(std::span<const cudaStream_t> streams, Work work) {
+  const auto entry = std::make_shared<Entry>(Entry{{}, std::move(work), culprit});
+  for (cudaStream_t stream : streams) {
+    device_of_stream(stream);
+    if (streams.size() > 1) entry->after.push_back(stream->end());
+  }
+  for (cudaStream_t stream : streams) push(stream, entry);
+  for (cudaStream_t stream : streams) shorten(stream);
+}
+
+void wait_for(Devices devices) {
+  count_host_wait();
+  for (cudaStream_t stream : handles().streams) {
+    if ((devices & only(stream->device)) != 0) block_until(stream->end());
+  }
+}
+
+}  // namespace stand_in
+
+using namespace stand_in;
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned flags) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  require(flags == cudaStreamNonBlocking, "the stream would block on the default stream");
+  *pStream = handles().streams.emplace_back(new CUstream_st{current_device()});
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const Call call(__func__);
+  device_of_stream(stream);
+  stream->destroyed = true;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  device_of_stream(stream);
+  count_host_wait();
+  block_until(stream->end());
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  device_of_stream(stream);
+  count_host_wait();
+  return run_until(stream->end()) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  device_of_stream(stream);
+  require(flags == cudaEventWaitDefault, "the stand-in does not know these flags");
+  const Mark mark = live(event).mark;
+  if (mark.stream != nullptr) push(stream, std::make_shared<Entry>(Entry{{mark}, {}, __func__}));
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  *event = new CUevent_st{current_device()};
+  handles().events.insert(*event);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  const Call call(__func__);
+  handles().events.erase(&live(event));
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  require(live(event).device == device_of_stream(stream),
+          "the event and the stream belong to different devices");
+  event->mark = stream->end();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  const Mark mark = live(event).mark;
+  if (mark.stream == nullptr || mark.stream->finished >= mark.count) return cudaSuccess;
+  // A glance finds the work unfinished. Asking again with nothing queued since is waiting.
+  if (std::exchange(event->last_query, handles().entries) != handles().entries) {
+    return cudaErrorNotReady;
+  }
+  count_host_wait();
+  return run_until(mark) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  const Mark mark = live(event).mark;
+  if (mark.stream != nullptr && mark.stream->finished < mark.count) count_host_wait();
+  block_until(mark);
+  return cudaSuccess;
+}
