@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 
 namespace shardgrad::detail {
 
@@ -18,10 +19,15 @@ class ProcessGroup {
 
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
+  /// How many processes of a lower rank run on the same machine as this one.
+  [[nodiscard]] virtual int place_on_machine(int rank) const = 0;
 
   /// Copies `bytes` from the owner of `members[0]` to the owners of the others. Exactly the
   /// processes that own a member make this call.
   virtual void broadcast(std::span<std::byte> bytes, std::span<const Device> members) = 0;
+
+  /// Of the texts that the members' owners pass, the first by rank that is not empty, if any.
+  virtual std::string first_text(std::string text, std::span<const Device> members) = 0;
 
   /// Runs `action` when the job ends in good order, while the processes can still communicate.
   virtual void on_close(std::function<void()> action) = 0;

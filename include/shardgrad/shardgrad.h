@@ -14,6 +14,7 @@
 #include <shardgrad/framework/layout.h>
 #include <shardgrad/framework/local_map.h>
 #include <shardgrad/framework/mesh.h>
+#include <shardgrad/framework/mpi.h>
 #include <shardgrad/framework/op_sharding.h>
 #include <shardgrad/framework/plan.h>
 #include <shardgrad/framework/random.h>
@@ -22,6 +23,7 @@
 #include <shardgrad/framework/views.h>
 #include <shardgrad/ops/activation.h>
 #include <shardgrad/ops/attention.h>
+#include <shardgrad/ops/checkpoint.h>
 #include <shardgrad/ops/data/loader.h>
 #include <shardgrad/ops/elementwise.h>
 #include <shardgrad/ops/images.h>

@@ -48,7 +48,8 @@ class Loader {
 
   /// Row i of the data is index i of each column's first dimension.
   Loader(const Tensors& columns, LoaderOptions options);
-  /// For data that does not fit in memory: `fetch` makes the batch of those rows.
+  /// For data that does not fit in memory: `fetch` makes the batch of those rows. If the batch is
+  /// split among processes, it gets only this one's rows, and is not called for none.
   Loader(int64_t rows, std::function<Tensors(std::span<const int64_t>)> fetch,
          LoaderOptions options);
 
@@ -67,6 +68,7 @@ class Loader {
   int64_t rows_;
   std::function<Tensors(std::span<const int64_t>)> fetch_;
   LoaderOptions options_;
+  bool fetch_communicates_ = false;  // Then every process must ask it for the same rows.
   Position position_{0, 0};
   std::vector<int64_t> order_;  // If shuffled: the rows, in the order of `order_epoch_`.
   int64_t order_epoch_ = -1;
