@@ -20,8 +20,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
 shardgrad_add_library(shardgrad shardgrad ${core_sources})
 target_link_libraries(shardgrad PRIVATE Threads::Threads)
 
-shardgrad_add_library(shardgrad_cuda cuda backends/cuda/no_cuda.cpp)
-target_link_libraries(shardgrad_cuda PUBLIC shardgrad)
+include(cmake/cuda.cmake)
 
 include(cmake/install.cmake)
 

@@ -4,7 +4,7 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 shardgrad_configure(test_support)
 shardgrad_use_internals(test_support)
-target_link_libraries(test_support PUBLIC example_models shardgrad::cuda doctest::doctest)
+target_link_libraries(test_support PUBLIC example_models doctest::doctest)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
                            SHARDGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Tests are many and run briefly, so they are compiled for build time.
@@ -22,6 +22,14 @@ foreach(room backends framework ops viz)
   target_link_libraries(test_${room} PRIVATE test_support)
   add_test(NAME ${room} COMMAND test_${room})
 endforeach()
+
+# A program of its own, so that the others load no CUDA library.
+add_executable(test_no_gpu cuda/no_gpu_test.cpp)
+shardgrad_configure(test_no_gpu)
+shardgrad_use_internals(test_no_gpu)
+target_link_libraries(test_no_gpu PRIVATE test_support shardgrad::cuda)
+add_test(NAME no_gpu COMMAND test_no_gpu)
+set_tests_properties(no_gpu PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
 
 add_subdirectory(cuda)
 add_subdirectory(interop)

@@ -4,7 +4,13 @@
 #include <cstdint>
 #include <type_traits>
 
+// GPU kernels evaluate formulas with this very source.
+#ifdef __CUDACC__
+#define SHARDGRAD_ANYWHERE __host__ __device__
+#else
 #include "backends/api/fail.h"
+#define SHARDGRAD_ANYWHERE
+#endif
 
 namespace shardgrad::detail {
 
@@ -20,7 +26,7 @@ struct Lane {
   Lane() = default;
   template <class Number>
     requires std::is_arithmetic_v<Number>
-  Lane(Number number) : value(static_cast<T>(number)) {}
+  SHARDGRAD_ANYWHERE Lane(Number number) : value(static_cast<T>(number)) {}
 
   static Lane load(const T* from) { return *from; }
   static Lane load_first(const T* from, int64_t count, T rest) { return count > 0 ? *from : rest; }
@@ -30,32 +36,40 @@ struct Lane {
   }
   [[nodiscard]] T sum() const { return value; }
 
-  friend Lane operator+(Lane a, Lane b) { return a.wrapping() + b.wrapping(); }
-  friend Lane operator-(Lane a, Lane b) { return a.wrapping() - b.wrapping(); }
-  friend Lane operator*(Lane a, Lane b) { return a.wrapping() * b.wrapping(); }
-  friend Lane operator/(Lane a, Lane b) { return a.value / b.value; }
-  friend Lane operator-(Lane a) { return -a.wrapping(); }
-  friend bool operator==(Lane a, Lane b) { return a.value == b.value; }
-  friend bool operator<(Lane a, Lane b) { return a.value < b.value; }
-  friend bool operator<=(Lane a, Lane b) { return a.value <= b.value; }
-  friend bool operator>(Lane a, Lane b) { return a.value > b.value; }
-  friend Lane select(bool condition, Lane yes, Lane no) { return condition ? yes : no; }
+  friend SHARDGRAD_ANYWHERE Lane operator+(Lane a, Lane b) { return a.wrapping() + b.wrapping(); }
+  friend SHARDGRAD_ANYWHERE Lane operator-(Lane a, Lane b) { return a.wrapping() - b.wrapping(); }
+  friend SHARDGRAD_ANYWHERE Lane operator*(Lane a, Lane b) { return a.wrapping() * b.wrapping(); }
+  friend SHARDGRAD_ANYWHERE Lane operator/(Lane a, Lane b) { return a.value / b.value; }
+  friend SHARDGRAD_ANYWHERE Lane operator-(Lane a) { return -a.wrapping(); }
+  friend SHARDGRAD_ANYWHERE bool operator==(Lane a, Lane b) { return a.value == b.value; }
+  friend SHARDGRAD_ANYWHERE bool operator<(Lane a, Lane b) { return a.value < b.value; }
+  friend SHARDGRAD_ANYWHERE bool operator<=(Lane a, Lane b) { return a.value <= b.value; }
+  friend SHARDGRAD_ANYWHERE bool operator>(Lane a, Lane b) { return a.value > b.value; }
+  friend SHARDGRAD_ANYWHERE Lane select(bool condition, Lane yes, Lane no) {
+    return condition ? yes : no;
+  }
 
-  [[nodiscard]] bool is_nan() const { return !kInteger && std::isnan(value); }
-  [[nodiscard]] Lane floor() const { return std::floor(value); }
-  [[nodiscard]] Lane round() const { return std::nearbyint(value); }
-  [[nodiscard]] Lane sqrt() const { return std::sqrt(value); }
-  [[nodiscard]] Lane exp() const { return std::exp(value); }
-  [[nodiscard]] Lane expm1() const { return std::expm1(value); }
-  [[nodiscard]] Lane log() const { return std::log(value); }
-  [[nodiscard]] Lane log1p() const { return std::log1p(value); }
-  [[nodiscard]] Lane sin() const { return std::sin(value); }
-  [[nodiscard]] Lane cos() const { return std::cos(value); }
-  [[nodiscard]] Lane tanh() const { return std::tanh(value); }
-  [[nodiscard]] Lane erf() const { return std::erf(value); }
-  [[nodiscard]] Lane atan2(Lane x) const { return std::atan2(value, x.value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE bool is_nan() const {
+    if constexpr (kInteger) {
+      return false;
+    } else {
+      return std::isnan(value);
+    }
+  }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane floor() const { return std::floor(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane round() const { return std::nearbyint(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane sqrt() const { return std::sqrt(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane exp() const { return std::exp(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane expm1() const { return std::expm1(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane log() const { return std::log(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane log1p() const { return std::log1p(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane sin() const { return std::sin(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane cos() const { return std::cos(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane tanh() const { return std::tanh(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane erf() const { return std::erf(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane atan2(Lane x) const { return std::atan2(value, x.value); }
 
-  [[nodiscard]] Lane abs() const {
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane abs() const {
     if constexpr (kInteger) {
       return value < 0 ? -*this : *this;
     } else {
@@ -63,16 +77,18 @@ struct Lane {
     }
   }
 
-  [[nodiscard]] Lane fmod(Lane divisor) const {
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane fmod(Lane divisor) const {
     if constexpr (kInteger) {
+#ifndef __CUDACC__  // A kernel cannot throw, so it looks at its divisors beforehand.
       if (divisor.value == 0) fail<ValueError>("integer division by zero");
+#endif
       return divisor.value == -1 ? 0 : value % divisor.value;  // The lowest value % -1 traps.
     } else {
       return std::fmod(value, divisor.value);
     }
   }
 
-  [[nodiscard]] Lane pow(Lane exponent) const {
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane pow(Lane exponent) const {
     if constexpr (kInteger) {
       // A negative power truncates to 0, unless the base is 1 or -1.
       if (exponent.value < 0 && value != 1 && value != -1) return 0;
@@ -88,7 +104,7 @@ struct Lane {
   }
 
  private:
-  [[nodiscard]] auto wrapping() const {
+  [[nodiscard]] SHARDGRAD_ANYWHERE auto wrapping() const {
     return static_cast<std::conditional_t<kInteger, uint64_t, T>>(value);
   }
 };

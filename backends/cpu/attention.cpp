@@ -1,9 +1,9 @@
 // Attention, a block of queries at a time. Each block's scores against all the keys that it may see
 // are made, used and forgotten, so working memory is linear in the number of keys.
+#include "backends/api/staged.h"
 #include "backends/cpu/evaluator.h"
 #include "backends/cpu/gemm.h"
 #include "backends/cpu/random.h"
-#include "backends/cpu/staged.h"
 #include "backends/cpu/thread_pool.h"
 
 namespace shardgrad::detail {

@@ -1,8 +1,8 @@
 // Convolution on channels-last arrays. The patches of a few output pixels are laid out as the rows
 // of a matrix that fits in the cache, which turns each of the three results into matrix products.
+#include "backends/api/staged.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/gemm.h"
-#include "backends/cpu/staged.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/cpu/windows.h"
 

@@ -1,7 +1,7 @@
 // Layer norm and RMS norm, a row at a time.
+#include "backends/api/staged.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/simd/tables.h"
-#include "backends/cpu/staged.h"
 #include "backends/cpu/thread_pool.h"
 
 namespace shardgrad::detail {

@@ -1,7 +1,7 @@
 // Pooling on channels-last arrays, with vectors across the channels.
+#include "backends/api/staged.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/simd/tables.h"
-#include "backends/cpu/staged.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/cpu/windows.h"
 

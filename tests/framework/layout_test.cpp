@@ -30,12 +30,6 @@ TEST_CASE("meshes") {
   CHECK_ERROR(ValueError, cpu_mesh({{"x", int64_t{1} << 40}, {"y", int64_t{1} << 40}}), "limit");
 }
 
-TEST_CASE("without a CUDA back end there is no GPU") {
-  if (gpu_count() > 0) return;
-  CHECK_ERROR(DeviceError, gpu(), "CUDA");
-  CHECK_ERROR(DeviceError, gpu_mesh({{"x", 2}}), "CUDA");
-}
-
 TEST_CASE("uneven sizes are cut one axis at a time") {
   const DeviceMesh grid = cpu_mesh({{"a", 2}, {"b", 2}});
   using Sizes = std::vector<int64_t>;

@@ -1,4 +1,4 @@
-#include "backends/cpu/staged.h"
+#include "backends/api/staged.h"
 
 #include "backends/api/backend.h"
 

@@ -1,0 +1,28 @@
+// These need no CUDA, so a program can set them whether or not its build has the back end.
+#include <shardgrad/backends/gpu.h>
+
+#include <atomic>
+#include <cmath>
+
+#include "backends/api/fail.h"
+
+namespace shardgrad {
+namespace {
+
+constinit std::atomic<bool> tf32 = false;
+constinit std::atomic<double> collective_timeout = 600;
+
+}  // namespace
+
+void set_gpu_tf32(bool allowed) { tf32 = allowed; }
+bool gpu_tf32() { return tf32; }
+
+void set_gpu_collective_timeout(double seconds) {
+  if (std::isnan(seconds) || seconds <= 0) {
+    detail::fail<ValueError>("set_gpu_collective_timeout: needs a positive time, not {}", seconds);
+  }
+  collective_timeout = seconds;
+}
+double gpu_collective_timeout() { return collective_timeout; }
+
+}  // namespace shardgrad

@@ -1,0 +1,150 @@
+// The GPUs, their memory, and copies between devices.
+#include "backends/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "backends/api/communicator.h"
+#include "backends/api/fail.h"
+#include "backends/api/process_group.h"
+#include "backends/api/staged.h"
+#include "backends/cuda/context.h"
+#include "backends/cuda/nccl_communicator.h"
+
+namespace shardgrad {
+namespace detail::cuda {
+namespace {
+
+class Gpus {
+ public:
+  static Gpus& get() {
+    static auto* const gpus = new Gpus;
+    return *gpus;
+  }
+
+  [[nodiscard]] int count() const { return static_cast<int>(contexts_.size()); }
+  [[nodiscard]] cudaError_t status() const { return status_; }
+
+  Context& context(int index) {
+    if (Context* existing = contexts_[index]) return *existing;
+    const std::lock_guard lock(mutex_);
+    if (contexts_[index] == nullptr) contexts_[index] = new Context(backend_, index);
+    return *contexts_[index];
+  }
+
+ private:
+  Gpus() {
+    int count = 0;
+    status_ = cudaGetDeviceCount(&count);
+    if (status_ == cudaSuccess) contexts_ = std::vector<std::atomic<Context*>>(count);
+  }
+
+  CudaBackend backend_;
+  cudaError_t status_;
+  std::mutex mutex_;
+  std::vector<std::atomic<Context*>> contexts_;
+};
+
+// Both are contiguous, with one dtype and one shape.
+void move_bytes(const Strided& to, const Strided& from) {
+  if (from.backend().is_host()) return Context::of(to).upload(to.data, from.data, to.bytes());
+  if (to.backend().is_host()) return Context::of(from).download(to.data, from.data, to.bytes());
+  const Stream source = Context::of(from).stream();
+  const Stream target = Context::of(to).stream();
+  Event(source).precede(target);
+  const OnDevice on(target.device);
+  check(cudaMemcpyPeerAsync(to.data, target.device, from.data, source.device, to.bytes(),
+                            target.handle),
+        "cudaMemcpyPeerAsync");
+  Event(target).precede(source);  // Only then may the source be overwritten, or its block reused.
+}
+
+// Each side does its own rearranging, and what travels is one run of bytes.
+void transfer(const Strided& out, const Strided& in) {
+  const Shape order = out.memory_order();
+  const Strided to = out.permuted(order);
+  const Strided from = without_repeats(in.broadcast_to(out.shape).permuted(order));
+  const Staged packed = Staged::input(from, from.dtype, Staged::Layout::row_major);
+  if (to.is_contiguous() && to.dtype == from.dtype && to.shape == from.shape) {
+    return move_bytes(to, *packed);
+  }
+  const Scratch arrived(*to.device, from.dtype, from.shape);
+  move_bytes(*arrived, *packed);
+  copy(to, *arrived);
+}
+
+}  // namespace
+
+Context& Context::of(int index) { return Gpus::get().context(index); }
+
+// A failure other than a full device breaks the context, so the next checked call reports it.
+std::byte* CudaBackend::allocate(int device, int64_t bytes) noexcept {
+  try {
+    const OnDevice on(device);
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, bytes), "cudaMalloc");
+    return static_cast<std::byte*>(memory);
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+void CudaBackend::free(int device, std::byte* memory) noexcept {
+  try {
+    Context::of(device).drain();
+    const OnDevice on(device);
+    check(cudaFree(memory), "cudaFree");
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next wait throws it again.
+  }
+}
+
+void CudaBackend::synchronize(int device) {
+  Context::of(device).drain();
+  Context::of(device).finish();
+}
+
+std::unique_ptr<Communicator> CudaBackend::make_communicator(std::span<const Device> members) {
+  const auto shares = [&](Device member) { return std::ranges::count(members, member) > 1; };
+  const auto shared = std::ranges::find_if(members, shares);
+  if (std::ranges::all_of(members, ProcessGroup::is_local)) {
+    const bool suits_nccl = has_nccl() && members.size() > 1 && shared == members.end();
+    return suits_nccl ? make_nccl_communicator(members) : make_shared_memory_communicator();
+  }
+  if (shared != members.end()) {
+    fail<DeviceError>(
+        "a mesh axis that spans processes cannot have {} twice: NCCL takes one "
+        "position for each GPU",
+        *shared);
+  }
+  return make_nccl_communicator(members);
+}
+
+// Launches do not wait, so one thread keeps several GPUs busy.
+void CudaBackend::launch_each(int64_t count, int64_t /*work*/, FunctionRef<void(int64_t)> launch) {
+  for (int64_t i = 0; i < count; ++i) launch(i);
+}
+
+void CudaBackend::copy(const Strided& out, const Strided& in) {
+  if (out.numel() == 0) return;
+  if (out.device != in.device) return transfer(out, in);
+  map(out, {Formula::identity, compute_type(in.dtype), {in}});
+}
+
+}  // namespace detail::cuda
+
+int gpu_count() { return detail::cuda::Gpus::get().count(); }
+
+Device gpu(int index) {
+  detail::cuda::Gpus& gpus = detail::cuda::Gpus::get();
+  if (gpus.status() != cudaSuccess) {
+    detail::fail<DeviceError>("gpu({}): CUDA finds no GPU: {} ({})", index,
+                              cudaGetErrorString(gpus.status()), cudaGetErrorName(gpus.status()));
+  }
+  if (index < 0 || index >= gpus.count()) {
+    detail::fail<DeviceError>("gpu({}): there is no such GPU, since CUDA finds {}", index,
+                              gpus.count());
+  }
+  return gpus.context(index).device().handle();
+}
+
+}  // namespace shardgrad

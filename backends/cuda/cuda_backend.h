@@ -1,0 +1,66 @@
+#pragma once
+
+#include "backends/api/backend.h"
+#include "backends/api/dtypes.h"
+
+namespace shardgrad::detail::cuda {
+
+/// NVIDIA GPUs. Every kernel is queued on its device's one compute stream, and returns at once.
+class CudaBackend final : public Backend {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "gpu"; }
+  [[nodiscard]] bool is_host() const override { return false; }
+
+  std::byte* allocate(int device, int64_t bytes) noexcept override;
+  void free(int device, std::byte* memory) noexcept override;
+  void synchronize(int device) override;
+  std::unique_ptr<Communicator> make_communicator(std::span<const Device> members) override;
+  void launch_each(int64_t count, int64_t work, FunctionRef<void(int64_t)> launch) override;
+
+  void copy(const Strided& out, const Strided& in) override;
+  void map(const Strided& out, const Expression& expression) override;
+  void iota(const Strided& out, Scalar start, Scalar step, int64_t first) override;
+  void random(const Strided& out, const Distribution& distribution,
+              const GlobalIndex& index) override;
+
+  void reduce(const Strided& out, Combine combine, const Expression& expression,
+              const Shape& shape) override;
+  void find_first(const Strided& out, const Strided& in, const Strided& wanted,
+                  const GlobalIndex& index) override;
+  void cumsum(const Strided& out, const Strided& in) override;
+  void argsort(const Strided& out, const Strided& in, bool descending) override;
+  void softmax(const Strided& out, const Strided& in, bool logarithm) override;
+
+  void gather(const Strided& out, const IndexedTable& table, const Strided& index) override;
+  void scatter_add(const IndexedTable& table, const Strided& index, const Strided& in) override;
+
+  void gemm(const Strided& out, const Strided& a, const Strided& b, const Strided* bias) override;
+  void convolve(const Convolution& convolution) override;
+  void max_pool(const Strided& out, const Strided& index, const Strided& in,
+                const Window& window) override;
+  void average_pool(const Strided& pooled, const Strided& image,
+                    const std::optional<Window>& window, bool backward) override;
+
+  void normalize(const Strided& out, const Normalization& norm, const Strided* bias,
+                 double eps) override;
+  void normalize_backward(const Strided& x_grad, const Strided& weight_grad,
+                          const Strided& bias_grad, const Normalization& norm,
+                          const Strided& out_grad) override;
+
+  void attend(const Attention& attention) override;
+  void attend_backward(const Strided& q_grad, const Strided& k_grad, const Strided& v_grad,
+                       const Attention& attention, const Strided& out_grad) override;
+
+  void adam(const Strided& parameter, const Strided& mean, const Strided& variance,
+            const Strided& grad, const AdamStep& step) override;
+};
+
+/// The array with size 1 wherever it only repeats itself.
+inline Strided without_repeats(Strided array) {
+  for (int64_t dim = 0; dim < array.rank(); ++dim) {
+    if (array.strides[dim] == 0 && array.shape[dim] > 1) array.shape[dim] = 1;
+  }
+  return array;
+}
+
+}  // namespace shardgrad::detail::cuda

@@ -1,0 +1,189 @@
+// How kernels read and write arrays. The dtype is a run-time value, which all threads share, so its
+// branch costs little beside the memory access; only the compute type is a template argument.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cmath>
+
+#include "backends/api/dtypes.h"
+#include "backends/api/strided.h"
+#include "backends/cuda/launch.h"
+
+namespace shardgrad::detail::cuda {
+
+/// Calls `function(T{})` with float or double.
+template <class Function>
+void with_float_type(DType dtype, const Function& function) {
+  return dtype == DType::float64 ? function(double{}) : function(float{});
+}
+
+/// Calls `function(T{})`, where T is the C++ type of `compute_type(dtype)`.
+template <class Function>
+void with_compute_type(DType dtype, const Function& function) {
+  return is_floating_point(dtype) ? with_float_type(dtype, function) : function(int64_t{});
+}
+
+/// Any byte may stand in a boolean tensor, which a C++ bool must not hold.
+enum class Boolean : uint8_t {};
+
+/// Converts as the CPU's `converter` does.
+template <class To, class From>
+__device__ To cast(From value) {
+  if constexpr (std::is_same_v<From, Boolean>) {
+    return static_cast<To>(value != Boolean{});
+  } else if constexpr (std::is_same_v<From, __half>) {
+    return cast<To>(__half2float(value));
+  } else if constexpr (std::is_same_v<From, __nv_bfloat16>) {
+    return cast<To>(__bfloat162float(value));
+  } else if constexpr (std::is_same_v<To, Boolean>) {
+    return static_cast<Boolean>(value != 0);
+  } else if constexpr (std::is_same_v<To, __half>) {
+    return __float2half_rn(static_cast<float>(value));
+  } else if constexpr (std::is_same_v<To, __nv_bfloat16>) {
+    return __float2bfloat16_rn(static_cast<float>(value));
+  } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
+    if (std::abs(value) < From{0x1p63}) return static_cast<To>(static_cast<int64_t>(value));
+    return static_cast<To>(value > 0 ? INT64_MAX : (value < 0 ? INT64_MIN : 0));
+  } else {
+    return static_cast<To>(value);
+  }
+}
+
+/// The neighbours that one thread works on: enough to fill a 16-byte access of a 16-bit dtype
+/// (computed in float), or of a 64-bit one.
+template <class T>
+inline constexpr int kPackSize = sizeof(T) == 4 ? 8 : 2;
+
+template <class T>
+using Pack = std::array<T, kPackSize<T>>;
+
+/// Calls `function(i)` for each place in a pack, unrolled, so that packs stay in registers.
+template <class T, int I = 0, class Function>
+__device__ void for_each_lane(const Function& function) {
+  if constexpr (I < kPackSize<T>) {
+    function(I);
+    for_each_lane<T, I + 1>(function);
+  }
+}
+
+template <class T>
+__device__ Pack<T> pack_of(T value) {
+  Pack<T> pack;
+  for_each_lane<T>([&](int i) { pack[i] = value; });
+  return pack;
+}
+
+/// `count` elements, which start at `offset` and are `step` apart.
+struct Run {
+  int64_t offset, step;
+  int count;
+};
+
+/// Elements in device memory, or none. Knowing that they are floats halves a kernel's code.
+template <bool kOnlyFloats>
+class ArrayOf {
+ public:
+  ArrayOf() = default;
+  ArrayOf(const Strided& array) : data_(array.data), dtype_(array.dtype) {}
+
+  [[nodiscard]] __device__ bool exists() const { return data_ != nullptr; }
+  [[nodiscard]] __device__ DType dtype() const { return dtype_; }
+
+  template <class T>
+  [[nodiscard]] __device__ T load(int64_t offset) const {
+    T value;
+    visit([&](const auto* data) { value = cast<T>(data[offset]); });
+    return value;
+  }
+
+  template <class T>
+  __device__ void store(int64_t offset, T value) const {
+    visit([&](auto* data) { data[offset] = cast<std::remove_pointer_t<decltype(data)>>(value); });
+  }
+
+  /// Places past the run's count hold no particular value. The count is at least 1.
+  template <class T>
+  [[nodiscard]] __device__ Pack<T> load(Run run) const {
+    Pack<T> pack;
+    visit([&](const auto* data) { pack = load_from<T>(data + run.offset, run); });
+    return pack;
+  }
+
+  template <class T>
+  __device__ void store(Run run, const Pack<T>& pack) const {
+    visit([&](auto* data) { store_to<T>(data + run.offset, run, pack); });
+  }
+
+ private:
+  // The alignment is what lets the compiler move one of these by 16 bytes at a time.
+  template <class Stored, int N>
+  struct alignas(sizeof(Stored) * N < 16 ? sizeof(Stored) * N : 16) Vector {
+    std::array<Stored, N> values;
+  };
+
+  template <class V>
+  static __device__ bool is_vector(const void* first, Run run, int size) {
+    return run.step == 1 && run.count == size &&
+           reinterpret_cast<uintptr_t>(first) % alignof(V) == 0;
+  }
+
+  template <class T, class Stored>
+  static __device__ Pack<T> load_from(const Stored* first, Run run) {
+    using V = Vector<Stored, kPackSize<T>>;
+    Pack<T> pack;
+    if (is_vector<V>(first, run, kPackSize<T>)) {
+      const V vector = *reinterpret_cast<const V*>(first);
+      for_each_lane<T>([&](int i) { pack[i] = cast<T>(vector.values[i]); });
+      return pack;
+    }
+    pack = pack_of(cast<T>(*first));
+    if (run.step == 0) return pack;
+    for_each_lane<T, 1>([&](int i) {
+      if (i < run.count) pack[i] = cast<T>(first[i * run.step]);
+    });
+    return pack;
+  }
+
+  template <class T, class Stored>
+  static __device__ void store_to(Stored* first, Run run, const Pack<T>& pack) {
+    using V = Vector<Stored, kPackSize<T>>;
+    V vector;
+    for_each_lane<T>([&](int i) { vector.values[i] = cast<Stored>(pack[i]); });
+    if (is_vector<V>(first, run, kPackSize<T>)) {
+      *reinterpret_cast<V*>(first) = vector;
+      return;
+    }
+    for_each_lane<T>([&](int i) {
+      if (i < run.count) first[i * run.step] = vector.values[i];
+    });
+  }
+
+  template <class Use>
+  __device__ void visit(const Use& use) const {
+    if constexpr (!kOnlyFloats) {
+      switch (dtype_) {
+        case DType::boolean: return use(static_cast<Boolean*>(data_));
+        case DType::uint8: return use(static_cast<uint8_t*>(data_));
+        case DType::int32: return use(static_cast<int32_t*>(data_));
+        case DType::int64: return use(static_cast<int64_t*>(data_));
+        default: break;
+      }
+    }
+    switch (dtype_) {
+      case DType::float16: return use(static_cast<__half*>(data_));
+      case DType::bfloat16: return use(static_cast<__nv_bfloat16*>(data_));
+      case DType::float32: return use(static_cast<float*>(data_));
+      default: return use(static_cast<double*>(data_));
+    }
+  }
+
+  void* data_ = nullptr;
+  DType dtype_ = DType::float32;
+};
+
+using Array = ArrayOf<false>;
+using Floats = ArrayOf<true>;
+
+}  // namespace shardgrad::detail::cuda

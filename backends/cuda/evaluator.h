@@ -1,0 +1,85 @@
+// Evaluates formulas.inc, the CPU's own source, a pack at a time.
+#pragma once
+
+#include "backends/api/kernel_args.h"
+#include "backends/cuda/threads.h"
+
+namespace shardgrad::detail::cuda {
+
+template <class V>
+struct Formulas {
+  static constexpr bool any = true, real = !V::kInteger;
+
+#define FORMULA(name, arity, domain, ...)                                        \
+  static __device__ V name([[maybe_unused]] V a, [[maybe_unused]] V b = 0,       \
+                           [[maybe_unused]] V c = 0, [[maybe_unused]] V d = 0) { \
+    __VA_ARGS__                                                                  \
+  }
+#include "backends/api/formulas.inc"
+#undef FORMULA
+};
+
+/// The arrays of a walk: the output first, then the expression's.
+inline Loop::Arrays arrays_of(const Strided& out, const Expression& expression) {
+  Loop::Arrays arrays{&out};
+  for (size_t i = 0; i < arity(expression.formula); ++i) arrays[i + 1] = expression.terms[i].array;
+  return arrays;
+}
+
+/// An expression that can be passed to a kernel.
+template <class T>
+class Evaluator {
+ public:
+  Evaluator(const Expression& expression, Context& context) : formula_(expression.formula) {
+    for (size_t i = 0; i < arity(formula_); ++i) {
+      const Term& term = expression.terms[i];
+      if (term.array != nullptr) arrays_[i] = *term.array;
+      numbers_[i] = rounded_to(dtype_of<T>(), term.number).template as<T>();
+    }
+    if (std::is_integral_v<T> && formula_ == Formula::remainder) fault_ = context.fault();
+  }
+
+  /// The `count` values from `offsets` on, along the innermost dimension of `along`.
+  __device__ Pack<T> operator()(const Loop::Offsets& offsets, const Walk& along, int count) const {
+    const auto operand = [&](size_t i) {
+      if (!arrays_[i].exists()) return pack_of(numbers_[i]);
+      return arrays_[i].template load<T>(Run{offsets[i + 1], along.step(i + 1), count});
+    };
+    const Pack<T> a = operand(0);
+    Pack<T> b = operand(1);
+    if constexpr (std::is_integral_v<T>) {
+      for_each_lane<T>([&](int i) {
+        if (formula_ != Formula::remainder || b[i] != 0) return;
+        report(fault_, Fault::division_by_zero);
+        b[i] = 1;
+      });
+    }
+    return apply(a, b, operand(2), operand(3));
+  }
+
+ private:
+  using F = Formulas<Lane<T>>;
+
+  [[nodiscard]] __device__ Pack<T> apply(const Pack<T>& a, const Pack<T>& b, const Pack<T>& c,
+                                         const Pack<T>& d) const {
+    Pack<T> result{};
+    switch (formula_) {
+#define FORMULA(name, arity, domain, ...)                                                  \
+  case Formula::name:                                                                      \
+    if constexpr (F::domain) {                                                             \
+      for_each_lane<T>([&](int i) { result[i] = F::name(a[i], b[i], c[i], d[i]).value; }); \
+    }                                                                                      \
+    break;
+#include "backends/api/formulas.inc"
+#undef FORMULA
+    }
+    return result;
+  }
+
+  Formula formula_;
+  std::array<Array, kMaxArity> arrays_{};
+  std::array<T, kMaxArity> numbers_{};
+  Fault* fault_ = nullptr;
+};
+
+}  // namespace shardgrad::detail::cuda

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "backends/api/strided.h"
+
+namespace shardgrad::detail::cuda {
+
+// Products of floats: (batch..., m, n) from (batch..., m, k) and (batch..., k, n), with any strides
+// and with batches broadcast. a and b share a dtype, which `out` has too, or else its compute type.
+
+/// out = a x b, plus a bias that is broadcast to `out`, if there is one.
+void multiply(const Strided& out, const Strided& a, const Strided& b,
+              const Strided* bias = nullptr);
+
+/// out += a x b. Along a batch dimension in which `out` has stride 0, the products add up; such an
+/// `out` must have contiguous rows.
+void add_product(const Strided& out, const Strided& a, const Strided& b);
+
+}  // namespace shardgrad::detail::cuda

@@ -1,0 +1,50 @@
+# shardgrad::cuda: the CUDA back end if there is a toolkit, or else a gpu() that says there is none.
+# It is a library of its own because loading cuBLAS costs a program 100 ms and 200 MB.
+if(NOT DEFINED SHARDGRAD_CUDA OR SHARDGRAD_CUDA)
+  find_package(CUDAToolkit 12 QUIET)
+endif()
+option(SHARDGRAD_CUDA "Build the CUDA back end" ${CUDAToolkit_FOUND})
+option(SHARDGRAD_NCCL "Use NCCL between GPUs, if it is found" ON)
+
+if(NOT SHARDGRAD_CUDA)
+  shardgrad_add_library(shardgrad_cuda cuda backends/cuda/no_cuda.cpp)
+  target_link_libraries(shardgrad_cuda PUBLIC shardgrad)
+  return()
+endif()
+
+find_package(CUDAToolkit 12 REQUIRED)
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "The CUDA compiler")
+endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+enable_language(CUDA)
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS backends/cuda/*.cu backends/cuda/*.cpp)
+list(FILTER cuda_sources EXCLUDE REGEX "/(no|nccl)_[a-z]+\\.cpp$")
+shardgrad_add_library(shardgrad_cuda cuda ${cuda_sources})
+# CMake before 3.25.2 does not know that nvcc has C++20. Kernels call constexpr functions of the host.
+target_compile_options(shardgrad_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SHARDGRAD_WERROR}>>:--Werror=all-warnings>")
+target_include_directories(shardgrad_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+# By path, so that find_package(shardgrad) needs neither the toolkit nor the CUDA language. The
+# driver's own library is left to the runtime, so a program starts on a machine that has none.
+target_link_libraries(shardgrad_cuda PUBLIC shardgrad PRIVATE
+  ${CUDA_cublas_LIBRARY} ${CUDA_cublasLt_LIBRARY} ${CUDA_cudart_LIBRARY} Threads::Threads)
+
+if(SHARDGRAD_NCCL)
+  find_path(SHARDGRAD_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(SHARDGRAD_NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+endif()
+if(SHARDGRAD_NCCL AND SHARDGRAD_NCCL_INCLUDE_DIR AND SHARDGRAD_NCCL_LIBRARY)
+  target_sources(shardgrad_cuda PRIVATE
+                 backends/cuda/nccl_communicator.cpp backends/cuda/nccl_ranks.cpp)
+  target_include_directories(shardgrad_cuda SYSTEM PRIVATE ${SHARDGRAD_NCCL_INCLUDE_DIR})
+  target_link_libraries(shardgrad_cuda PRIVATE ${SHARDGRAD_NCCL_LIBRARY})
+else()
+  message(STATUS "shardgrad: without NCCL, GPUs of one process communicate by copies")
+  target_sources(shardgrad_cuda PRIVATE backends/cuda/no_nccl.cpp)
+endif()
