@@ -1,7 +1,7 @@
 # Each target installs the system packages that it lacks, builds what it needs, and runs it.
 BUILD := build/release
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint bench clean
 
 # make demo ARGS="--devices 3 --parallel tensor"
 demo:
@@ -20,6 +20,13 @@ lint:
 	scripts/install_packages.sh build test lint
 	cmake --preset release
 	scripts/lint.sh $(BUILD)
+
+# make bench ARGS="--rows mlp cnn --batch 77". It also builds $(BUILD)/benchmarks/micro/micro.
+bench:
+	scripts/install_packages.sh build bench
+	cmake --preset release
+	cmake --build --preset release --target step micro
+	benchmarks/compare.py --step $(BUILD)/benchmarks/step $(ARGS)
 
 clean:
 	rm -rf build
