@@ -89,7 +89,7 @@ def memory_table(results: Results) -> str:
 def markdown(results: Results) -> str:
     versions = dict.fromkeys(f"{s.name} {s.version}" for s in results.series if s.version)
     notes = [
-        f"On {conditions(results)}, with {', '.join(versions) or 'no program that ran'}.",
+        f"On {conditions(results)}, with {', '.join(versions) or 'unknown versions'}.",
         f"Each time is the median of {results.rounds} alternating round(s) of about "
         f"{results.seconds:g} s (libtorch: 2 s), ± half their range.",
         f"Memory is the resident peak of one process; on {THREADS} devices PyTorch has {THREADS}.",
