@@ -1,21 +1,8 @@
 #include "tests/ops/op_cases.h"
 
 namespace testing {
-namespace {
-
-Input positive(const Shape& shape) { return {Input::Kind::positive, shape}; }
-Input below(int64_t limit, const Shape& shape) { return {Input::Kind::index, shape, limit}; }
-Input mask(const Shape& shape) { return {Input::Kind::mask, shape}; }
-Input scalar() { return {Input::Kind::real, {}}; }
-
-Tensor attention(const Tensors& x, const AttentionOptions& options) {
-  return scaled_dot_product_attention(x[0], x[1], x[2], options);
-}
-
-}  // namespace
 
 // clang-format off
-#define OP(call, ...) {#call, [](const Tensors& x) { return call; }, {__VA_ARGS__}}
 #define UNARY(name) OP(name(x[0]), {3, 5})
 #define POSITIVE(name) OP(name(x[0]), positive({3, 5}))
 #define BINARY(name) OP(name(x[0], x[1]), {2, 3, 5}, {3, 1})

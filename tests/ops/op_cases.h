@@ -23,6 +23,19 @@ struct OpCase {
   std::vector<Input> inputs;
 };
 
+inline Input positive(const Shape& shape) { return {Input::Kind::positive, shape}; }
+inline Input below(int64_t limit, const Shape& shape) { return {Input::Kind::index, shape, limit}; }
+inline Input mask(const Shape& shape) { return {Input::Kind::mask, shape}; }
+inline Input scalar() { return {Input::Kind::real, {}}; }
+
+inline Tensor attention(const Tensors& x, const AttentionOptions& options) {
+  return scaled_dot_product_attention(x[0], x[1], x[2], options);
+}
+
+// clang-format off
+#define OP(call, ...) {#call, [](const Tensors& x) { return call; }, {__VA_ARGS__}}
+// clang-format on
+
 const std::vector<OpCase>& op_cases();
 
 }  // namespace testing

@@ -1,61 +1,11 @@
 // Checks each op of op_cases.cpp against finite differences, and against itself on other strides,
 // layouts, dtypes and instruction sets.
+#include "tests/ops/sweep.h"
 #include "backends/cpu/isa.h"
-#include "tests/ops/op_cases.h"
 
 using namespace testing;
 
 namespace {
-
-using Function = std::function<Tensor(const Tensors&)>;
-using Change = std::function<Tensor(const Tensor&)>;
-
-bool is_float(const Tensor& x) { return is_floating_point(x.dtype()); }
-
-Tensor draw(const Input& input, Dice& dice) {
-  if (input.kind == Input::Kind::real) return dice.uniform(input.shape);
-  if (input.kind == Input::Kind::positive) return dice.uniform(input.shape, 0.5, 2);
-  if (input.kind == Input::Kind::mask) return dice.uniform(input.shape) > -0.2;
-  return dice.uniform(input.shape, 0, static_cast<double>(input.limit)).to(DType::int64);
-}
-
-Tensors changed(const Tensors& tensors, const Change& change) {
-  Tensors results;
-  for (const Tensor& x : tensors) results.push_back(change(x));
-  return results;
-}
-
-Tensors as_leaves(const Tensors& inputs) {
-  return changed(inputs, [](const Tensor& x) { return is_float(x) ? leaf(x) : x; });
-}
-
-Tensors floats_among(Tensors tensors) {
-  std::erase_if(tensors, [](const Tensor& x) { return !is_float(x); });
-  return tensors;
-}
-
-// A fixed weight for each element, which turns any result into one number.
-Tensor weights_for(const Tensor& y) { return Dice(9).uniform(y.shape()).to(y.dtype()); }
-
-// The result, and then the gradients of the inputs that are floats.
-Tensors evaluate(const Function& function, const Tensors& inputs, const Change& change) {
-  const Tensors leaves = as_leaves(changed(inputs, change));
-  Tensors results{function(leaves)};
-  if (!results[0].requires_grad()) return results;
-  for (const Tensor& g :
-       grad({results[0]}, floats_among(leaves), {change(weights_for(results[0]))})) {
-    results.push_back(g);
-  }
-  return results;
-}
-
-void check_same(const Tensors& got, const Tensors& wanted, double tolerance) {
-  REQUIRE_EQ(got.size(), wanted.size());
-  for (size_t i = 0; i < got.size(); ++i) {
-    INFO("result ", i);
-    CHECK_VALUES(got[i], wanted[i], tolerance);
-  }
-}
 
 void check_against_differences(const Function& function, const Tensors& inputs, Dice& dice) {
   const Tensors results = evaluate(function, inputs, std::identity());
@@ -84,35 +34,6 @@ Function derivative_of(const Function& function) {
     }
     return cat(parts);
   };
-}
-
-// The same values in the reverse order of dimensions, with gaps that hold NaN.
-Tensor scattered(const Tensor& x) {
-  if (x.dim() == 0) return x;
-  std::vector<int64_t> reversed;
-  for (int64_t dim = x.dim() - 1; dim >= 0; --dim) reversed.push_back(dim);
-  const Tensor values = permute(x, reversed);
-  const Tensor gaps = is_float(x) ? values * NAN : ones_like(values);
-  return permute(select(stack({gaps, values}, -1), -1, 1), reversed);
-}
-
-Change to_floats_of(DType dtype) {
-  return [=](const Tensor& x) { return is_float(x) ? x.to(dtype) : x; };
-}
-
-template <class Check>
-void for_each_op(const Check& check) {
-  for (const OpCase& op : op_cases()) {
-    INFO(op.call);
-    Dice dice(op.call.size());
-    Tensors inputs;
-    for (const Input& input : op.inputs) inputs.push_back(draw(input, dice));
-    const Function seeded = [&](const Tensors& x) {
-      manual_seed(1);
-      return op.function(x);
-    };
-    CHECK_NOTHROW(check(seeded, inputs, dice));
-  }
 }
 
 }  // namespace
