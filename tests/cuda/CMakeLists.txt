@@ -1,6 +1,20 @@
+# The tests that any GPU can run. They are compiled once, and linked with each back end.
+add_library(gpu_tests OBJECT main.cpp memory_test.cpp ops_test.cpp training_test.cpp
+            ../ops/op_cases.cpp ../ops/sweep.cpp)
+shardgrad_configure(gpu_tests)
+shardgrad_use_internals(gpu_tests)
+target_link_libraries(gpu_tests PUBLIC test_support)
+set(skipped 77)
+set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS SHARDGRAD_SKIPPED=${skipped})
+
+add_executable(test_gpu)
+target_link_libraries(test_gpu PRIVATE gpu_tests shardgrad::cuda)
+add_test(NAME gpu COMMAND test_gpu)
+set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE ${skipped})
+
 find_package(CUDAToolkit QUIET)
 find_path(SHARDGRAD_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-if(NOT CUDAToolkit_FOUND OR NOT SHARDGRAD_NCCL_INCLUDE_DIR)
+if(NOT CUDAToolkit_FOUND OR NOT SHARDGRAD_NCCL_INCLUDE_DIR OR NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
   return()
 endif()
 
@@ -12,3 +26,14 @@ target_compile_options(test_stand_in PRIVATE -O0 -fsanitize=alignment
                        -fsanitize-undefined-trap-on-error)
 target_link_libraries(test_stand_in PRIVATE stand_in doctest::doctest)
 add_test(NAME stand_in COMMAND test_stand_in)
+
+add_executable(test_cuda_on_stand_in hooks_test.cpp)
+shardgrad_configure(test_cuda_on_stand_in)
+target_link_libraries(test_cuda_on_stand_in PRIVATE gpu_tests shardgrad_cuda_stand_in)
+foreach(suite ops training memory calls)
+  add_test(NAME stand_in_${suite} COMMAND test_cuda_on_stand_in --test-suite=${suite})
+endforeach()
+foreach(peer crashed silent)
+  add_test(NAME stand_in_${peer}_peer
+           COMMAND test_cuda_on_stand_in --no-skip "--test-case=a ${peer} peer*")
+endforeach()
