@@ -1,7 +1,7 @@
 # shardgrad::cuda: the CUDA back end if there is a toolkit, or else a gpu() that says there is none.
 # It is a library of its own because loading cuBLAS costs a program 100 ms and 200 MB.
 if(NOT DEFINED SHARDGRAD_CUDA OR SHARDGRAD_CUDA)
-  find_package(CUDAToolkit 12 QUIET)
+  find_package(CUDAToolkit 12.5 QUIET)
 endif()
 option(SHARDGRAD_CUDA "Build the CUDA back end" ${CUDAToolkit_FOUND})
 option(SHARDGRAD_NCCL "Use NCCL between GPUs, if it is found" ON)
@@ -12,7 +12,7 @@ if(NOT SHARDGRAD_CUDA)
   return()
 endif()
 
-find_package(CUDAToolkit 12 REQUIRED)
+find_package(CUDAToolkit 12.5 REQUIRED)
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "The CUDA compiler")
 endif()

@@ -1,5 +1,6 @@
 #include "backends/cuda/context.h"
 
+#include <cuda.h>
 #include <shardgrad/backends/gpu.h>
 
 #include <algorithm>
@@ -14,6 +15,20 @@ namespace shardgrad::detail::cuda {
 namespace {
 
 constexpr int64_t kSlabBytes = int64_t{16} << 20;
+
+// Whether anything in this process uses GPU 0. The runtime cannot tell, so it lends us the driver's
+// function. In doubt the answer is yes.
+bool first_gpu_is_in_use() {
+  static const auto get_state = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuDevicePrimaryCtxGetState", &function, 12000,
+                                     cudaEnableDefault, nullptr);
+    return reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(function);
+  }();
+  unsigned flags = 0;
+  int active = 0;
+  return get_state == nullptr || get_state(0, &flags, &active) != CUDA_SUCCESS || active != 0;
+}
 
 }  // namespace
 
@@ -30,8 +45,10 @@ OnDevice::OnDevice(int index) : index_(index) {
   if (previous_ != index_) check(cudaSetDevice(index_), "cudaSetDevice");
 }
 
+// Every thread starts on GPU 0, and going back to it would make a context there: hundreds of
+// megabytes for each process of a job that has a GPU for each.
 OnDevice::~OnDevice() {
-  if (previous_ != index_) cudaSetDevice(previous_);
+  if (previous_ != index_ && (previous_ != 0 || first_gpu_is_in_use())) cudaSetDevice(previous_);
 }
 
 Event::Event(Stream stream) {
@@ -96,6 +113,7 @@ void Context::wait_for(const Event& event) {
     const std::chrono::duration<double> waited = Clock::now() - start;
     watch(waited.count() > gpu_collective_timeout() &&
           cudaStreamQuery(communication_) == cudaErrorNotReady);
+    cudaGetLastError();  // "Not ready" is no error for the next launch to find.
     if (waited > std::chrono::milliseconds(5)) {
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }

@@ -2,6 +2,7 @@
 #include "backends/cuda/cuda_backend.h"
 
 #include <algorithm>
+#include <set>
 #include <vector>
 
 #include "backends/api/communicator.h"
@@ -32,6 +33,23 @@ class Gpus {
     return *contexts_[index];
   }
 
+  // Lets copies from one GPU to another go directly, where the hardware can. Without that, CUDA
+  // passes them through host memory.
+  void connect(int source, int target) {
+    const std::lock_guard lock(mutex_);
+    if (!connected_.emplace(source, target).second) return;
+    int possible = 0;
+    check(cudaDeviceCanAccessPeer(&possible, target, source), "cudaDeviceCanAccessPeer");
+    if (possible == 0) return;
+    const OnDevice on(target);
+    const cudaError_t status = cudaDeviceEnablePeerAccess(source, 0);
+    if (status == cudaErrorPeerAccessAlreadyEnabled || status == cudaErrorTooManyPeers) {
+      cudaGetLastError();
+    } else {
+      check(status, "cudaDeviceEnablePeerAccess");
+    }
+  }
+
  private:
   Gpus() {
     int count = 0;
@@ -43,6 +61,7 @@ class Gpus {
   cudaError_t status_;
   std::mutex mutex_;
   std::vector<std::atomic<Context*>> contexts_;
+  std::set<std::pair<int, int>> connected_;
 };
 
 // Both are contiguous, with one dtype and one shape.
@@ -51,6 +70,7 @@ void move_bytes(const Strided& to, const Strided& from) {
   if (to.backend().is_host()) return Context::of(from).download(to.data, from.data, to.bytes());
   const Stream source = Context::of(from).stream();
   const Stream target = Context::of(to).stream();
+  Gpus::get().connect(source.device, target.device);
   Event(source).precede(target);
   const OnDevice on(target.device);
   check(cudaMemcpyPeerAsync(to.data, target.device, from.data, source.device, to.bytes(),
