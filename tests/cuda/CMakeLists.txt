@@ -1,6 +1,6 @@
 # The tests that any GPU can run. They are compiled once, and linked with each back end.
-add_library(gpu_tests OBJECT main.cpp memory_test.cpp ops_test.cpp training_test.cpp
-            ../ops/op_cases.cpp ../ops/sweep.cpp)
+add_library(gpu_tests OBJECT main.cpp memory_test.cpp ops_test.cpp paths_test.cpp
+            training_test.cpp ../ops/op_cases.cpp ../ops/sweep.cpp)
 shardgrad_configure(gpu_tests)
 shardgrad_use_internals(gpu_tests)
 target_link_libraries(gpu_tests PUBLIC test_support)

@@ -3,6 +3,8 @@
 
 #include <shardgrad/backends/gpu.h>
 
+#include "backends/api/communicator.h"
+#include "backends/api/process_group.h"
 #include "tests/cuda/training.h"
 
 using namespace testing;
@@ -28,6 +30,24 @@ struct GapChecker : doctest::IReporter {
   void log_assert(const doctest::AssertData& /*check*/) override {}
   void log_message(const doctest::MessageData& /*message*/) override {}
   void test_case_skipped(const doctest::TestCaseData& /*test*/) override {}
+};
+
+// A job whose one process owns every device.
+struct LoneProcess final : detail::ProcessGroup {
+  [[nodiscard]] int rank() const override { return 0; }
+  [[nodiscard]] int size() const override { return 1; }
+  [[nodiscard]] int place_on_machine(int /*rank*/) const override { return 0; }
+  void broadcast(std::span<std::byte> /*bytes*/, std::span<const Device> /*members*/) override {}
+  std::string first_text(std::string text, std::span<const Device> /*members*/) override {
+    return text;
+  }
+  void on_close(std::function<void()> action) override { actions.push_back(std::move(action)); }
+  std::unique_ptr<detail::Communicator> make_communicator(
+      std::span<const Device> /*members*/) override {
+    return detail::make_shared_memory_communicator();
+  }
+
+  std::vector<std::function<void()>> actions;
 };
 
 Tensor sum_across(const DeviceMesh& mesh) {
@@ -146,6 +166,21 @@ TEST_CASE("a failing NCCL call is a DeviceError, and leaves no group open") {
     CHECK_ERROR(DeviceError, sum_across(mesh).to(cpu()));
     CHECK_EQ(calls("ncclGroupStart"), calls("ncclGroupEnd"));
   }
+}
+
+TEST_CASE("a job releases NCCL as it closes, and needs a GPU for each position") {
+  static LoneProcess job;  // Meshes last for ever, and so must what their devices point to.
+  const DeviceMesh mesh({job.deal(gpu(0), 0), job.deal(gpu(2), 0)}, {2}, {"x"});
+  const Tensor total = sum_across(mesh);
+  const int64_t destroyed = calls("ncclCommDestroy");
+  for (const auto& action : job.actions) action();
+  CHECK_EQ(calls("ncclCommDestroy") - destroyed, 2);
+  CHECK_VALUES(total, {2, 2, 2});
+  CHECK_ERROR(DeviceError, sum_across(mesh), "parted");
+
+  const DeviceMesh crowded({job.deal(gpu(0), 0), job.deal(gpu(0), 0), job.deal(gpu(1), 1)}, {3},
+                           {"x"});
+  CHECK_ERROR(DeviceError, sum_across(crowded), "twice");
 }
 
 TEST_SUITE_END();
