@@ -45,12 +45,13 @@ REST_SECONDS = 0.25  # OpenMP's threads spin for up to 0.2 s after their work, o
 Round = Callable[[], dict[str, Any]]
 
 
-def series_of(row: str, peers: list[str]) -> list[Series]:
+def series_of(row: str, peers: list[str], compile_sharded: bool = False) -> list[Series]:
     style, own_style = ROWS[row].style, ROWS[row].own_style
     our_styles = dict.fromkeys([style, own_style, ""] if own_style else [style])
-    # The libtorch program has no sharded form.
+    # The libtorch program has no sharded form, and compiling PyTorch's adds minutes to a run.
+    one_device_only = ["libtorch"] if compile_sharded else ["libtorch", "compile"]
     return [Series(row, US, ours) for ours in our_styles] + [
-        Series(row, peer, style) for peer in peers if not (style and peer == "libtorch")
+        Series(row, peer, style) for peer in peers if not (style and peer in one_device_only)
     ]
 
 
@@ -131,7 +132,7 @@ def noting_failure(series: Series) -> Iterator[None]:
 def measure_row(row: str, args: argparse.Namespace, scratch: Path) -> list[Series]:
     note(f"{row}: warming up")
     reference = None if args.no_check else reference_run(ROWS[row].workload, args, scratch)
-    everyone = series_of(row, args.peers)
+    everyone = series_of(row, args.peers, args.compile_sharded)
     with contextlib.ExitStack() as stack:
         ready: list[tuple[Series, Round]] = []
         for series in everyone:
@@ -199,9 +200,10 @@ def parse_arguments() -> argparse.Namespace:
         "--peers", nargs="*", choices=PEERS, default=list(PEERS), metavar="PEER", help="%(choices)s"
     )
     add("--rounds", type=positive(int), default=3, help="default: 3")
-    add("--seconds", type=positive(float), default=1, help="for each program's round (default: 1)")
+    add("--seconds", type=positive(float), default=0.5, help="for one round (default: 0.5)")
     add("--batch", type=positive(int), help="default: each workload's own")
     add("--width", type=positive(int), help="default: each workload's own")
+    add("--compile-sharded", action="store_true", help="run torch.compile on two devices too")
     add("--no-check", action="store_true", help="do not compare the losses")
     add(
         "--peers-dir",

@@ -94,6 +94,8 @@ def markdown(results: Results) -> str:
         f"{results.seconds:g} s (libtorch: 2 s), ± half their range.",
         f"Memory is the resident peak of one process; on {THREADS} devices PyTorch has {THREADS}.",
     ]
+    if any(not results.find(row, peer) for row in results.rows for peer in PEERS):
+        notes.append("A dash means that the program was not run.")
     if not results.losses_checked:
         notes.append("The losses were not checked.")
     failures = [
@@ -125,7 +127,7 @@ def panel(results: Results, row: str, x: int, y: int) -> list[str]:
     parts = [text(x, y, ROWS[row].title, INK, bold)]
     ours, fastest = results.finished(row, US), results.fastest_peer(row)
     if ours and fastest:
-        speed = f"{fastest.median / ours.median:.2f}× the best peer's speed"
+        speed = f"{fastest.median / ours.median:.2f}× speed-up"
         parts.append(text(x + PANEL_WIDTH - 30, y, speed, OUR_COLOUR, 'text-anchor="end"'))
 
     bars, left = bars_of(results, row), x + LABEL_WIDTH
@@ -147,7 +149,7 @@ def panel(results: Results, row: str, x: int, y: int) -> list[str]:
 
 
 def svg(results: Results) -> str:
-    title = "Milliseconds for one training step (shorter is better)"
+    title = "Milliseconds for one training step, and the speed-up over the fastest peer"
     subtitle = f"float32, on {conditions(results)}. Lines span the rounds."
     parts = [
         text(MARGIN, 30, title, INK, 'font-size="16" font-weight="600"'),
