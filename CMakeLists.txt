@@ -22,6 +22,7 @@ target_link_libraries(shardgrad PRIVATE Threads::Threads)
 
 include(cmake/cuda.cmake)
 
+include(cmake/mpi.cmake)
 include(cmake/install.cmake)
 
 if(SHARDGRAD_BUILD_PROGRAMS OR (PROJECT_IS_TOP_LEVEL AND BUILD_TESTING))

@@ -13,6 +13,7 @@
 
 #include "backends/api/fail.h"
 #include "backends/api/scoped.h"
+#include "backends/cpu/default_threads.h"
 
 namespace shardgrad {
 namespace detail {
@@ -23,6 +24,7 @@ constexpr int kMaxThreads = 4096;
 constexpr std::chrono::microseconds kSpinTime{200};
 
 constinit std::atomic<int> chosen_threads = 0;  // 0 until it is first asked for.
+constinit std::atomic<bool> program_chose_threads = false;
 
 int usable_cores() {
 #ifdef __linux__
@@ -195,6 +197,10 @@ void parallel_for(int64_t count, FunctionRef<void(int64_t)> task) {
   for (int64_t i = 0; i < count; ++i) task(i);
 }
 
+void set_default_threads(int count) {
+  if (!program_chose_threads) pool().resize(count);
+}
+
 int64_t available_threads() {
   const Pool* started = detail::current_pool;
   return started != nullptr && started->busy() ? 1 : num_threads();
@@ -207,6 +213,7 @@ void set_num_threads(int count) {
     detail::fail<ValueError>("set_num_threads: {} is not between 1 and {}", count,
                              detail::kMaxThreads);
   }
+  detail::program_chose_threads = true;
   detail::pool().resize(count);
 }
 

@@ -1,0 +1,151 @@
+#include "backends/mpi/job.h"
+
+#include <shardgrad/backends/detail/mpi_scope.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+
+#include "backends/api/fail.h"
+#include "backends/mpi/communicator.h"
+#include "backends/mpi/cores.h"
+
+namespace shardgrad::detail {
+namespace {
+
+// After a failure MPI is still running, but some of its processes will never answer.
+constinit std::atomic<bool> a_job_has_failed = false;
+
+// MPI's own max and min may lose a NaN.
+template <class T, bool IsMax>
+void keep_extremes(const T* in, T* out, int count) {
+  for (int i = 0; i < count; ++i) {
+    if (std::isnan(in[i]) || (IsMax ? in[i] > out[i] : in[i] < out[i])) out[i] = in[i];
+  }
+}
+
+template <bool IsMax>
+void extreme_operation(void* in, void* out, int* count, MPI_Datatype* type) {
+  if (*type == MPI_FLOAT) {
+    keep_extremes<float, IsMax>(static_cast<float*>(in), static_cast<float*>(out), *count);
+  } else {
+    keep_extremes<double, IsMax>(static_cast<double*>(in), static_cast<double*>(out), *count);
+  }
+}
+
+}  // namespace
+
+Job& Job::open() {
+  int running = 0;
+  int finalized = 0;
+  MPI_Initialized(&running);
+  MPI_Finalized(&finalized);
+  if (finalized != 0) {
+    fail<DeviceError>("mpi::Session: MPI has ended, and cannot start again; keep one session");
+  }
+  if (a_job_has_failed) fail<DeviceError>("mpi::Session: a process failed in an earlier session");
+  if (running == 0) {
+    int provided = 0;
+    check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided));
+  }
+  static std::mutex mutex;
+  static auto* const jobs = new std::vector<Job*>;
+  const std::lock_guard lock(mutex);
+  return *jobs->emplace_back(new Job(running == 0));
+}
+
+Job::Job(bool started_mpi) : started_mpi_(started_mpi), places_(traffic_.everyone().size()) {
+  MPI_Comm world = traffic_.everyone().comm;
+  MPI_Comm machine = MPI_COMM_NULL;
+  int place = 0;
+  check_mpi(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine));
+  check_mpi(MPI_Comm_rank(machine, &place));
+  check_mpi(MPI_Allgather(&place, 1, MPI_INT, places_.data(), 1, MPI_INT, world));
+  share_cores(machine);
+  check_mpi(MPI_Comm_free(&machine));
+  check_mpi(MPI_Op_create(extreme_operation<true>, 1, &float_max_));
+  check_mpi(MPI_Op_create(extreme_operation<false>, 1, &float_min_));
+}
+
+void Job::close(bool failed) noexcept {
+  try {
+    failed = !traffic_.leave(failed);
+    for (; !failed && !closers_.empty(); closers_.pop_back()) closers_.back()();
+  } catch (...) {
+    failed = true;
+  }
+  traffic_.close(!failed);
+  if (failed) {
+    a_job_has_failed = true;
+    return;
+  }
+  MPI_Op_free(&float_max_);
+  MPI_Op_free(&float_min_);
+  if (started_mpi_) MPI_Finalize();
+}
+
+MPI_Op Job::operation(Combine combine, DType dtype) const {
+  if (combine == Combine::sum) return MPI_SUM;
+  if (combine == Combine::prod) return MPI_PROD;
+  if (is_floating_point(dtype)) return combine == Combine::max ? float_max_ : float_min_;
+  return combine == Combine::max ? MPI_MAX : MPI_MIN;
+}
+
+Team& Job::team_of(std::span<const Device> members) {
+  std::vector<int> ranks;
+  for (const Device member : members) ranks.push_back(owner(member));
+  std::ranges::sort(ranks);
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  return traffic_.team(ranks);
+}
+
+std::unique_ptr<Communicator> Job::make_communicator(std::span<const Device> members) {
+  return make_mpi_communicator(members);
+}
+
+void Job::broadcast_in(Team& team, int root, std::span<std::byte> bytes) {
+  while (!bytes.empty()) {
+    const size_t count = std::min<size_t>(bytes.size(), kRoundElements);
+    const auto transfer = std::make_shared<Transfer>();
+    transfer->bytes.assign(reinterpret_cast<const char*>(bytes.data()), count);
+    traffic_.run(team, transfer, [&](MPI_Comm comm, MPI_Request* request) {
+      return MPI_Ibcast(transfer->bytes.data(), static_cast<int>(count), MPI_BYTE, root, comm,
+                        request);
+    });
+    std::memcpy(bytes.data(), transfer->bytes.data(), count);
+    bytes = bytes.subspan(count);
+  }
+}
+
+void Job::broadcast(std::span<std::byte> bytes, std::span<const Device> members) {
+  Team& team = team_of(members);
+  broadcast_in(team, team.index_of(owner(members[0])), bytes);
+}
+
+std::string Job::first_text(std::string text, std::span<const Device> members) {
+  // The least of these numbers tells both who is first and how long its text is.
+  constexpr int64_t kLengths = int64_t{1} << 32, kNone = INT64_MAX;
+  Team& team = team_of(members);
+  const auto transfer = std::make_shared<Transfer>();
+  int64_t& first = transfer->number;
+  first = text.empty() ? kNone : team.index_of(rank()) * kLengths + std::ssize(text);
+  traffic_.run(team, transfer, [&](MPI_Comm comm, MPI_Request* request) {
+    return MPI_Iallreduce(MPI_IN_PLACE, &first, 1, MPI_INT64_T, MPI_MIN, comm, request);
+  });
+  if (first == kNone) return {};
+  text.resize(first % kLengths);
+  broadcast_in(team, static_cast<int>(first / kLengths), std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+MpiScope::MpiScope() : group_(&Job::open()), earlier_exceptions_(std::uncaught_exceptions()) {}
+
+MpiScope::~MpiScope() {
+  static_cast<Job*>(group_)->close(std::uncaught_exceptions() > earlier_exceptions_);
+}
+
+int MpiScope::rank() const { return group_->rank(); }
+int MpiScope::size() const { return group_->size(); }
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <shardgrad/backends/dtype.h>
+
+#include "backends/api/formula.h"
+#include "backends/api/process_group.h"
+#include "backends/mpi/traffic.h"
+
+namespace shardgrad::detail {
+
+/// The processes of one mpi::Session. Never destroyed, since devices and meshes point to it.
+class Job final : public ProcessGroup {
+ public:
+  /// Starts MPI unless the host program has.
+  static Job& open();
+  static Job& of(Device dealt) { return static_cast<Job&>(*ProcessGroup::of(dealt)); }
+  /// Ends MPI if `open` started it, unless a process has failed: that one would never join in.
+  void close(bool failed) noexcept;
+
+  [[nodiscard]] int rank() const override { return traffic_.rank(); }
+  [[nodiscard]] int size() const override { return static_cast<int>(places_.size()); }
+  [[nodiscard]] int place_on_machine(int rank) const override { return places_[rank]; }
+  void broadcast(std::span<std::byte> bytes, std::span<const Device> members) override;
+  std::string first_text(std::string text, std::span<const Device> members) override;
+  void on_close(std::function<void()> action) override { closers_.push_back(std::move(action)); }
+  std::unique_ptr<Communicator> make_communicator(std::span<const Device> members) override;
+
+  Traffic& traffic() { return traffic_; }
+  /// The processes that own these devices.
+  Team& team_of(std::span<const Device> members);
+  [[nodiscard]] MPI_Op operation(Combine combine, DType dtype) const;
+
+ private:
+  explicit Job(bool started_mpi);
+  void broadcast_in(Team& team, int root, std::span<std::byte> bytes);
+
+  bool started_mpi_;
+  Traffic traffic_{MPI_COMM_WORLD};
+  std::vector<int> places_;
+  MPI_Op float_max_ = MPI_OP_NULL, float_min_ = MPI_OP_NULL;
+  std::vector<std::function<void()>> closers_;
+};
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,111 @@
+// The collectives that are under way. Waiting for one never outlasts a process that it needs.
+#pragma once
+
+#include <mpi.h>
+
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "backends/api/function_ref.h"
+#include "backends/api/local_device.h"
+
+namespace shardgrad::detail {
+
+/// DeviceError unless an MPI call succeeded.
+void check_mpi(int status);
+
+/// Some of the job's processes, with a communicator of their own.
+struct Team {
+  MPI_Comm comm = MPI_COMM_NULL;
+  std::vector<int> ranks;  // In the job, ascending. An index here is a rank in `comm`.
+  int64_t started = 0;     // Collectives so far.
+
+  [[nodiscard]] int size() const { return static_cast<int>(ranks.size()); }
+  /// size() if it is not a member.
+  [[nodiscard]] int index_of(int rank) const;
+};
+
+/// Where each process's part of a buffer is, in elements.
+struct Parts {
+  std::vector<int> counts, offsets;
+
+  explicit Parts(std::vector<int> sizes = {});
+  [[nodiscard]] int64_t total() const { return int64_t{offsets.back()} + counts.back(); }
+};
+
+/// One collective, and all the memory that MPI uses for it. MPI cannot cancel a collective, so
+/// that memory is never a tensor's, and lives until the end however soon the caller gives up.
+struct Transfer {
+  Block sent, received;
+  Parts sent_parts, received_parts;
+  std::string bytes;
+  int64_t number = 0;
+
+ private:
+  friend class Traffic;
+  Team* team_ = nullptr;
+  MPI_Request request_ = MPI_REQUEST_NULL;
+  bool done_ = false;
+  int status_ = MPI_SUCCESS;
+};
+
+class Traffic {
+ public:
+  using Start = FunctionRef<int(MPI_Comm, MPI_Request*)>;
+
+  /// Every process of `world` makes one.
+  explicit Traffic(MPI_Comm world);
+
+  [[nodiscard]] int rank() const { return rank_; }
+  Team& everyone() { return *everyone_; }
+  /// The first call for these ranks is one that all of them make.
+  Team& team(const std::vector<int>& ranks);
+
+  void start(Team& team, const std::shared_ptr<Transfer>& transfer, Start call);
+  /// Has a thread advance what has been started, since MPI itself works only inside its calls.
+  void advance_in_background();
+  /// DeviceError if a process has left that would have had to take part.
+  void wait(const Transfer& transfer);
+  void run(Team& team, const std::shared_ptr<Transfer>& transfer, Start call) {
+    start(team, transfer, call);
+    wait(*transfer);
+  }
+
+  /// Tells the others that this process leaves, and says whether all did so in good order. After a
+  /// failure it waits only briefly for their word.
+  bool leave(bool failed);
+  /// Refuses all later use. The communicators are freed only if all have left in good order.
+  void close(bool in_good_order);
+
+ private:
+  struct Farewell {
+    int64_t failed;
+    int64_t finished;  // The collectives that the sender has finished with the receiver.
+  };
+
+  void check_open() const;
+  void advance();
+  void hear_farewells();
+  [[nodiscard]] int64_t started_with(int rank) const;
+  void stop_thread();
+
+  int rank_ = 0;
+  bool is_open_ = true;
+  std::map<std::vector<int>, Team> teams_;
+  Team* everyone_ = nullptr;
+  std::vector<std::shared_ptr<Transfer>> pending_;
+  std::map<int, Farewell> heard_;
+  std::vector<Farewell> said_;
+
+  std::mutex mutex_;  // For all of the above.
+  std::condition_variable work_;
+  bool may_use_thread_ = false, thread_has_work_ = false;
+  std::thread thread_;
+};
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,13 @@
+# shardgrad::mpi, if MPI is installed. -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON leaves it out.
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI COMPONENTS CXX)
+if(NOT MPI_CXX_FOUND)
+  return()
+endif()
+
+file(GLOB mpi_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/mpi/*.cpp)
+shardgrad_add_library(shardgrad_mpi mpi ${mpi_sources})
+# The installed target names the very libraries that it was compiled for: MPIs differ in their ABI,
+# and so a project that does not link with it never has to find one.
+target_link_libraries(shardgrad_mpi PUBLIC shardgrad PRIVATE Threads::Threads
+  $<BUILD_INTERFACE:MPI::MPI_CXX> "$<INSTALL_INTERFACE:${MPI_CXX_LIBRARIES}>")
