@@ -8,6 +8,7 @@
 
 #include "backends/api/scoped.h"
 #include "framework/autograd/gradient_buckets.h"
+#include "framework/sharding/processes.h"
 #include "framework/tensor/basic_ops.h"
 
 namespace shardgrad {
@@ -25,7 +26,10 @@ struct Slot {
 
 // A gradient that its receiver may write to without surprising anyone.
 Tensor owned(Tensor gradient) {
-  if (is_exclusive(gradient) && value_of(gradient)->is_contiguous()) return gradient;
+  if (is_exclusive(gradient) && value_of(gradient)->is_contiguous() &&
+      !pieces_differ_by_process(layout_of(gradient))) {
+    return gradient;
+  }
   return row_major_copy(gradient);
 }
 

@@ -3,6 +3,7 @@
 #include <shardgrad/framework/views.h>
 
 #include "backends/api/dtypes.h"
+#include "framework/sharding/processes.h"
 #include "framework/tensor/reduce.h"
 
 namespace shardgrad {
@@ -184,7 +185,8 @@ Tensor Tensor::clone() const { return row_major_copy(*this); }
 
 Tensor Tensor::contiguous() const {
   const OpScope scope("contiguous");
-  return value_of(*this)->is_contiguous() ? *this : row_major_copy(*this);
+  const Value& value = *value_of(*this);
+  return true_of_all_pieces(value.layout, value.is_contiguous()) ? *this : row_major_copy(*this);
 }
 
 const Tensor& Tensor::copy_(const Tensor& source) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "framework/sharding/processes.h"
 #include "framework/tensor/placement.h"
 #include "framework/tensor/reshard.h"
 
@@ -61,7 +62,13 @@ void prepare_write(const Rule& rule, Values& operands) {
 
 Shape memory_order(const Rule::Output& output, const Values& operands) {
   if (!output.laid_like) return output.memory_order;
-  const Strided& model = operands[*output.laid_like]->pieces[0];
+  const Value& like = *operands[*output.laid_like];
+  // All processes must choose alike, though one may hold an empty piece, or a Partial's zeros.
+  if (!like.mesh().is_all_local() &&
+      (like.layout.mapping.has(Use::partial) || pieces_differ_by_process(like.layout))) {
+    return {};
+  }
+  const Strided& model = like.pieces[0];
   return model.is_contiguous() ? Shape() : model.memory_order();
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "framework/sharding/processes.h"
 #include "framework/tensor/basic_ops.h"
 #include "framework/tensor/dispatch.h"
 
@@ -141,7 +142,8 @@ using namespace detail;
 Tensor reshape(const Tensor& x, const Shape& shape) {
   const OpScope scope("reshape");
   const Reshape op{with_inferred_size(shape, shape_of(x))};
-  return run(op, can_view_as(*value_of(x), op.shape) ? x : row_major_copy(x));
+  const bool is_view = true_of_all_pieces(layout_of(x), can_view_as(*value_of(x), op.shape));
+  return run(op, is_view ? x : row_major_copy(x));
 }
 
 Tensor flatten(const Tensor& x, int64_t start_dim, int64_t end_dim) {

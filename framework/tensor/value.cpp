@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "backends/api/backend.h"
+#include "framework/sharding/processes.h"
+#include "framework/tensor/thread_state.h"
 
 namespace shardgrad::detail {
 
@@ -18,15 +20,19 @@ bool Value::repeats_elements() const {
 }
 
 ValuePtr Value::remembered() const {
-  const SpinLock::Hold hold(lock_);
-  const bool is_true =
-      copy_ && copy_version_ == storage->version && !storage->exposed && !copy_->storage->exposed;
-  return is_true ? copy_ : nullptr;
+  ValuePtr copy;
+  {
+    const SpinLock::Hold hold(lock_);
+    if (copy_version_ == storage->version) copy = copy_;
+  }
+  if (!copy) return nullptr;
+  // One process alone may have taken a pointer, but all must make the same choice.
+  return Processes(mesh()).all(!storage->exposed && !copy->storage->exposed) ? copy : nullptr;
 }
 
 void Value::remember(const ValuePtr& copy) const {
   // A parameter's copy would undo the saving of splitting it.
-  if (storage->is_parameter || storage->exposed) return;
+  if (storage->is_parameter || (storage->exposed && mesh().is_all_local())) return;
   ValuePtr old = copy;  // Freed after the lock is.
   const SpinLock::Hold hold(lock_);
   copy_.swap(old);
@@ -74,6 +80,8 @@ std::shared_ptr<Value> compact_copy(const Value& value) {
 bool is_exclusive(const ValuePtr& value) {
   const Storage& storage = *value->storage;
   if (value.use_count() > 1 || value->storage.use_count() > 1) return false;
+  // Processes could answer differently, and then record different graphs.
+  if (thread_state.grad_enabled && !value->mesh().is_all_local()) return false;
   if (storage.lender || storage.is_parameter || value->read_only || value->origin) return false;
   return !value->repeats_elements() && std::ranges::all_of(value->pieces, [](const Strided& piece) {
     return piece.is_contiguous() || piece.permuted(piece.memory_order()).is_contiguous();
