@@ -7,8 +7,9 @@
 
 #include "backends/api/philox.h"
 #include "backends/api/shapes.h"
-#include "framework/sharding/mapping.h"
+#include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
+#include "ops/data/own_rows.h"
 
 namespace shardgrad {
 
@@ -54,20 +55,14 @@ std::vector<int64_t> shuffled(int64_t rows, uint64_t seed, int64_t epoch) {
   return order;
 }
 
-DeviceMapping mapping_for_rank(const DeviceMapping& on, int64_t rank) {
-  Mapping mapping = Plain::of(on);
-  for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
-    const AxisUse use = mapping.axes[axis];
-    if (use.is_sharded() && (use.dim >= rank || use.dim < -rank))
-      mapping.set(axis, Use::replicated);
-  }
-  return Plain::wrap(mapping);
-}
-
 }  // namespace
 
 Loader::Loader(const Tensors& columns, LoaderOptions options)
-    : Loader(count_rows(columns), std::bind_front(select_rows, columns), options) {}
+    : Loader(count_rows(columns), std::bind_front(select_rows, columns), options) {
+  fetch_communicates_ = std::ranges::any_of(columns, [](const Tensor& column) {
+    return !layout_of(column).mapping.mesh->is_all_local();
+  });
+}
 
 Loader::Loader(int64_t rows, std::function<Tensors(std::span<const int64_t>)> fetch,
                LoaderOptions options)
@@ -102,8 +97,15 @@ Tensors Loader::next() {
   } else {
     std::iota(rows.begin(), rows.end(), first);
   }
-  Tensors batch = fetch_(rows);
-  for (Tensor& column : batch) column = column.to(mapping_for_rank(options_.on, column.dim()));
+  const Mapping& on = Plain::of(options_.on);
+  Tensors batch;
+  if (splits_rows_among_processes(on) && !fetch_communicates_) {
+    batch = fetch_own_rows(rows, on, fetch_);
+  } else {
+    batch = fetch_(rows);
+    for (Tensor& column : batch)
+      column = column.to(Plain::wrap(mapping_for_rank(on, column.dim())));
+  }
   seek({position_.epoch, position_.batch + 1});
   return batch;
 }

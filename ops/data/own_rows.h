@@ -1,0 +1,22 @@
+// A batch whose rows are split among processes, of which each fetches only its own.
+#pragma once
+
+#include <shardgrad/framework/tensor.h>
+
+#include <span>
+
+#include "backends/api/function_ref.h"
+#include "framework/sharding/mapping.h"
+
+namespace shardgrad::detail {
+
+/// The mapping for a column of this rank: a dimension that it lacks is not split.
+Mapping mapping_for_rank(Mapping mapping, int64_t rank);
+
+bool splits_rows_among_processes(const Mapping& mapping);
+
+/// The batch of `rows`, in that mapping. Every process makes this call.
+Tensors fetch_own_rows(std::span<const int64_t> rows, const Mapping& mapping,
+                       FunctionRef<Tensors(std::span<const int64_t>)> fetch);
+
+}  // namespace shardgrad::detail
