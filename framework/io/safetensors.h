@@ -14,6 +14,7 @@ class SafetensorsReader {
   [[nodiscard]] const std::map<std::string, StoredArray>& entries() const {
     return header_.entries;
   }
+  [[nodiscard]] const InputFile& file() const { return file_; }
   [[nodiscard]] const Metadata& metadata() const { return header_.metadata; }
   /// FormatError if there is none of that name.
   [[nodiscard]] const StoredArray& entry(const std::string& name) const;

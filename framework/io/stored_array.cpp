@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "backends/api/backend.h"
-#include "backends/api/function_ref.h"
 #include "framework/tensor/reshard.h"
 #include "framework/tensor/tensor_impl.h"
 
@@ -30,33 +29,6 @@ constexpr std::array<StoredType, 12> kStoredTypes{{
     {"U16", "u2", 2, DType::int32},
     {"U32", "u4", 4, DType::int64},
 }};
-
-// Cuts a shape into boxes of at most `limit` elements that follow each other in row-major order.
-void for_each_block(const Shape& shape, int64_t limit,
-                    FunctionRef<void(const Shape& start, const Shape& size)> visit) {
-  if (numel(shape) == 0) return;
-  Shape step = shape;
-  for (int64_t dim = rank(shape) - 1; dim >= 0; --dim) {
-    step[dim] = std::clamp<int64_t>(limit, 1, shape[dim]);
-    limit /= shape[dim];
-  }
-  Shape start = filled(rank(shape), 0);
-  Shape size = step;
-  while (true) {
-    visit(start, size);
-    int64_t dim = rank(shape) - 1;
-    for (; dim >= 0; --dim) {
-      start[dim] = start[dim] + step[dim] < shape[dim] ? start[dim] + step[dim] : 0;
-      size[dim] = std::min(step[dim], shape[dim] - start[dim]);
-      if (start[dim] > 0) break;
-    }
-    if (dim < 0) return;
-  }
-}
-
-Strided on_host(std::byte* data, DType dtype, const Shape& shape) {
-  return {&LocalDevice::of(cpu()), data, dtype, shape, row_major_strides(shape)};
-}
 
 // Packs the bytes of a box of the array, with one read for each stretch that is unbroken on disk.
 void read_box(std::byte* out, const Shape& start, const Shape& size, const InputFile& file,
@@ -111,6 +83,32 @@ void decode(std::byte* data, int64_t count, const StoredArray& array) {
 }
 
 }  // namespace
+
+void for_each_block(const Shape& shape, int64_t limit,
+                    FunctionRef<void(const Shape& start, const Shape& size)> visit) {
+  if (numel(shape) == 0) return;
+  Shape step = shape;
+  for (int64_t dim = rank(shape) - 1; dim >= 0; --dim) {
+    step[dim] = std::clamp<int64_t>(limit, 1, shape[dim]);
+    limit /= shape[dim];
+  }
+  Shape start = filled(rank(shape), 0);
+  Shape size = step;
+  while (true) {
+    visit(start, size);
+    int64_t dim = rank(shape) - 1;
+    for (; dim >= 0; --dim) {
+      start[dim] = start[dim] + step[dim] < shape[dim] ? start[dim] + step[dim] : 0;
+      size[dim] = std::min(step[dim], shape[dim] - start[dim]);
+      if (start[dim] > 0) break;
+    }
+    if (dim < 0) return;
+  }
+}
+
+Strided on_host(std::byte* data, DType dtype, const Shape& shape) {
+  return {&LocalDevice::of(cpu()), data, dtype, shape, row_major_strides(shape)};
+}
 
 std::span<const StoredType> stored_types() { return kStoredTypes; }
 const StoredType& stored_type(DType dtype) { return kStoredTypes[static_cast<size_t>(dtype)]; }

@@ -5,6 +5,7 @@
 
 #include <span>
 
+#include "backends/api/function_ref.h"
 #include "backends/api/strided.h"
 #include "framework/io/file.h"
 
@@ -35,6 +36,13 @@ struct StoredArray {
 
 /// FormatError if no tensor can have the shape that the file gives to `subject`.
 void check_stored_shape(const InputFile& file, std::string_view subject, const Shape& shape);
+
+/// Cuts a shape into boxes of at most `limit` elements that follow each other in row-major order.
+void for_each_block(const Shape& shape, int64_t limit,
+                    FunctionRef<void(const Shape& start, const Shape& size)> visit);
+
+/// A row-major array in host memory.
+Strided on_host(std::byte* data, DType dtype, const Shape& shape);
 
 /// Fills `out`, which has the array's dtype but any strides and device, with the elements from the
 /// index `start` on. Reads no other bytes, and needs a few megabytes at most.

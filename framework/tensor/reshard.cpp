@@ -172,19 +172,24 @@ void read_window(const Strided& out, const Shape& start, const Value& value) {
   const Strided* here = std::ranges::find(value.pieces, out.device, &Strided::device);
   const int64_t nearest = positions[here == value.pieces.end() ? 0 : here - value.pieces.begin()];
   for (size_t i = 0; i < positions.size(); ++i) {
-    if (!same_replica(value.layout.mapping, positions[i], nearest)) continue;
-    Strided to = out;
-    Strided from = value.pieces[i];
-    for (int64_t dim = 0; dim < out.rank(); ++dim) {
-      const Range held = value.layout.range(dim, positions[i]);
-      const int64_t first = std::max(held.start, start[dim]);
-      const int64_t count =
-          std::max<int64_t>(std::min(held.stop, start[dim] + out.shape[dim]) - first, 0);
-      to = to.sliced(dim, first - start[dim], count);
-      from = from.sliced(dim, first - held.start, count);
+    if (same_replica(value.layout.mapping, positions[i], nearest)) {
+      read_overlap(out, start, value, i);
     }
-    if (to.numel() > 0) copy(to, from);
   }
+}
+
+void read_overlap(const Strided& out, const Shape& start, const Value& value, size_t piece) {
+  Strided to = out;
+  Strided from = value.pieces[piece];
+  for (int64_t dim = 0; dim < out.rank(); ++dim) {
+    const Range held = value.layout.range(dim, value.mesh().local_positions[piece]);
+    const int64_t first = std::max(held.start, start[dim]);
+    const int64_t count =
+        std::max<int64_t>(std::min(held.stop, start[dim] + out.shape[dim]) - first, 0);
+    to = to.sliced(dim, first - start[dim], count);
+    from = from.sliced(dim, first - held.start, count);
+  }
+  if (to.numel() > 0) copy(to, from);
 }
 
 }  // namespace shardgrad::detail

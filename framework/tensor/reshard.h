@@ -33,6 +33,9 @@ ValuePtr readable(const ValuePtr& value);
 /// Fills `out` with the elements of a readable value from the index `start` on.
 void read_window(const Strided& out, const Shape& start, const Value& value);
 
+/// The same, of just the elements that one piece holds.
+void read_overlap(const Strided& out, const Shape& start, const Value& value, size_t piece);
+
 /// ShardingError if it has an Unknown placement.
 void check_known(const Layout& layout);
 

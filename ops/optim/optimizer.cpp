@@ -82,13 +82,13 @@ DeviceMapping mapping_beside(const Tensor& state, const Layout& parameter) {
   return Plain::wrap(state.dim() == 0 ? Mapping{parameter.mapping.mesh} : parameter.mapping);
 }
 
-Tensor copy_beside(const Tensor& saved, const Layout& parameter, DType dtype) {
-  const Tensor placed = saved.to(mapping_beside(saved, parameter)).to(dtype);
-  return value_of(placed) == value_of(saved) ? placed.clone() : placed;
+Layout layout_beside(const Tensor& saved, const Layout& parameter, DType dtype) {
+  return {dtype, saved.shape(), Plain::of(mapping_beside(saved, parameter))};
 }
 
 ParameterState read_state(Entries& entries, size_t index, const ParameterState& old,
-                          const std::optional<std::vector<std::string>>& built_in) {
+                          const std::optional<std::vector<std::string>>& built_in, MakeState make) {
+  const Tensor none;
   const Layout& layout = layout_of(old.parameter);
   const std::string prefix = state_prefix(index);
   ParameterState state{old.parameter, layout};
@@ -97,13 +97,16 @@ ParameterState read_state(Entries& entries, size_t index, const ParameterState& 
     for (const std::string& name : *built_in) {
       if (state.steps == 0 && !entries.has(prefix + built_in->front())) break;
       const Tensor& saved = entries.take(prefix + name, layout.shape);
-      state.built_in.push_back(copy_beside(saved, layout, layout.dtype));
+      const Tensor& replaced = old.built_in.empty() ? none : old.built_in[state.built_in.size()];
+      state.built_in.push_back(
+          make(prefix + name, layout_beside(saved, layout, layout.dtype), replaced));
     }
   }
   for (const auto& [name, rank] : entries.under(prefix)) {
     if (built_in && !old.named.contains(name)) continue;
     const Tensor& saved = entries.take(prefix + name, rank == 0 ? Shape() : layout.shape);
-    state.named[name] = copy_beside(saved, layout, saved.dtype());
+    const Tensor& replaced = old.named.contains(name) ? old.named.at(name) : none;
+    state.named[name] = make(prefix + name, layout_beside(saved, layout, saved.dtype()), replaced);
   }
   return state;
 }
@@ -132,6 +135,44 @@ void ParameterState::follow_parameter() {
   std::ranges::copy(moved.built_in, built_in.begin());
   for (auto& [name, state] : named) state = moved.named.find(name)->second;
   layout = now;
+}
+
+LoadedState OptimizerState::read(const optim::Optimizer& optimizer, const StateDict& saved,
+                                 MakeState make) {
+  Entries entries(saved);
+  OptimizerState& own = of(optimizer);
+  LoadedState loaded{optimizer.groups_};
+  auto& [groups, states] = loaded;
+  size_t index = 0;
+  size_t count = 0;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    groups[i].lr = entries.take_number(format("group.{}.lr", i));
+    groups[i].weight_decay = entries.take_number(format("group.{}.weight_decay", i));
+    const int64_t size = entries.take_count(format("group.{}.size", i));
+    if (size != std::ssize(groups[i].parameters)) {
+      fail<ValueError>("group {} has {} parameters, but the state is of {}", i,
+                       groups[i].parameters.size(), size);
+    }
+    for (const Tensor& parameter : groups[i].parameters) {
+      ParameterState state = read_state(entries, index++, own.of(parameter), own.built_in, make);
+      count += state.built_in.size() + state.named.size();
+      states[TensorImpl::of(parameter).get()] = std::move(state);
+    }
+  }
+  const int64_t expected = entries.take_count(kStateCount);
+  entries.check_all_taken();
+  if (static_cast<size_t>(expected) != count) {
+    fail<ValueError>("state is missing: {} tensors were saved, but {} are here", expected, count);
+  }
+  return loaded;
+}
+
+void OptimizerState::adopt(optim::Optimizer& optimizer, LoadedState loaded) {
+  of(optimizer).parameters = std::move(loaded.parameters);
+  for (size_t i = 0; i < loaded.groups.size(); ++i) {
+    optimizer.groups_[i].lr = loaded.groups[i].lr;
+    optimizer.groups_[i].weight_decay = loaded.groups[i].weight_decay;
+  }
 }
 
 ParameterState& OptimizerState::of(const Tensor& parameter) {
@@ -272,36 +313,12 @@ StateDict Optimizer::state_dict() const {
 void Optimizer::load_state_dict(const StateDict& saved) {
   const OpScope scope("load_state_dict");
   const NoGradGuard no_grad;
-  Entries entries(saved);
-  std::vector<ParamGroup> groups = groups_;
-  decltype(state_->parameters) states;
-  size_t index = 0;
-  size_t count = 0;
-  for (size_t i = 0; i < groups.size(); ++i) {
-    groups[i].lr = entries.take_number(format("group.{}.lr", i));
-    groups[i].weight_decay = entries.take_number(format("group.{}.weight_decay", i));
-    const int64_t size = entries.take_count(format("group.{}.size", i));
-    if (size != std::ssize(groups[i].parameters)) {
-      fail<ValueError>("group {} has {} parameters, but the state is of {}", i,
-                       groups[i].parameters.size(), size);
-    }
-    for (const Tensor& parameter : groups[i].parameters) {
-      ParameterState state = read_state(entries, index++, state_->of(parameter), state_->built_in);
-      count += state.built_in.size() + state.named.size();
-      states[TensorImpl::of(parameter).get()] = std::move(state);
-    }
-  }
-  const int64_t expected = entries.take_count(kStateCount);
-  entries.check_all_taken();
-  if (static_cast<size_t>(expected) != count) {
-    fail<ValueError>("state is missing: {} tensors were saved, but {} are here", expected, count);
-  }
-
-  state_->parameters = std::move(states);
-  for (size_t i = 0; i < groups.size(); ++i) {
-    groups_[i].lr = groups[i].lr;
-    groups_[i].weight_decay = groups[i].weight_decay;
-  }
+  const auto copy_in = [&](const std::string& key, const Layout& layout, const Tensor& /*old*/) {
+    const Tensor& source = saved.at(key);
+    const Tensor placed = source.to(Plain::wrap(layout.mapping)).to(layout.dtype);
+    return value_of(placed) == value_of(source) ? placed.clone() : placed;
+  };
+  OptimizerState::adopt(*this, OptimizerState::read(*this, saved, copy_in));
 }
 
 }  // namespace optim

@@ -5,6 +5,7 @@
 
 #include <unordered_map>
 
+#include "backends/api/function_ref.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -27,9 +28,23 @@ struct Update {
   Tensor grad;
 };
 
+/// What a load has read and checked, before the optimizer takes it.
+struct LoadedState {
+  std::vector<optim::ParamGroup> groups;
+  std::unordered_map<const TensorImpl*, ParameterState> parameters;
+};
+
+/// Gives the tensor, in this layout, for the saved state of that key. `old` may be undefined.
+using MakeState = FunctionRef<Tensor(const std::string& key, const Layout&, const Tensor& old)>;
+
 class OptimizerState {
  public:
   static OptimizerState& of(const optim::Optimizer& optimizer) { return *optimizer.state_; }
+
+  /// The two halves of a load. The first can fail, and changes nothing.
+  static LoadedState read(const optim::Optimizer& optimizer, const StateDict& saved,
+                          MakeState make);
+  static void adopt(optim::Optimizer& optimizer, LoadedState loaded);
 
   ParameterState& of(const Tensor& parameter);
   void make_built_in(ParameterState& state) const;

@@ -1,0 +1,161 @@
+#include "framework/io/shared_file.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "backends/api/backend.h"
+#include "backends/api/process_group.h"
+#include "framework/tensor/reshard.h"
+#include "framework/tensor/tensor_impl.h"
+
+namespace shardgrad::detail {
+namespace {
+
+constexpr int64_t kWord = 8, kLargestBlock = int64_t{4} << 20;
+
+// A block and the communicator's copy of it are together no larger than the largest tensor.
+Block block_for(std::span<const NamedTensor> tensors) {
+  int64_t largest = 0;
+  for (const auto& [name, tensor] : tensors) {
+    largest = std::max(largest, tensor.numel() * element_size(tensor.dtype()));
+  }
+  return {LocalDevice::of(cpu()), std::clamp(largest / 2 / kWord * kWord, kWord, kLargestBlock)};
+}
+
+// Of the positions that hold the same elements, one speaks for all.
+bool is_first_replica(const Mapping& mapping, int64_t position) {
+  for (size_t axis = 0; axis < mapping.mesh->axis_count(); ++axis) {
+    if (!mapping.axes[axis].is_sharded() && mapping.mesh->coordinate(position, axis) != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Brings the blocks of one value to the process that writes.
+class Gatherer {
+ public:
+  explicit Gatherer(const Value& value) : value_(value) {
+    const Mesh& mesh = value.mesh();
+    if (mesh.is_all_local() || value.layout.mapping.is_replicated()) return;
+    ProcessGroup& group = *ProcessGroup::of(mesh.devices[0]);
+    std::vector<int> ranks;
+    for (const Device device : mesh.devices) ranks.push_back(ProcessGroup::owner(device));
+    std::ranges::sort(ranks);
+    ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+    std::vector<Device> hosts;
+    for (const int rank : ranks) hosts.push_back(group.deal(cpu(), rank));
+    communicator_ = group.make_communicator(hosts);
+  }
+
+  [[nodiscard]] bool communicates() const { return communicator_ != nullptr; }
+
+  // Each byte is zero in all processes but one, so a sum of words is the block, bit for bit.
+  void gather(const Strided& block, const Shape& start) const {
+    if (!communicates()) return read_window(block, start, value_);
+    const Strided words = on_host(block.data, DType::int64, {ceil_div(block.bytes(), kWord)});
+    std::memset(words.data, 0, words.bytes());
+    const std::vector<int64_t>& positions = value_.mesh().local_positions;
+    for (size_t piece = 0; piece < positions.size(); ++piece) {
+      if (is_first_replica(value_.layout.mapping, positions[piece])) {
+        read_overlap(block, start, value_, piece);
+      }
+    }
+    const Exchange exchange{{&words}, {&words}};
+    if (const auto sum = communicator_->all_reduce({&exchange, 1}, Combine::sum)) sum->wait();
+  }
+
+ private:
+  const Value& value_;
+  std::unique_ptr<Communicator> communicator_;
+};
+
+void read_pieces(const SafetensorsReader& reader, const NamedTensor& target, const Block& buffer,
+                 bool keep) {
+  const Value& value = *value_of(target.tensor);
+  const StoredArray& array = reader.entry(target.name);
+  const DType dtype = array.type->dtype;
+  if (keep) ++value.storage->version;
+  for (size_t i = 0; i < value.pieces.size(); ++i) {
+    const Strided& piece = value.pieces[i];
+    const auto read_block = [&](const Shape& at, const Shape& size) {
+      Strided part = piece;
+      Shape start = at;
+      for (int64_t dim = 0; dim < piece.rank(); ++dim) {
+        part = part.sliced(dim, at[dim], size[dim]);
+        start[dim] += value.layout.range(dim, value.mesh().local_positions[i]).start;
+      }
+      const Strided block = on_host(buffer.data(), dtype, size);
+      read_array(block, start, reader.file(), array);
+      if (keep) copy(part, block);
+    };
+    for_each_block(piece.shape, buffer.bytes() / element_size(dtype), read_block);
+  }
+}
+
+}  // namespace
+
+Processes processes_of(std::span<const NamedTensor> tensors) {
+  const Mesh* widest = &Mesh::of(cpu());
+  for (const auto& [name, tensor] : tensors) {
+    const Mesh* mesh = layout_of(tensor).mapping.mesh;
+    if (!mesh->is_all_local() && (widest->is_all_local() || mesh->size() > widest->size())) {
+      widest = mesh;
+    }
+  }
+  return Processes(*widest);
+}
+
+void write_together(const std::filesystem::path& path, std::vector<NamedTensor> tensors,
+                    const Metadata& metadata) {
+  // Wider elements first keeps every tensor aligned.
+  std::ranges::stable_sort(tensors, std::greater(), [](const NamedTensor& entry) {
+    return element_size(entry.tensor.dtype());
+  });
+  const Processes processes = processes_of(tensors);
+  std::optional<AtomicFile> file;
+  Block buffer;
+  processes.together([&] {
+    std::vector<NamedSpec> entries;
+    for (const auto& [name, tensor] : tensors) {
+      check_known(value_of(tensor)->layout);
+      entries.push_back({name, tensor.spec()});
+    }
+    buffer = block_for(tensors);
+    if (processes.is_first()) file.emplace(path).write(safetensors_header(entries, metadata));
+  });
+
+  for (const NamedTensor& entry : tensors) {
+    ValuePtr value = value_of(entry.tensor);
+    if (const Mapping& mapping = value->layout.mapping; mapping.has(Use::partial)) {
+      value = reshard(value, mapping.reduced(), Sharing::allowed);
+    }
+    const Layout& layout = value->layout;
+    const Gatherer gatherer(*value);
+    const auto write_block = [&](const Shape& start, const Shape& size) {
+      const Strided block = on_host(buffer.data(), layout.dtype, size);
+      if (file || gatherer.communicates()) gatherer.gather(block, start);
+      processes.together([&] {
+        if (file) file->write(block.data, block.bytes());
+      });
+    };
+    for_each_block(layout.shape, buffer.bytes() / element_size(layout.dtype), write_block);
+  }
+  processes.together([&] {
+    if (file) file->commit();
+  });
+}
+
+void read_together(const Processes& processes, const SafetensorsReader& reader,
+                   std::span<const NamedTensor> tensors) {
+  // There is no room to keep the old values, so all that can fail is tried before any is lost.
+  Block buffer;
+  for (const bool keep : {false, true}) {
+    processes.together([&] {
+      if (!keep) buffer = block_for(tensors);
+      for (const NamedTensor& target : tensors) read_pieces(reader, target, buffer, keep);
+    });
+  }
+}
+
+}  // namespace shardgrad::detail

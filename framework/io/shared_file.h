@@ -1,0 +1,27 @@
+// A safetensors file that the processes of a job write or read together, a block at a time, so that
+// none of them ever holds a whole tensor. Each call is one that all make, and fails in all or none.
+#pragma once
+
+#include "framework/io/safetensors.h"
+#include "framework/sharding/processes.h"
+
+namespace shardgrad::detail {
+
+struct NamedTensor {
+  std::string name;
+  Tensor tensor;
+};
+
+/// The owners of the widest mesh among these tensors.
+Processes processes_of(std::span<const NamedTensor> tensors);
+
+/// The first process writes.
+void write_together(const std::filesystem::path& path, std::vector<NamedTensor> tensors,
+                    const Metadata& metadata);
+
+/// Overwrites the tensors with the entries of their names, which have their shapes. Each process
+/// reads only its own pieces: once to be sure that it can, and once more to keep them.
+void read_together(const Processes& processes, const SafetensorsReader& reader,
+                   std::span<const NamedTensor> tensors);
+
+}  // namespace shardgrad::detail
