@@ -3,6 +3,7 @@
 //
 //   step gpt --threads 2
 //   step mlp --devices 2 --parallel tensor
+//   mpirun -n 2 step gpt --parallel data
 //   step cnn --check FILE     # FILE is from `peers/step.py cnn --save FILE`.
 #include <sys/resource.h>
 
@@ -14,6 +15,7 @@
 #include <numeric>
 
 #include "common/flags.h"
+#include "common/job.h"
 
 using namespace examples;
 
@@ -148,7 +150,8 @@ void measure(const Workload& workload, const Options& options, const Parallelism
   for (int i = 0; i < kWarmupSteps; ++i) step();
 
   std::vector<double> times;
-  for (double total = 0; total < options.seconds || times.size() < kLeastSteps;) {
+  for (double total = 0;
+       first_process_says(total < options.seconds) || times.size() < kLeastSteps;) {
     const Clock::time_point start = Clock::now();
     step();
     total += times.emplace_back(seconds_since(start));
@@ -189,6 +192,10 @@ int main(int argc, char** argv) {
   options.add_to(flags);
   return flags.run(argc, argv, [&] {
     const Parallelism parallelism = options.apply();
+    // As in step.py, --threads counts those of all the processes.
+    if (options.threads > 0) {
+      set_num_threads(std::max(static_cast<int>(options.threads) / process_count(), 1));
+    }
     const Workload workload = make_workload(options, parallelism);
     if (options.check.empty()) return measure(workload, options, parallelism, started);
     check(workload, options.check, parallelism.batch_mapping());

@@ -9,6 +9,7 @@
 #include <cstdio>
 
 #include "common/gpt2_folder.h"
+#include "common/job.h"
 #include "common/language.h"
 
 using namespace examples;
@@ -52,7 +53,8 @@ void finetune(Gpt& model, const Options& options, const DeviceMapping& batch_map
 void continue_prompt(const Gpt& model, const Tensor& prompt, const Options& options) {
   if (!options.logits.empty()) {
     const NoGradGuard no_grad;
-    save_npy(options.logits, model(unsqueeze(prompt, 0).to(DType::int64))(0));
+    const Tensor logits = model(unsqueeze(prompt, 0).to(DType::int64))(0).to(cpu());
+    if (is_first_process()) save_npy(options.logits, logits);
   }
   std::vector<int64_t> ids = prompt.to_vector<int64_t>();
   std::printf("generated:");
@@ -61,7 +63,9 @@ void continue_prompt(const Gpt& model, const Tensor& prompt, const Options& opti
     ids.push_back(id);
   }
   std::printf("\n");
-  if (!options.output.empty()) save_npy(options.output, tensor(ids, {std::ssize(ids)}));
+  if (!options.output.empty() && is_first_process()) {
+    save_npy(options.output, tensor(ids, {std::ssize(ids)}));
+  }
 }
 
 void run(const Options& options) {

@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "common/fashion_mnist.h"
+#include "common/resuming.h"
 #include "common/terminal.h"
 
 using namespace examples;
@@ -17,9 +18,12 @@ void train(const ImageFlags& flags) {
   parallelism.place(model);
   optim::AdamW optimizer(model.parameters());
   const optim::Schedule schedule = optim::cosine_schedule(flags.lr, flags.epochs * loader.size());
+  const Checkpoint checkpoint{flags.checkpoint, model, optimizer, "epoch"};
+  const int64_t done = checkpoint.resume();
+  loader.seek({done, 0});
 
-  int64_t step = 0;
-  for (int64_t epoch = 1; epoch <= flags.epochs; ++epoch) {
+  int64_t step = done * loader.size();
+  for (int64_t epoch = done + 1; epoch <= flags.epochs; ++epoch) {
     Progress progress("epoch " + std::to_string(epoch), loader.size(), flags.print_losses);
     for (const Tensors& batch : loader) {
       const Tensor loss = model.loss(normalized(batch[0]), batch[1]);
@@ -29,6 +33,7 @@ void train(const ImageFlags& flags) {
       optimizer.step();
       progress.step(loss.item<double>());
     }
+    checkpoint.save(epoch);
   }
   std::printf("test accuracy: %.1f%%\n",
               accuracy(std::cref(model), test, parallelism.batch_mapping()));

@@ -6,6 +6,8 @@
 #include <fstream>
 
 #include "common/fashion_mnist.h"
+#include "common/job.h"
+#include "common/resuming.h"
 #include "common/terminal.h"
 
 using namespace examples;
@@ -14,9 +16,10 @@ namespace {
 
 void draw_step(const Mlp& model, const Tensor& inputs, const Tensor& loss,
                const std::string& path) {
-  const std::vector<viz::Titled> layouts{{"batch", flatten(inputs, 1)},
-                                         {"fc1.weight", model.fc1.weight},
-                                         {"fc2.weight", model.fc2.weight}};
+  const std::vector<viz::Titled> layouts{
+      {"batch", TensorLayout(inputs.dtype(), {inputs.size(0), 784}, inputs.mapping())},
+      {"fc1.weight", model.fc1.weight},
+      {"fc2.weight", model.fc2.weight}};
   std::puts(viz::to_text(layouts, {.tree = false}).c_str());
   std::ofstream file(path);
   file << viz::build_tensor_mermaid_chart(loss, {.title = "One step of train_mlp"}) << std::flush;
@@ -32,9 +35,12 @@ void train(const ImageFlags& flags, const std::string& chart) {
   Mlp model;
   parallelism.place(model);
   optim::AdamW optimizer(model.parameters(), {.lr = flags.lr});
+  const Checkpoint checkpoint{flags.checkpoint, model, optimizer, "epoch"};
+  const int64_t done = checkpoint.resume();
+  loader.seek({done, 0});
 
-  bool drawn = false;
-  for (int64_t epoch = 1; epoch <= flags.epochs; ++epoch) {
+  bool must_draw = is_first_process();
+  for (int64_t epoch = done + 1; epoch <= flags.epochs; ++epoch) {
     Progress progress("epoch " + std::to_string(epoch), loader.size(), flags.print_losses);
     for (const Tensors& batch : loader) {
       const Tensor inputs = normalized(batch[0]).set_name("images");
@@ -42,9 +48,10 @@ void train(const ImageFlags& flags, const std::string& chart) {
       optimizer.zero_grad();
       loss.backward();
       optimizer.step();
-      if (!std::exchange(drawn, true)) draw_step(model, inputs, loss, chart);
+      if (std::exchange(must_draw, false)) draw_step(model, inputs, loss, chart);
       progress.step(loss.item<double>());
     }
+    checkpoint.save(epoch);
   }
   std::printf("test accuracy: %.1f%%\n",
               accuracy(std::cref(model), test, parallelism.batch_mapping()));
@@ -54,7 +61,7 @@ void train(const ImageFlags& flags, const std::string& chart) {
 
 int main(int argc, char** argv) {
   ImageFlags options;
-  options.devices = 2;
+  options.usual_devices = 2;
   std::string chart = "train_mlp.mmd";
   Flags flags("Trains a 784-512-256-10 network on Fashion-MNIST, on a mesh of CPU devices.");
   options.add_to(flags);

@@ -127,6 +127,8 @@ void ImageFlags::add_to(Flags& flags) {
   flags.add("--epochs", epochs, "Passes over the training images");
   flags.add("--batch", batch, "Images in each step");
   flags.add("--lr", lr, "The learning rate");
+  flags.add("--checkpoint", checkpoint,
+            "A file to save to after each epoch, and to resume from if it exists");
   flags.add("--print-losses", print_losses, "Print the loss of every step");
   CommonFlags::add_to(flags);
 }

@@ -24,7 +24,7 @@ double accuracy(const std::function<Tensor(const Tensor&)>& model, const Labelle
 
 /// The flags of the programs that train on it.
 struct ImageFlags : CommonFlags {
-  std::string data = "/usr/share/datasets/fashion-mnist";
+  std::string data = "/usr/share/datasets/fashion-mnist", checkpoint;
   int64_t epochs = 5, batch = 128;
   double lr = 1e-3;
   bool print_losses = false;

@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "common/job.h"
 #include "common/terminal.h"
 
 namespace examples {
@@ -43,7 +44,7 @@ void Flags::add(const std::string& name, double& value, const std::string& help)
 int Flags::run(int argc, char** argv, const std::function<void()>& program) {
   try {
     app_->parse(argc, argv);
-    program();
+    run_as_job(program);
     return 0;
   } catch (const CLI::Success& asked_for_help) {
     return app_->exit(asked_for_help);
@@ -61,7 +62,10 @@ void CommonFlags::add_to(Flags& flags) {
   flags.add("--parallel", parallel,
             "none, or a list of data, fsdp, tensor, and for a GPT vocabulary, sequence and auto "
             "(default: what the mesh's axes stand for)");
-  flags.add("--devices", devices, "CPU devices for one style; 0 means two if there is a style", 0);
+  flags.add(
+      "--devices", devices,
+      "CPU devices for one style; 0 means one for each process, or else two if there is a style",
+      0);
   flags.add("--mesh", mesh, "Instead of --devices, as in dp=2,tp=2: dp is for data, tp for tensor");
   flags.add("--threads", threads, "Threads to use, or 0 for one on each core", 0);
   flags.add("--seed", seed, "Decides the initial weights and the order of the data", 0);
@@ -70,7 +74,8 @@ void CommonFlags::add_to(Flags& flags) {
 Parallelism CommonFlags::apply() const {
   if (threads > 0) set_num_threads(static_cast<int>(threads));
   manual_seed(seed);
-  return Parallelism::from_flags(mesh, parallel, devices);
+  const int64_t usual = process_count() > 1 ? process_count() : usual_devices;
+  return Parallelism::from_flags(mesh, parallel, devices > 0 ? devices : usual, job_mesh);
 }
 
 }  // namespace examples

@@ -25,7 +25,8 @@ class Flags {
   /// Finite and at least 0.
   void add(const std::string& name, double& value, const std::string& help);
 
-  /// Parses the arguments and runs the program. Reports what it throws, and gives the exit status.
+  /// Parses the arguments and runs the program as a job. Reports what it throws, and gives the exit
+  /// status.
   int run(int argc, char** argv, const std::function<void()>& program);
 
  private:
@@ -36,6 +37,7 @@ class Flags {
 struct CommonFlags {
   int64_t devices = 0, threads = 0, seed = 0;
   std::string mesh, parallel;
+  int64_t usual_devices = 0;  ///< Without --devices, --mesh or mpirun.
 
   void add_to(Flags& flags);
   /// Sets the seed and the number of threads, and makes the mesh.

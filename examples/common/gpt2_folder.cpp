@@ -3,6 +3,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "common/job.h"
+
 namespace examples {
 namespace {
 
@@ -148,6 +150,7 @@ void save_gpt2(const Gpt& model, const fs::path& folder, const fs::path& origina
     }
     saved["transformer." + pair.theirs] = cat(parts, -1);
   });
+  if (!is_first_process()) return;
   fs::create_directories(folder);
   save_safetensors(folder / "model.safetensors", saved, {{"format", "pt"}});
   if (fs::equivalent(folder, original)) return;

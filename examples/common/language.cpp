@@ -1,5 +1,6 @@
 #include "common/language.h"
 
+#include "common/resuming.h"
 #include "common/terminal.h"
 
 namespace examples {
@@ -28,6 +29,8 @@ void LanguageFlags::add_to(Flags& flags) {
   flags.add("--sequence", sequence, "Tokens in each sequence");
   flags.add("--lr", lr, "The highest learning rate");
   flags.add("--recompute", recompute, "Save memory by running each block again in backward");
+  flags.add("--checkpoint", checkpoint,
+            "A file to save to every 50 steps, and to resume from if it exists");
   flags.add("--print-losses", print_losses, "Print the loss of every step");
   CommonFlags::add_to(flags);
 }
@@ -44,7 +47,10 @@ void train_on_tokens(Gpt& model, const Tensor& ids, const LanguageFlags& flags,
   model.config.recompute = flags.recompute;
   model.train();
 
-  for (int64_t step = 0; step < flags.steps;) {
+  const Checkpoint checkpoint{flags.checkpoint, model, optimizer, "step"};
+  int64_t step = checkpoint.resume();
+  loader.seek({step / loader.size(), step % loader.size()});
+  while (step < flags.steps) {
     const int64_t stop = std::min(step + kStepsPerReport, flags.steps);
     Progress progress("steps " + std::to_string(step + 1) + " to " + std::to_string(stop),
                       stop - step, flags.print_losses);
@@ -58,6 +64,7 @@ void train_on_tokens(Gpt& model, const Tensor& ids, const LanguageFlags& flags,
       optimizer.zero_grad();
       progress.step(loss.item<double>());
     }
+    checkpoint.save(step);
   }
   model.eval();
 }

@@ -95,10 +95,10 @@ Parallelism::Parallelism(const DeviceMesh& mesh, std::string_view styles)
   }
 }
 
-Parallelism Parallelism::from_flags(std::string_view mesh, std::string_view styles,
-                                    int64_t devices) {
+Parallelism Parallelism::from_flags(std::string_view mesh, std::string_view styles, int64_t devices,
+                                    DeviceMesh (*make_mesh)(const std::vector<MeshAxis>&)) {
   if (!mesh.empty()) {
-    const DeviceMesh given = cpu_mesh(parse_mesh(mesh));
+    const DeviceMesh given = make_mesh(parse_mesh(mesh));
     if (!styles.empty()) return {given, styles};
     return {given, !has_axis(given, "tp")  ? "data"
                    : has_axis(given, "dp") ? "data,tensor"
@@ -107,7 +107,7 @@ Parallelism Parallelism::from_flags(std::string_view mesh, std::string_view styl
   if (styles.empty()) styles = devices > 1 ? "data" : "none";
   const Styles wanted = parse_styles(styles);
   if (!wanted.data && !wanted.tensor && !wanted.automatic) return {};
-  return {cpu_mesh({{wanted.data ? "dp" : "tp", devices > 0 ? devices : 2}}), styles};
+  return {make_mesh({{wanted.data ? "dp" : "tp", devices > 0 ? devices : 2}}), styles};
 }
 
 void Parallelism::shard(nn::Module& model, const Patterns& by_rows,

@@ -31,8 +31,8 @@ class Parallelism {
   /// On CPUs, from the flags --mesh, --parallel and --devices. Without a mesh, the devices lie on
   /// the styles' one axis, and 0 of them means two. Without styles, "dp" means data and "tp" means
   /// tensor.
-  static Parallelism from_flags(std::string_view mesh, std::string_view styles,
-                                int64_t devices = 0);
+  static Parallelism from_flags(std::string_view mesh, std::string_view styles, int64_t devices = 0,
+                                DeviceMesh (*make_mesh)(const std::vector<MeshAxis>&) = cpu_mesh);
 
   void place(Tiny& model) const;
   void place(Mlp& model) const;

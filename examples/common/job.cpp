@@ -1,0 +1,50 @@
+#include "common/job.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+namespace examples {
+
+using namespace shardgrad;
+
+namespace {
+
+// Starting MPI without a launcher takes a while, and gains nothing.
+bool was_launched() {
+  return std::ranges::any_of(std::array{"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"},
+                             [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
+int rank = 0, size = 1;
+std::function<DeviceMesh(const std::vector<MeshAxis>&)> make_mesh = cpu_mesh;
+
+}  // namespace
+
+void run_as_job(const std::function<void()>& program) {
+  if (!was_launched()) return program();
+#ifdef EXAMPLES_HAVE_MPI
+  const mpi::Session session;
+  rank = session.rank();
+  size = session.size();
+  make_mesh = [&](const std::vector<MeshAxis>& axes) { return session.cpu_mesh(axes); };
+  if (rank > 0 && std::freopen("/dev/null", "w", stdout) == nullptr) {
+    throw IoError("cannot open /dev/null");
+  }
+  program();
+#else
+  throw Error("this program was built without MPI; install it and build again");
+#endif
+}
+
+int process_count() { return size; }
+bool is_first_process() { return rank == 0; }
+DeviceMesh job_mesh(const std::vector<MeshAxis>& axes) { return make_mesh(axes); }
+
+bool first_process_says(bool answer) {
+  if (size == 1) return answer;
+  const TensorLayout answers(DType::int64, {size}, {job_mesh({{"process", size}}), {Sharded{0}}});
+  return from_locals(answers, {full({1}, int64_t{answer})}).to_vector<int64_t>()[0] != 0;
+}
+
+}  // namespace examples

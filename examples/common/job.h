@@ -1,0 +1,21 @@
+// Under mpirun or srun, a program's meshes span all of its processes. Otherwise, or if it was built
+// without MPI, it is a job of one.
+#pragma once
+
+#include <shardgrad/shardgrad.h>
+
+#include <functional>
+
+namespace examples {
+
+/// Runs the program in an mpi::Session, if a launcher started it. Only the first process prints.
+void run_as_job(const std::function<void()>& program);
+
+int process_count();
+bool is_first_process();
+/// The one line that differs between one process and many.
+shardgrad::DeviceMesh job_mesh(const std::vector<shardgrad::MeshAxis>& axes);
+/// The first process's answer, for a choice that all must make alike.
+bool first_process_says(bool answer);
+
+}  // namespace examples
