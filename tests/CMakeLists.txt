@@ -33,6 +33,9 @@ set_tests_properties(no_gpu PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
 
 add_subdirectory(cuda)
 add_subdirectory(interop)
+if(TARGET shardgrad::mpi)
+  add_subdirectory(mpi)
+endif()
 
 if(SHARDGRAD_BUILD_PROGRAMS)
   find_package(ZLIB REQUIRED)

@@ -15,7 +15,9 @@ void check_pieces(const Tensor& placed, const Tensor& whole) {
       window.emplace_back(Slice{range.start, range.stop});
     }
     CHECK_VALUES(placed.local(position), whole.slice(window), 1e-12);
-    CHECK(placed.local(position).device() == placed.mapping().mesh().devices()[position]);
+    // Under MPI too, a piece is on an ordinary device of this process.
+    const Device owner = placed.mapping().mesh().devices()[position];
+    CHECK(placed.local(position).device() == cpu(owner.index()));
   }
 }
 

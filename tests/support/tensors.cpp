@@ -2,6 +2,7 @@
 
 #include "backends/api/format.h"
 #include "backends/api/shapes.h"
+#include "tests/support/test_mesh.h"
 
 namespace testing {
 
@@ -78,7 +79,7 @@ DeviceMesh Dice::mesh() {
   std::vector<MeshAxis> axes{{"x", 0}, {"y", 0}, {"z", 0}};
   axes.resize(1 + below(3));
   for (MeshAxis& axis : axes) axis.size = below(8) == 0 ? 1 : 2 + below(2);
-  return cpu_mesh(axes);
+  return mesh_like(axes);
 }
 
 DeviceMapping Dice::mapping(const DeviceMesh& mesh, int64_t rank, bool allow_partial) {

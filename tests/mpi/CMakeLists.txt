@@ -1,0 +1,47 @@
+# The sweeps of the other rooms run here again, on meshes that span processes.
+add_executable(test_mpi main.cpp collectives_test.cpp training_test.cpp
+               ../framework/reshard_test.cpp ../ops/op_cases.cpp ../ops/random_programs_test.cpp
+               ../ops/sweep.cpp ../ops/sweep_test.cpp)
+shardgrad_configure(test_mpi)
+shardgrad_use_internals(test_mpi)
+target_link_libraries(test_mpi PRIVATE test_support shardgrad::mpi)
+
+add_executable(mpi_scenario scenario.cpp)
+shardgrad_configure(mpi_scenario)
+target_compile_options(mpi_scenario PRIVATE -O0)
+target_link_libraries(mpi_scenario PRIVATE shardgrad::mpi MPI::MPI_CXX)
+
+# Open MPI's settings for more processes than cores, as root, on this machine alone.
+set(one_machine
+    OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
+    OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1
+    OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo)
+
+function(shardgrad_test_mpi name)
+  add_test(NAME mpi_${name} COMMAND ${ARGN})
+  set_tests_properties(mpi_${name} PROPERTIES ENVIRONMENT "${one_machine}" TIMEOUT 600 PROCESSORS 2)
+endfunction()
+
+set(mpirun ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG})
+foreach(count 2 3 4)
+  shardgrad_test_mpi(on_${count} ${mpirun} ${count} $<TARGET_FILE:test_mpi>
+    "--test-case=mpi:*,any layout becomes*,*answers on any layout,random programs*")
+endforeach()
+
+set(scenario $<TARGET_FILE:mpi_scenario>)
+set(must_fail ${CMAKE_CURRENT_SOURCE_DIR}/check_failure.sh)
+shardgrad_test_mpi(host ${mpirun} 2 ${scenario} host)
+shardgrad_test_mpi(late ${mpirun} 2 ${scenario} late)
+shardgrad_test_mpi(throw ${must_fail} "error: the mishap" ${mpirun} 3 ${scenario} throw)
+shardgrad_test_mpi(kill ${must_fail} "signal 9" ${mpirun} 3 ${scenario} kill)
+shardgrad_test_mpi(linger ${must_fail} "process 1 failed" ${mpirun} 2 ${scenario} linger)
+shardgrad_test_mpi(quit ${must_fail} "process 0 ended" ${mpirun} 2 ${scenario} quit)
+
+add_test(NAME killed_saves COMMAND ${PROJECT_SOURCE_DIR}/scripts/check_saves.sh kill ${scenario})
+add_test(NAME full_disk COMMAND ${PROJECT_SOURCE_DIR}/scripts/check_saves.sh full ${scenario})
+set_tests_properties(full_disk PROPERTIES SKIP_RETURN_CODE 77)
+
+if(SHARDGRAD_BUILD_PROGRAMS)
+  shardgrad_test_mpi(examples ${CMAKE_CURRENT_SOURCE_DIR}/check_examples.sh
+                     $<TARGET_FILE_DIR:train_gpt> ${MPIEXEC_EXECUTABLE})
+endif()

@@ -1,0 +1,132 @@
+#include <sys/resource.h>
+
+#include <csignal>
+#include <fstream>
+
+#include "tests/mpi/job.h"
+#include "tests/ops/resumable_run.h"
+
+using namespace ::testing;
+using examples::Parallelism;
+
+namespace {
+
+Parallelism on_all(const std::string& axis, const std::string& style) {
+  return {session().cpu_mesh({{axis, session().size()}}), style};
+}
+
+// With three processes, each holds two positions.
+Parallelism on_grid(const std::string& style) {
+  return {session().cpu_mesh({{"dp", session().size() == 3 ? 3 : 2}, {"tp", 2}}), style};
+}
+
+}  // namespace
+
+TEST_CASE("mpi: the GPT has one device's losses in every style") {
+  const Numbers wanted = ResumableRun({}).train(6);
+  for (const char* style : {"data", "fsdp"}) {
+    INFO(style);
+    check_close(ResumableRun(on_all("dp", style)).train(6), wanted);
+  }
+  for (const char* style : {"tensor", "vocabulary", "sequence", "auto"}) {
+    INFO(style);
+    check_close(ResumableRun(on_all("tp", style)).train(6), wanted);
+  }
+  for (const char* style : {"data,tensor", "fsdp,sequence"}) {
+    INFO(style);
+    check_close(ResumableRun(on_grid(style)).train(6), wanted);
+  }
+}
+
+TEST_CASE("mpi: a run resumes on the same mesh, on another, and in one process") {
+  const std::filesystem::path path = shared_path("run");
+  ResumableRun run(on_grid("fsdp,tensor"));
+  run.train(10);
+  run.save(path);
+  const Numbers wanted = run.train(10);
+  CHECK(ResumableRun(on_grid("fsdp,tensor"), 5).load(path).train(10) == wanted);
+  check_close(ResumableRun(on_all("dp", "data"), 5).load(path).train(10), wanted);
+  check_close(ResumableRun({}, 5).load(path).train(10), wanted);
+}
+
+TEST_CASE("mpi: a checkpoint keeps every bit, in less room than one whole tensor") {
+  const Tensor values = floats({-0.0, INFINITY, 1e-42}) * ones({4001, 1});
+  OneWeight model(values.to(split_on(job_line(2), 1)));
+  optim::Adam optimizer(model.parameters(), {.lr = 0});
+  save_checkpoint(shared_path("bits"), model, optimizer);
+  CHECK_VALUES(1 / load_safetensors(shared_path("bits")).at("model.w"), 1 / values, 0);
+
+  model.step_with_ones(optimizer);
+  for (const Device device : {cpu(0), cpu(1)}) reset_peak_memory(device);
+  save_checkpoint(shared_path("room"), model, optimizer);
+  load_checkpoint(shared_path("room"), model, optimizer);
+  int64_t extra = 0;
+  for (const Device device : {cpu(0), cpu(1)}) {
+    extra += memory_stats(device).peak_bytes - memory_stats(device).live_bytes;
+  }
+  CHECK_LE(extra, 4001 * 3 * 4 + 100);  // The optimizer's numbers take a few bytes.
+  CHECK_VALUES(model.w, values, 0);
+}
+
+TEST_CASE("mpi: one process's error in a save or a load is thrown in all") {
+  OneWeight model(zeros({1000, 10}, {.on = split_on(job_line(), 0)}));
+  optim::SGD optimizer(model.parameters(), {.lr = 1});
+  const std::filesystem::path old = shared_path("old"), recent = shared_path("recent");
+  save_checkpoint(old, model, optimizer);
+  model.step_with_ones(optimizer);
+  save_checkpoint(recent, model, optimizer);
+  model.step_with_ones(optimizer);
+  CHECK_ERROR(IoError, save_checkpoint(shared_path("no/folder"), model, optimizer), "process 0");
+
+  rlimit usual{};
+  getrlimit(RLIMIT_FSIZE, &usual);
+  const rlimit small{30000, usual.rlim_max};
+  std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &small);
+  const std::string outcome =
+      wrong_error<IoError>([&] { save_checkpoint(old, model, optimizer); }, {"too large"});
+  setrlimit(RLIMIT_FSIZE, &usual);
+  CHECK_EQ(outcome, "");
+
+  const bool is_last = session().rank() == session().size() - 1;
+  CHECK_ERROR(IoError, load_checkpoint(is_last ? shared_path("none") : old, model, optimizer),
+              "none");
+  CHECK_ERROR(ValueError, load_checkpoint(is_last ? recent : old, model, optimizer),
+              "different files");
+  CHECK_VALUES(model.w, full({1000, 10}, -2.0), 0);
+  load_checkpoint(old, model, optimizer);
+  CHECK_VALUES(model.w, zeros({1000, 10}), 0);
+}
+
+TEST_CASE("mpi: a loader fetches only this process's rows") {
+  const int64_t size = session().size();
+  const DeviceMapping on(session().cpu_mesh({{"dp", size}, {"tp", 2}}), {Sharded{0}, Sharded{1}});
+  const Tensor table = reshape(arange((2 * size + 1) * 3), {-1, 3});
+  std::vector<int64_t> fetched;
+  const auto fetch = [&](std::span<const int64_t> rows) {
+    CHECK_FALSE(rows.empty());
+    fetched.insert(fetched.end(), rows.begin(), rows.end());
+    const Tensor index = tensor(rows, {std::ssize(rows)});
+    return Tensors{index_select(table, 0, index), index};
+  };
+  Tensors seen;
+  for (const Tensors& batch :
+       data::Loader(table.size(0), fetch, {.batch_size = 2 * size, .on = on})) {
+    CHECK(batch[0].mapping() == on);
+    CHECK_VALUES(batch[0], index_select(table, 0, batch[1].to(cpu())), 0);
+    seen.push_back(batch[1].to(cpu()));
+  }
+  CHECK_VALUES(cat(seen), arange(table.size(0)), 0);
+  std::vector<int64_t> own{2L * session().rank(), 2L * session().rank() + 1};
+  if (session().rank() == 0) own.push_back(2 * size);
+  CHECK(fetched == own);
+
+  data::Loader spread({table.to(on)}, {.batch_size = size, .on = on});
+  CHECK_VALUES((*spread.begin())[0], table(Slice{0, size}), 0);
+
+  const auto ragged = [](std::span<const int64_t> rows) {
+    return Tensors{zeros({1, 1 + rows[0]})};
+  };
+  CHECK_ERROR(ValueError, data::Loader(size, ragged, {.batch_size = size, .on = on}).begin(),
+              "different columns");
+}
