@@ -101,10 +101,9 @@ __global__ void block_sums(float* out, const float* in, unsigned leaver, unsigne
   if (threadIdx.x == 0) out[blockIdx.x] = std::accumulate(sums, sums + blockDim.x / 32, 0.F);
 }
 
-__global__ void shuffles(float* out) {
+__global__ void shuffle_in_halves(float* out, int flip) {
   const auto own = static_cast<float>(threadIdx.x);
-  out[threadIdx.x] = __shfl_down_sync(~0U, own, 3, 8);
-  out[32 + threadIdx.x] = __shfl_sync(threadIdx.x < 16 ? 0xFFFFU : 0xFFFF0000U, own, 2, 16);
+  out[threadIdx.x] = __shfl_xor_sync(threadIdx.x < 16 ? 0xFFFFU : 0xFFFF0000U, own, flip);
 }
 
 __global__ void number_threads(float* out) {
@@ -163,15 +162,14 @@ TEST_CASE("every thread of a grid runs once, in both directions") {
   }
 }
 
-TEST_CASE("shuffles keep to their groups of lanes") {
+TEST_CASE("a shuffle gives NaN from a lane outside its mask") {
   const Gpu gpu;
-  float* out = gpu.allocate(64);
-  launch(shuffles, 1, 32, 0, gpu.stream, out);
-  const Floats got = gpu.download(out, 64);
-  for (int lane = 0; lane < 32; ++lane) {
-    CHECK(got[lane] == (lane % 8 < 5 ? lane + 3 : lane));
-    CHECK(got[32 + lane] == (lane < 16 ? 2 : 18));
-  }
+  float* out = gpu.allocate(32);
+  launch(shuffle_in_halves, 1, 32, 0, gpu.stream, out, 5);
+  const Floats got = gpu.download(out, 32);
+  for (int lane = 0; lane < 32; ++lane) CHECK(got[lane] == (lane ^ 5));
+  launch(shuffle_in_halves, 1, 32, 0, gpu.stream, out, 16);
+  CHECK(std::isnan(gpu.download(out, 1)[0]));
 }
 
 TEST_CASE("a missing barrier changes the result") {

@@ -91,21 +91,6 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
-  const Call call(__func__);
-  if (call.fails()) return remember(cudaErrorUnknown);
-  if (!exists(device)) return remember(cudaErrorInvalidDevice);
-  switch (attr) {
-    // So few that small tests already go round grid-stride loops.
-    case cudaDevAttrMultiProcessorCount: *value = 2; break;
-    case cudaDevAttrMaxThreadsPerMultiProcessor: *value = 2048; break;
-    case cudaDevAttrComputeCapabilityMajor: *value = 9; break;
-    case cudaDevAttrComputeCapabilityMinor: *value = 0; break;
-    default: misuse("the stand-in does not know this attribute");
-  }
-  return cudaSuccess;
-}
-
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 const char* cudaGetErrorName(cudaError_t error) { return describe(error).first; }
 const char* cudaGetErrorString(cudaError_t error) { return describe(error).second; }

@@ -277,10 +277,6 @@ cublasStatus_t cublasLtCreate(cublasLtHandle_t* lightHandle) {
   return create(Call(__func__), lightHandle, cublasLtContext{});
 }
 
-cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle) {
-  return destroy<cublasLtContext>(Call(__func__), lightHandle);
-}
-
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* matmulDesc,
                                         cublasComputeType_t computeType, cudaDataType_t scaleType) {
   const Call call(__func__);

@@ -3,7 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -34,63 +33,23 @@ void meet_block();
 /// Waits for the lanes in `mask`, and returns the bits that lane `source` brought.
 uint64_t meet_warp(unsigned mask, uint64_t bits, int source);
 
-/// `source` counts from the start of this lane's group of `width`. Beyond it a lane gets its own.
-template <class T>
-T shuffle(unsigned mask, T value, int source, int width) {
-  static_assert(std::is_arithmetic_v<T>);
-  uint64_t bits = 0;
-  std::memcpy(&bits, &value, sizeof value);
-  bits = meet_warp(mask, bits, source < width ? (lane() & -width) + source : lane());
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
-template <class T, class... Types>
-concept OneOf = (std::is_same_v<T, Types> || ...);
-
 }  // namespace stand_in
 
 inline void __syncthreads() { stand_in::meet_block(); }
-inline void __syncwarp(unsigned mask = ~0U) { stand_in::meet_warp(mask, 0, 0); }
 
 template <class T>
-auto __shfl_sync(unsigned mask, T value, int source, int width = stand_in::kWarp) {
-  return stand_in::shuffle(mask, +value, source & (width - 1), width);
-}
-template <class T>
-auto __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = stand_in::kWarp) {
-  const int source = (stand_in::lane() & (width - 1)) + static_cast<int>(delta);
-  return stand_in::shuffle(mask, +value, source, width);
-}
-template <class T>
-auto __shfl_xor_sync(unsigned mask, T value, int flip, int width = stand_in::kWarp) {
-  return stand_in::shuffle(mask, +value, (stand_in::lane() ^ flip) - (stand_in::lane() & -width),
-                           width);
+auto __shfl_xor_sync(unsigned mask, T value, int flip) {
+  static_assert(std::is_arithmetic_v<T>);
+  auto promoted = +value;  // As among CUDA's overloads.
+  uint64_t bits = 0;
+  std::memcpy(&bits, &promoted, sizeof promoted);
+  bits = stand_in::meet_warp(mask, bits, stand_in::lane() ^ flip);
+  std::memcpy(&promoted, &bits, sizeof promoted);
+  return promoted;
 }
 
-// Only one thread runs at a time. There are none for floats, whose sums would depend on the order.
-template <stand_in::OneOf<int, unsigned, unsigned long long> T>
-T atomicAdd(T* address, std::type_identity_t<T> value) {
-  return std::exchange(*address, static_cast<T>(static_cast<uint64_t>(*address) + value));
-}
-template <stand_in::OneOf<int, unsigned, long long, unsigned long long> T>
-T atomicMin(T* address, std::type_identity_t<T> value) {
-  return std::exchange(*address, T{std::min(*address, value)});
-}
-template <stand_in::OneOf<int, unsigned, long long, unsigned long long> T>
-T atomicMax(T* address, std::type_identity_t<T> value) {
-  return std::exchange(*address, T{std::max(*address, value)});
-}
-template <stand_in::OneOf<int, unsigned, unsigned long long> T>
-T atomicOr(T* address, std::type_identity_t<T> value) {
-  return std::exchange(*address, *address | value);
-}
-template <stand_in::OneOf<int, unsigned, unsigned long long> T>
-T atomicExch(T* address, std::type_identity_t<T> value) {
-  return std::exchange(*address, value);
-}
-template <stand_in::OneOf<int, unsigned, unsigned long long> T>
-T atomicCAS(T* address, std::type_identity_t<T> expected, std::type_identity_t<T> value) {
+// Only one thread runs at a time.
+inline int atomicCAS(int* address, int expected, int value) {
   return *address == expected ? std::exchange(*address, value) : *address;
 }
 

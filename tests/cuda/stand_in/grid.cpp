@@ -1,6 +1,7 @@
 // Runs a kernel's threads, one at a time. A warp goes as far as it can before the next one starts,
 // and every other launch goes backwards, so a missing barrier changes the result. A thread keeps a
 // fiber only while it waits: a kernel with no barrier runs on one.
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <deque>
@@ -118,7 +119,7 @@ class Grid {
       warp_->runnable = group;
       return;
     }
-    misuse("not every lane in the mask reached a shuffle or __syncwarp");
+    misuse("not every lane in the mask reached a shuffle");
   }
 
   // False if every thread has returned.

@@ -59,10 +59,10 @@ struct Work {
   std::function<bool()> can_run = nullptr;
 };
 
-/// Also checks that the stream is a live one.
+/// Also checks that the stream is not a default one.
 int device_of_stream(cudaStream_t stream);
 void enqueue(std::span<const cudaStream_t> streams, Work work);
 inline void enqueue(cudaStream_t stream, Work work) { enqueue({&stream, 1}, std::move(work)); }
-void wait_for(Devices devices);
+void wait_for(int device);
 
 }  // namespace stand_in

@@ -106,15 +106,6 @@ void enqueue_copy(void* to, const void* from, size_t bytes, cudaStream_t stream)
   }
 }
 
-cudaError_t allocate_pinned(const Call& call, void** pointer, size_t bytes) {
-  void* start = call.fails() ? nullptr : std::aligned_alloc(kAlignment, footprint(bytes));
-  if (start == nullptr) return remember(cudaErrorMemoryAllocation);
-  std::memset(start, kFresh, bytes);
-  memory().pinned.emplace(static_cast<std::byte*>(start), bytes);
-  *pointer = start;
-  return cudaSuccess;
-}
-
 }  // namespace
 
 bool is_pinned(const void* pointer) { return holds(memory().pinned, pointer, 1); }
@@ -177,7 +168,7 @@ cudaError_t cudaFree(void* devPtr) {
   auto* start = static_cast<std::byte*>(devPtr);
   require(memory().live.contains(start), "the pointer is not the start of a live allocation");
   const int device = device_of(start);
-  wait_for(only(device));
+  wait_for(device);
   const size_t bytes = memory().live.extract(start).mapped();
   reach(only(device));
   check_gap(start, bytes);
@@ -190,20 +181,11 @@ cudaError_t cudaFree(void* devPtr) {
 }
 
 cudaError_t cudaMallocHost(void** ptr, size_t size) {
-  return allocate_pinned(Call(__func__), ptr, size);
-}
-
-cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned /*flags*/) {
-  return allocate_pinned(Call(__func__), pHost, size);
-}
-
-cudaError_t cudaFreeHost(void* ptr) {
   const Call call(__func__);
-  if (call.fails()) return remember(cudaErrorUnknown);
-  if (ptr == nullptr) return cudaSuccess;
-  wait_for(only(kDevices) - 1);
-  require(memory().pinned.erase(static_cast<std::byte*>(ptr)) == 1, "the memory is not pinned");
-  std::free(ptr);
+  *ptr = call.fails() ? nullptr : std::aligned_alloc(kAlignment, footprint(size));
+  if (*ptr == nullptr) return remember(cudaErrorMemoryAllocation);
+  std::memset(*ptr, kFresh, size);
+  memory().pinned.emplace(static_cast<std::byte*>(*ptr), size);
   return cudaSuccess;
 }
 

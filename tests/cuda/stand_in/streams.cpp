@@ -29,11 +29,9 @@ struct Entry {
 }  // namespace
 }  // namespace stand_in
 
-// The handles' types, which the toolkit leaves undefined. A stream's memory is never freed, since
-// marks may outlive it.
+// The handles' types, which the toolkit leaves undefined.
 struct CUstream_st {
   int device;
-  bool destroyed = false;
   int64_t finished = 0;
   std::deque<std::shared_ptr<stand_in::Entry>> queue;
 
@@ -127,7 +125,6 @@ CUevent_st& live(cudaEvent_t event) {
 int device_of_stream(cudaStream_t stream) {
   require(stream != nullptr && stream != cudaStreamLegacy && stream != cudaStreamPerThread,
           "a default stream is in use");
-  require(!stream->destroyed, "the stream was destroyed");
   return stream->device;
 }
 
@@ -141,10 +138,10 @@ void enqueue(std::span<const cudaStream_t> streams, Work work) {
   for (cudaStream_t stream : streams) shorten(stream);
 }
 
-void wait_for(Devices devices) {
+void wait_for(int device) {
   count_host_wait();
   for (cudaStream_t stream : handles().streams) {
-    if ((devices & only(stream->device)) != 0) block_until(stream->end());
+    if (stream->device == device) block_until(stream->end());
   }
 }
 
@@ -157,13 +154,6 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned flags) {
   if (call.fails()) return remember(cudaErrorUnknown);
   require(flags == cudaStreamNonBlocking, "the stream would block on the default stream");
   *pStream = handles().streams.emplace_back(new CUstream_st{current_device()});
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  const Call call(__func__);
-  device_of_stream(stream);
-  stream->destroyed = true;
   return cudaSuccess;
 }
 
