@@ -1,7 +1,5 @@
-add_executable(step step.cpp)
-shardgrad_configure(step)
-target_compile_definitions(step PRIVATE SHARDGRAD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(step PRIVATE example_support)
+shardgrad_add_program(step)
+target_compile_definitions(step_main PRIVATE SHARDGRAD_VERSION="${PROJECT_VERSION}")
 
 add_executable(styles_table styles_table.cpp)
 shardgrad_configure(styles_table)

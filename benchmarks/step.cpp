@@ -4,6 +4,7 @@
 //   step gpt --threads 2
 //   step mlp --devices 2 --parallel tensor
 //   mpirun -n 2 step gpt --parallel data
+//   step gpt2 --device gpu    # GPT-2 124M under bfloat16 autocast, as in peers/gpu_step.py.
 //   step cnn --check FILE     # FILE is from `peers/step.py cnn --save FILE`.
 #include <sys/resource.h>
 
@@ -40,7 +41,9 @@ struct Workload {
   std::shared_ptr<nn::Module> model;
   std::function<Tensor(const Batch&)> loss;
   std::function<Batch()> draw;
-  int64_t flops;  // Matrix products and convolutions only; attention counted unmasked.
+  int64_t flops;       // Matrix products and convolutions only; attention counted unmasked.
+  int64_t tokens = 0;  // In a step, where they are reported.
+  std::optional<DType> autocast = {};
 };
 
 // Three products for each layer, but two for one whose input needs no gradient.
@@ -76,16 +79,27 @@ Workload make_workload(const Options& options, const Parallelism& parallelism) {
     return workload(Cnn(w), step_flops(n, w * 28 * 28 * 9, later_macs),
                     [n = n] { return Batch{randn({n, 1, 28, 28}), randint(0, 10, {n})}; });
   }
-  if (options.workload == "gpt") {
-    const auto [n, w] = sizes(8, 256);
-    const GptConfig c{.width = w};
-    const int64_t macs = w * (c.layers * (12 * w + 2 * c.sequence) + c.vocabulary);
-    return workload(Gpt(c), step_flops(n * c.sequence, 0, macs), [n = n, c] {
+  const auto gpt = [&](int64_t n, const GptConfig& c) {
+    const int64_t macs = c.width * (c.layers * (12 * c.width + 2 * c.sequence) + c.vocabulary);
+    return workload(Gpt(c), step_flops(n * c.sequence, 0, macs), [n, c] {
       const Tensor ids = randint(0, c.vocabulary, {n, c.sequence + 1});
       return Batch{ids(Slice{}, Slice{0, -1}).clone(), ids(Slice{}, Slice{1}).clone()};
     });
+  };
+  if (options.workload == "gpt") {
+    const auto [n, w] = sizes(8, 256);
+    return gpt(n, {.width = w});
   }
-  throw ValueError("the workloads are tiny, mlp, cnn and gpt, not '" + options.workload + "'");
+  if (options.workload == "gpt2") {
+    const auto [n, w] = sizes(8, 768);
+    const GptConfig c{.vocabulary = 50257, .sequence = 1024, .width = w, .heads = 12, .layers = 12};
+    Workload gpt2 = gpt(n, c);
+    gpt2.tokens = n * c.sequence;
+    gpt2.autocast = DType::bfloat16;
+    return gpt2;
+  }
+  throw ValueError("the workloads are tiny, mlp, cnn, gpt and gpt2, not '" + options.workload +
+                   "'");
 }
 
 // A function that takes one step on the next batch, and gives its loss.
@@ -94,7 +108,10 @@ auto make_step(const Workload& workload, std::vector<Batch> pool, const DeviceMa
   return [&workload, pool = std::move(pool), next = size_t{0},
           optimizer = optim::AdamW(workload.model->parameters())]() mutable {
     optimizer.zero_grad();
-    const Tensor loss = workload.loss(pool[next++ % pool.size()]);
+    const Tensor loss = [&] {
+      const AutocastGuard guard(workload.autocast);
+      return workload.loss(pool[next++ % pool.size()]);
+    }();
     loss.backward();
     optimizer.step();
     return loss.item<double>();
@@ -170,6 +187,14 @@ void measure(const Workload& workload, const Options& options, const Parallelism
               R"(, "gflops": %.2f, )",
               times.size(), 1e3 * median, 1e3 * times[0], workload.flops,
               static_cast<double>(workload.flops) / median / 1e9);
+  if (workload.tokens > 0) {
+    std::printf(R"("tokens_per_second": %.0f, )", static_cast<double>(workload.tokens) / median);
+  }
+  if (options.device == "gpu") {
+    const DeviceMesh mesh = parallelism.batch_mapping().mesh();
+    std::printf(R"("device": "gpu", "peak_gpu_mib": %)" PRId64 ", ",
+                memory_stats(mesh.devices()[mesh.local_positions()[0]]).peak_bytes >> 20);
+  }
   std::printf(
       R"("peak_rss_mib": %ld, "first_step_s": %.3f, "first_loss": %.5f, "second_loss": %.5f})"
       "\n",
@@ -183,7 +208,7 @@ int main(int argc, char** argv) {
   Options options;
   options.threads = 2;
   Flags flags("Times one training step, and prints a JSON line like that of peers/step.py.");
-  flags.add("workload", options.workload, "tiny, mlp, cnn or gpt");
+  flags.add("workload", options.workload, "tiny, mlp, cnn, gpt or gpt2");
   flags.add("--batch", options.batch, "The batch size, or 0 for the workload's own", 0);
   flags.add("--width", options.width, "The hidden width, or 0 for the workload's own", 0);
   flags.add("--seconds", options.seconds, "How long to measure");

@@ -1,8 +1,10 @@
-foreach(program train_mlp train_cnn train_gpt gpt2 dump_graph show_sharding)
-  add_executable(${program} ${program}.cpp)
-  shardgrad_configure(${program})
-  target_link_libraries(${program} PRIVATE example_support)
+foreach(program train_mlp train_cnn train_gpt gpt2 dump_graph)
+  shardgrad_add_program(${program})
 endforeach()
+
+add_executable(show_sharding show_sharding.cpp)
+shardgrad_configure(show_sharding)
+target_link_libraries(show_sharding PRIVATE example_support)
 
 # The programs that draw need no data, so each test is a command and a pattern for its output.
 if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)

@@ -22,5 +22,23 @@ if(TARGET shardgrad::mpi)
   target_link_libraries(example_support PRIVATE shardgrad::mpi)
   set_source_files_properties(job.cpp PROPERTIES COMPILE_DEFINITIONS EXAMPLES_HAVE_MPI)
 endif()
+
+# A program's twin takes this job.cpp instead of the library's.
+add_library(example_gpu_job OBJECT job.cpp)
+shardgrad_configure(example_gpu_job)
+target_compile_definitions(example_gpu_job PRIVATE EXAMPLES_HAVE_CUDA)
+target_link_libraries(example_gpu_job PRIVATE example_models)
+
+# Makes NAME from NAME.cpp, and NAME_gpu, which `NAME --device gpu` runs.
+function(shardgrad_add_program name)
+  add_library(${name}_main OBJECT ${name}.cpp)
+  shardgrad_configure(${name}_main)
+  target_link_libraries(${name}_main PUBLIC example_support)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE ${name}_main)
+  add_executable(${name}_gpu)
+  target_link_libraries(${name}_gpu PRIVATE ${name}_main example_gpu_job shardgrad::cuda)
+endfunction()
+
 # These run once and instantiate large headers, so they are compiled for build time.
 set_source_files_properties(flags.cpp gpt2_folder.cpp PROPERTIES COMPILE_OPTIONS -O0)

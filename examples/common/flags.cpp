@@ -41,9 +41,16 @@ void Flags::add(const std::string& name, double& value, const std::string& help)
   });
 }
 
+void Flags::add_device(std::string& value) {
+  add_option(*app_, "--device", value, "The kind of device to run on")
+      ->transform(CLI::IsMember({"cpu", "gpu"}, CLI::ignore_case));
+  device_ = &value;
+}
+
 int Flags::run(int argc, char** argv, const std::function<void()>& program) {
   try {
     app_->parse(argc, argv);
+    if (device_ != nullptr && *device_ == "gpu") use_gpus(argv);
     run_as_job(program);
     return 0;
   } catch (const CLI::Success& asked_for_help) {
@@ -59,13 +66,13 @@ int Flags::run(int argc, char** argv, const std::function<void()>& program) {
 }
 
 void CommonFlags::add_to(Flags& flags) {
+  flags.add_device(device);
   flags.add("--parallel", parallel,
             "none, or a list of data, fsdp, tensor, and for a GPT vocabulary, sequence and auto "
             "(default: what the mesh's axes stand for)");
-  flags.add(
-      "--devices", devices,
-      "CPU devices for one style; 0 means one for each process, or else two if there is a style",
-      0);
+  flags.add("--devices", devices,
+            "Devices for one style; 0 means one for each process, or else two if there is a style",
+            0);
   flags.add("--mesh", mesh, "Instead of --devices, as in dp=2,tp=2: dp is for data, tp for tensor");
   flags.add("--threads", threads, "Threads to use, or 0 for one on each core", 0);
   flags.add("--seed", seed, "Decides the initial weights and the order of the data", 0);
@@ -75,7 +82,10 @@ Parallelism CommonFlags::apply() const {
   if (threads > 0) set_num_threads(static_cast<int>(threads));
   manual_seed(seed);
   const int64_t usual = process_count() > 1 ? process_count() : usual_devices;
-  return Parallelism::from_flags(mesh, parallel, devices > 0 ? devices : usual, job_mesh);
+  Parallelism chosen =
+      Parallelism::from_flags(mesh, parallel, devices > 0 ? devices : usual, job_mesh);
+  if (chosen.mesh() || device == "cpu") return chosen;
+  return {job_mesh({{"dp", process_count()}}), "none"};
 }
 
 }  // namespace examples

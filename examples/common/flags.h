@@ -24,6 +24,8 @@ class Flags {
   void add(const std::string& name, int64_t& value, const std::string& help, int64_t least = 1);
   /// Finite and at least 0.
   void add(const std::string& name, double& value, const std::string& help);
+  /// --device, which becomes "cpu" or "gpu".
+  void add_device(std::string& value);
 
   /// Parses the arguments and runs the program as a job. Reports what it throws, and gives the exit
   /// status.
@@ -31,12 +33,13 @@ class Flags {
 
  private:
   std::unique_ptr<CLI::App> app_;
+  const std::string* device_ = nullptr;
 };
 
 /// The flags that every program has.
 struct CommonFlags {
   int64_t devices = 0, threads = 0, seed = 0;
-  std::string mesh, parallel;
+  std::string device = "cpu", mesh, parallel;
   int64_t usual_devices = 0;  ///< Without --devices, --mesh or mpirun.
 
   void add_to(Flags& flags);

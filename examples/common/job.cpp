@@ -1,5 +1,7 @@
 #include "common/job.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -18,8 +20,26 @@ bool was_launched() {
 
 int rank = 0, size = 1;
 std::function<DeviceMesh(const std::vector<MeshAxis>&)> make_mesh = cpu_mesh;
+[[maybe_unused]] bool on_gpus = false;
 
 }  // namespace
+
+void use_gpus([[maybe_unused]] char** argv) {
+#ifdef EXAMPLES_HAVE_CUDA
+  on_gpus = true;
+  // If there are too few GPUs, positions share them.
+  make_mesh = [](const std::vector<MeshAxis>& axes) {
+    const DeviceMesh shape = cpu_mesh(axes);
+    std::vector<Device> devices(shape.size(), gpu());
+    for (int i = 0; i < shape.size(); ++i) devices[i] = gpu(i % gpu_count());
+    return DeviceMesh(devices, shape.shape(), shape.axis_names());
+  };
+#else
+  const std::string twin = std::string(argv[0]) + "_gpu";
+  execvp(twin.c_str(), argv);
+  throw Error("--device gpu runs " + twin + ", which does not start; build that target too");
+#endif
+}
 
 void run_as_job(const std::function<void()>& program) {
   if (!was_launched()) return program();
@@ -27,7 +47,12 @@ void run_as_job(const std::function<void()>& program) {
   const mpi::Session session;
   rank = session.rank();
   size = session.size();
-  make_mesh = [&](const std::vector<MeshAxis>& axes) { return session.cpu_mesh(axes); };
+  make_mesh = [&](const std::vector<MeshAxis>& axes) {
+#ifdef EXAMPLES_HAVE_CUDA
+    if (on_gpus) return session.gpu_mesh(axes);
+#endif
+    return session.cpu_mesh(axes);
+  };
   if (rank > 0 && std::freopen("/dev/null", "w", stdout) == nullptr) {
     throw IoError("cannot open /dev/null");
   }

@@ -8,6 +8,10 @@
 
 namespace examples {
 
+/// Puts the job's meshes on GPUs. Loading cuBLAS costs 100 ms and 200 MB, so each program is linked
+/// twice, and in the one without CUDA this starts the other, NAME_gpu, in its place.
+void use_gpus(char** argv);
+
 /// Runs the program in an mpi::Session, if a launcher started it. Only the first process prints.
 void run_as_job(const std::function<void()>& program);
 

@@ -12,9 +12,7 @@ target_link_libraries(test_gpu PRIVATE gpu_tests shardgrad::cuda)
 add_test(NAME gpu COMMAND test_gpu)
 set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE ${skipped})
 
-find_package(CUDAToolkit QUIET)
-find_path(SHARDGRAD_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-if(NOT CUDAToolkit_FOUND OR NOT SHARDGRAD_NCCL_INCLUDE_DIR OR NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+if(NOT SHARDGRAD_CUDA OR NOT SHARDGRAD_NCCL_INCLUDE_DIR OR NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
   return()
 endif()
 
@@ -36,4 +34,17 @@ endforeach()
 foreach(peer crashed silent)
   add_test(NAME stand_in_${peer}_peer
            COMMAND test_cuda_on_stand_in --no-skip "--test-case=a ${peer} peer*")
+  set_tests_properties(stand_in_${peer}_peer PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 endforeach()
+
+if(SHARDGRAD_BUILD_PROGRAMS)
+  add_executable(step_on_stand_in)
+  target_link_libraries(step_on_stand_in PRIVATE step_main example_gpu_job shardgrad_cuda_stand_in)
+  add_test(NAME stand_in_step
+           COMMAND step_on_stand_in tiny --device GPU --devices 2 --seconds 0)
+  set_tests_properties(stand_in_step PROPERTIES
+                       PASS_REGULAR_EXPRESSION "\"device\": \"gpu\".*\"second_loss\": [0-9]")
+  add_test(NAME step_without_gpu COMMAND step tiny --device gpu)
+  set_tests_properties(step_without_gpu PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1
+                       PASS_REGULAR_EXPRESSION "error: gpu.0.*CUDA")
+endif()
