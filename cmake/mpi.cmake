@@ -7,7 +7,10 @@ endif()
 
 file(GLOB mpi_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/mpi/*.cpp)
 shardgrad_add_library(shardgrad_mpi mpi ${mpi_sources})
+target_link_libraries(shardgrad_mpi PUBLIC shardgrad
+                      PRIVATE Threads::Threads $<BUILD_INTERFACE:MPI::MPI_CXX>)
 # The installed target names the very libraries that it was compiled for: MPIs differ in their ABI,
 # and so a project that does not link with it never has to find one.
-target_link_libraries(shardgrad_mpi PUBLIC shardgrad PRIVATE Threads::Threads
-  $<BUILD_INTERFACE:MPI::MPI_CXX> "$<INSTALL_INTERFACE:${MPI_CXX_LIBRARIES}>")
+foreach(library IN LISTS MPI_CXX_LIBRARIES)
+  target_link_libraries(shardgrad_mpi PRIVATE $<INSTALL_INTERFACE:${library}>)
+endforeach()

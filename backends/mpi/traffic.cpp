@@ -200,6 +200,7 @@ bool Traffic::leave(bool failed) {
     check_mpi(MPI_Testall(everyone_->size(), sends.data(), &sent, MPI_STATUSES_IGNORE));
     return (sent != 0 && heard_.size() + 1 == said_.size()) || Clock::now() > deadline;
   });
+  if (!failed) heard_.clear();  // All are still here for whatever runs as the job closes.
   return !failed;
 }
 
