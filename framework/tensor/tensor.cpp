@@ -148,7 +148,8 @@ Tensor& Tensor::set_requires_grad(bool required) {
                         escaped(vertex->producer->name));
   }
   impl.requires_grad = vertex->requires_grad = required;
-  if (required) impl.value->storage->is_parameter = true;
+  // A piece from local() shares its whole's storage, whose layouts one process must not sway.
+  if (required && !impl.value->read_only) impl.value->storage->is_parameter = true;
   return *this;
 }
 

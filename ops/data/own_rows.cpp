@@ -95,8 +95,9 @@ Tensors fetch_own_rows(std::span<const int64_t> rows, const Mapping& mapping,
   const Processes processes(*mapping.mesh);
   const Draw before = GeneratorState::get();
   const Tensors columns = own.empty() ? Tensors() : fetch(own);
-  const Outline here{GeneratorState::get().number - before.number,
-                     whole_specs(columns, std::ssize(own), std::ssize(rows))};
+  Outline here{GeneratorState::get().number - before.number};
+  processes.together(
+      [&] { here.columns = whole_specs(columns, std::ssize(own), std::ssize(rows)); });
   const Outline first = Outline::decoded(processes.first_text(own.empty() ? "" : here.encoded()));
   processes.together([&] {
     if (own.empty() || here.encoded() == first.encoded()) return;
