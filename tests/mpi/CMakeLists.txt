@@ -26,6 +26,8 @@ set(mpirun ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG})
 foreach(count 2 3 4)
   shardgrad_test_mpi(on_${count} ${mpirun} ${count} $<TARGET_FILE:test_mpi>
     "--test-case=mpi:*,any layout becomes*,*answers on any layout,random programs*")
+  set_property(TEST mpi_on_${count} APPEND PROPERTY ENVIRONMENT
+               SHARDGRAD_PROGRAMS=150 SHARDGRAD_PROGRAM_SEED=${count}000)
 endforeach()
 
 set(scenario $<TARGET_FILE:mpi_scenario>)

@@ -33,9 +33,13 @@ same_losses alone first second
 grep 'resuming from cnn after epoch 2' second
 
 gpt=("$examples/train_gpt" text --layers 1 --width 16 --sequence 8 --batch 4 --dropout 0.1
-  --steps 8 --sample 20 --print-losses)
+  --steps 60 --sample 20 --print-losses)
 "${gpt[@]}" >alone
-"$mpirun" -n 2 "${gpt[@]}" --parallel fsdp --checkpoint gpt >first
-"${gpt[@]}" --checkpoint gpt >second
-same_losses alone first second
-diff <(sed '1,/^$/d' first) <(sed '1,/^$/d' second)
+# A limit on the size of its output kills the first run a few steps after its save at step 50.
+truncate -s $((1024 * 1024 - 1120)) first
+(ulimit -c 0 -f 1024 && "${gpt[@]}" --checkpoint gpt >>first) 2>/dev/null || true
+"$mpirun" -n 2 "${gpt[@]}" --parallel fsdp --checkpoint gpt >second
+grep 'resuming from gpt after step 50' second
+sed '1,/^steps 1 to 50/d' alone >rest
+same_losses rest second
+diff <(sed '1,/^$/d' alone) <(sed '1,/^$/d' second)
