@@ -86,7 +86,8 @@ bool Blas::multiply_with_bias(const BlasProduct& product, const void* bias) {
         "cublasLtMatmulDescCreate");
   const Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> owned_operation(operation);
   const auto describe = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
-    check(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof(value)),
+    check(cublasLtMatmulDescSetAttribute(operation, attribute, static_cast<const void*>(&value),
+                                         sizeof(value)),
           "cublasLtMatmulDescSetAttribute");
   };
   describe(CUBLASLT_MATMUL_DESC_TRANSA, static_cast<int32_t>(operation_of(a)));

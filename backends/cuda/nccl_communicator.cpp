@@ -102,7 +102,7 @@ class NcclCommunicator final : public Communicator {
     }
     const DType dtype = summed_as(values[0].in[0]->dtype);
     auto operation = std::make_unique<Operation>(ranks_);
-    std::vector<Message> messages;
+    SmallVector<Message, 4> messages;
     for (size_t i = 0; i < values[0].in.size(); ++i) {
       messages.push_back(values.size() == 1
                              ? Message{operation->to_send(*values[0].in[i], dtype),
@@ -124,7 +124,7 @@ class NcclCommunicator final : public Communicator {
     if (!is_even(joined, value.out[0]->shape[joined.dim])) return trade(value, joined, nullptr);
     Operation operation(ranks_);
     const DType dtype = value.out[0]->dtype;
-    std::vector<Message> messages;
+    SmallVector<Message, 4> messages;
     for (size_t i = 0; i < value.in.size(); ++i) {
       messages.push_back({operation.to_send(with_dim_first(*value.in[i], joined.dim), dtype),
                           operation.to_receive(with_dim_first(*value.out[i], joined.dim), dtype)});
@@ -141,7 +141,7 @@ class NcclCommunicator final : public Communicator {
     if (value.in[0]->numel() == 0) return;
     Operation operation(ranks_);
     const DType dtype = summed_as(value.in[0]->dtype);
-    std::vector<Message> messages;
+    SmallVector<Message, 4> messages;
     for (size_t i = 0; i < value.in.size(); ++i) {
       const Strided in = with_dim_first(*value.in[i], split.dim);
       const Strided out = with_dim_first(*value.out[i], split.dim);
@@ -213,7 +213,7 @@ class NcclCommunicator final : public Communicator {
   void trade(const Exchange& value, const Cut& joined, const Cut* split) {
     Operation operation(ranks_);
     const DType dtype = value.out[0]->dtype;
-    std::vector<Message> messages;
+    SmallVector<Message, 4> messages;
     for (size_t i = 0; i < value.in.size(); ++i) {
       const Strided in = split == nullptr ? operation.to_send(*value.in[i], dtype) : *value.in[i];
       for (int64_t peer = 0; peer < size_; ++peer) {
