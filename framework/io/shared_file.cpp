@@ -40,10 +40,12 @@ class Gatherer {
     if (mesh.is_all_local() || value.layout.mapping.is_replicated()) return;
     ProcessGroup& group = *ProcessGroup::of(mesh.devices[0]);
     std::vector<int> ranks;
+    ranks.reserve(mesh.devices.size());
     for (const Device device : mesh.devices) ranks.push_back(ProcessGroup::owner(device));
     std::ranges::sort(ranks);
     ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
     std::vector<Device> hosts;
+    hosts.reserve(ranks.size());
     for (const int rank : ranks) hosts.push_back(group.deal(cpu(), rank));
     communicator_ = group.make_communicator(hosts);
   }

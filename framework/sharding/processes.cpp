@@ -70,6 +70,7 @@ bool true_of_all_pieces(const Layout& layout, bool here) {
 DeviceMesh deal_mesh(ProcessGroup& group, const std::vector<MeshAxis>& axes, Device (*device)(int),
                      int devices_per_machine) {
   std::vector<Device> one_each;
+  one_each.reserve(group.size());
   for (int rank = 0; rank < group.size(); ++rank) one_each.push_back(group.deal(cpu(), rank));
   const Processes everyone(one_each);
   Shape shape;

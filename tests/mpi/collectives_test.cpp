@@ -145,7 +145,7 @@ TEST_CASE("mpi: processes that ask for different or unfit meshes all get an erro
   CHECK_EQ(job_line().size(), size);
 }
 
-// Needs 13 GB on two processes: mpirun -n 2 test_mpi -tc='*past 2^31*' --no-skip
+// Needs about 11 GB in all, and a minute or more: mpirun -n 2 test_mpi -tc='*past 2^31*' --no-skip
 TEST_CASE("mpi: counts past 2^31" * doctest::skip()) {
   const int64_t count = (int64_t{1} << 31) + 10;
   const DeviceMesh mesh = job_line();
