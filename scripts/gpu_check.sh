@@ -110,7 +110,7 @@ check "CPU kernel tests" 60 "$build/tests/test_backends"
 gpu_tests=$build/tests/cuda/test_gpu
 # The program asks CUDA itself, and ends with another status than 0 if there is no GPU.
 if ! "$gpu_tests" --version >"$logs/probe" 2>&1; then
-  skip "everything on a GPU" "$(<"$logs/probe")"
+  skip "everything on a GPU" "$(sed 's/^Skipped. //' "$logs/probe")"
   finish
 fi
 
