@@ -70,11 +70,10 @@ Tensor unless_beaten(const Terms& t, const Tensor& beaten) {
   return where(beaten, 0, where(eq(t.a, t.b), t.g / 2, t.g));
 }
 
-const Tensor& update(std::string_view name, const Elementwise& op, const Tensor& target,
-                     const Operand& operand) {
+void update(std::string_view name, const Elementwise& op, const Tensor& target,
+            const Operand& operand) {
   const OpScope scope(name);
   map_in_place(op, target, operand);
-  return target;
 }
 
 }  // namespace
@@ -85,16 +84,20 @@ Tensor mul(const Operand& a, const Operand& b) { return map(kMul, a, b); }
 Tensor div(const Operand& a, const Operand& b) { return map(kDiv, a, b); }
 
 const Tensor& operator+=(const Tensor& target, const Operand& operand) {
-  return update("operator+=", kAdd, target, operand);
+  update("operator+=", kAdd, target, operand);
+  return target;  // NOLINT(bugprone-return-const-ref-from-parameter): as in the API.
 }
 const Tensor& operator-=(const Tensor& target, const Operand& operand) {
-  return update("operator-=", kSub, target, operand);
+  update("operator-=", kSub, target, operand);
+  return target;  // NOLINT(bugprone-return-const-ref-from-parameter): as in the API.
 }
 const Tensor& operator*=(const Tensor& target, const Operand& operand) {
-  return update("operator*=", kMul, target, operand);
+  update("operator*=", kMul, target, operand);
+  return target;  // NOLINT(bugprone-return-const-ref-from-parameter): as in the API.
 }
 const Tensor& operator/=(const Tensor& target, const Operand& operand) {
-  return update("operator/=", kDiv, target, operand);
+  update("operator/=", kDiv, target, operand);
+  return target;  // NOLINT(bugprone-return-const-ref-from-parameter): as in the API.
 }
 
 Tensor detail::multiply_add(const Operand& a, const Operand& b, const Operand& c) {

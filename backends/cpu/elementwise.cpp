@@ -63,8 +63,27 @@ void copy_transposed(const Strided& out, const Strided& in, const Loop& loop, si
   });
 }
 
+// Most small ops are one call of the row kernel, and setting up a walk would cost more than that.
 template <class T>
-void map_as(const Strided& out, const Expression& expression) {
+bool map_in_one_row(const Strided& out, const Expression& expression) {
+  const int64_t count = out.numel();
+  if (count > kTaskElements || out.dtype != dtype_of<T>() || !out.is_contiguous()) return false;
+  std::array<const T*, kMaxArity> operands{};
+  for (size_t i = 0; i < arity(expression.formula); ++i) {
+    const Strided* array = expression.terms[i].array;
+    if (array == nullptr || array->dtype != out.dtype || array->shape != out.shape ||
+        array->strides != out.strides) {
+      return false;
+    }
+    operands[i] = array->as<T>();
+  }
+  const auto kernel = formula_kernels<T>().map[static_cast<size_t>(expression.formula)];
+  if (kernel != nullptr) kernel(out.as<T>(), operands.data(), count);
+  return kernel != nullptr;
+}
+
+template <class T>
+[[gnu::noinline]] void map_by_walk(const Strided& out, const Expression& expression) {
   const Loop loop(out.shape, arrays_of(out, expression), 0);
   const int64_t step = loop.inner().strides[0];
   parallel_ranges(loop.count(), kTaskElements, [&](int64_t begin, int64_t end) {
@@ -140,7 +159,9 @@ void CpuBackend::copy(const Strided& out, const Strided& in) {
 }
 
 void CpuBackend::map(const Strided& out, const Expression& expression) {
-  with_compute_type(expression.compute, [&]<class T>(T) { map_as<T>(out, expression); });
+  with_compute_type(expression.compute, [&]<class T>(T) {
+    if (!map_in_one_row<T>(out, expression)) map_by_walk<T>(out, expression);
+  });
 }
 
 void CpuBackend::iota(const Strided& out, Scalar start, Scalar step, int64_t first) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "framework/tensor/profiler.h"
+
 namespace shardgrad::detail {
 namespace {
 
@@ -34,12 +36,18 @@ void GradientBuckets::add(Vertex& leaf, const Tensor& gradient) {
 }
 
 void GradientBuckets::close(Bucket& bucket) {
+  const ProfileScope profile;
   const Mapping mapping = bucket.gradients[0]->layout.mapping;
   for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
     if (!mapping.axes[axis].is_partial()) continue;
     if (bucket.reduction) bucket.reduction->wait();
     bucket.reduction.emplace(bucket.gradients, axis, Combine::sum);
   }
+  if (!ProfileScope::is_on()) return;
+  if (bucket.reduction) bucket.reduction->wait();
+  int64_t bytes = 0;
+  for (const std::shared_ptr<Value>& gradient : bucket.gradients) bytes += gradient->local_bytes();
+  profile.finish("all_reduce", *mapping.mesh, bytes);
 }
 
 void GradientBuckets::finish(FunctionRef<void(Vertex&, Tensor)> deliver) {

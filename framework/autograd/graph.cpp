@@ -28,7 +28,7 @@ Tensor at_vertex(ValuePtr value, std::shared_ptr<Vertex> vertex, bool requires_g
 std::shared_ptr<Vertex> attach(const Tensor& output, const std::shared_ptr<Node>& node) {
   TensorImpl& impl = *TensorImpl::of(output);
   impl.requires_grad = true;
-  impl.vertex = std::make_shared<Vertex>(impl);
+  impl.vertex = make_recycled<Vertex>(impl);
   impl.vertex->producer = node;
   return impl.vertex;
 }
@@ -69,7 +69,7 @@ std::shared_ptr<Vertex> vertex_of(const Tensor& tensor) {
   const std::shared_ptr<TensorImpl>& impl = TensorImpl::of(tensor);
   const std::lock_guard lock(impl->mutex);
   if (!impl->vertex) {
-    impl->vertex = std::make_shared<Vertex>(*impl);
+    impl->vertex = make_recycled<Vertex>(*impl);
     impl->vertex->leaf = impl;
   }
   return impl->vertex;

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "backends/api/function_ref.h"
+#include "framework/tensor/recycled.h"
 #include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
 
@@ -128,7 +129,7 @@ class OpNode final : public Node {
 template <class Op>
 std::shared_ptr<Node> make_node(const Op& op, const Needs& needs, Saves& saves) {
   if constexpr (requires { &Op::saves; }) saves = op.saves(needs);
-  return std::make_shared<OpNode<Op>>(op);
+  return make_recycled<OpNode<Op>>(op);
 }
 
 /// Records a computation that was made of unrecorded steps as one op, if it needs a gradient.

@@ -60,9 +60,16 @@ Range Layout::range(int64_t dim, int64_t position) const {
 
 Shape Layout::local_shape(int64_t position) const {
   Shape local = shape;
-  for (size_t axis = 0; axis < mapping.mesh->axis_count(); ++axis) {
-    const AxisUse& use = mapping.axes[axis];
-    if (use.is_sharded() && use.depth == 0) local[use.dim] = length(range(use.dim, position));
+  if (mapping.is_replicated()) return local;
+  // Outer axes cut first.
+  const Mesh& mesh = *mapping.mesh;
+  for (size_t depth = 0; depth < mesh.axis_count(); ++depth) {
+    for (size_t axis = 0; axis < mesh.axis_count(); ++axis) {
+      const AxisUse& use = mapping.axes[axis];
+      if (!use.is_sharded() || use.depth != depth) continue;
+      int64_t& size = local[use.dim];
+      size = length(cut({0, size}, mesh.axis_size(axis), mesh.coordinate(position, axis)));
+    }
   }
   return local;
 }

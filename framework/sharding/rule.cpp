@@ -10,14 +10,16 @@ Factors whole_dims(int64_t count) {
   return dims;
 }
 
-const Layout& Rule::layout(size_t input) const {
-  if (!has(input)) fail<ValueError>("operand {} is an undefined tensor", input);
-  return *inputs[input].layout;
+void Rule::fail_undefined(size_t input) {
+  fail<ValueError>("operand {} is an undefined tensor", input);
 }
 
-Factor Rule::factor(int64_t size, Combine combine) {
-  factors.push_back({size, combine});
-  return static_cast<Factor>(factors.size() - 1);
+void Rule::fail_rank(size_t index, size_t wanted) const {
+  misfit(index, format("should have {} dimensions", wanted));
+}
+
+void Rule::fail_size(size_t index, int64_t dim, int64_t wanted) const {
+  misfit(index, format("should have size {} in dimension {}", wanted, dim));
 }
 
 Factors Rule::factors_of(const Shape& shape, Combine combine) {
@@ -36,9 +38,7 @@ void Rule::misfit(size_t index, const std::string& problem) const {
 
 void Rule::scaled_input(size_t index, const Factors& dims, Linear linear) {
   if (!has(index)) return;
-  if (shape(index).size() != dims.size()) {
-    misfit(index, format("should have {} dimensions", dims.size()));
-  }
+  if (shape(index).size() != dims.size()) fail_rank(index, dims.size());
   inputs[index].factors = dims;
   inputs[index].linear = linear;
 }
@@ -49,7 +49,7 @@ void Rule::input(size_t index, const Factors& dims, Linear linear) {
   const Shape& sizes = shape(index);
   for (int64_t dim = 0; dim < rank(sizes); ++dim) {
     if (dims[dim] != kWhole && sizes[dim] != factors[dims[dim]].size) {
-      misfit(index, format("should have size {} in dimension {}", factors[dims[dim]].size, dim));
+      fail_size(index, dim, factors[dims[dim]].size);
     }
   }
 }
@@ -57,15 +57,16 @@ void Rule::input(size_t index, const Factors& dims, Linear linear) {
 void Rule::broadcast_input(size_t index, const Factors& dims, Linear linear) {
   if (!has(index)) return;
   const Shape& sizes = shape(index);
-  const int64_t missing = std::ssize(dims) - rank(sizes);
-  if (missing < 0) misfit(index, format("should have at most {} dimensions", dims.size()));
-  Factors own;
-  for (int64_t dim = 0; dim < rank(sizes); ++dim) {
-    const Factor factor = dims[missing + dim];
-    const bool repeated = factor != kWhole && sizes[dim] == 1 && factors[factor].size != 1;
-    own.push_back(repeated ? kWhole : factor);
+  if (sizes.size() > dims.size()) fail_rank(index, dims.size());
+  Input& input = inputs[index];
+  input.linear = linear;
+  const Factor* next = dims.end() - sizes.size();
+  for (const int64_t size : sizes) {
+    const Factor factor = *next++;
+    const bool fits = factor == kWhole || size == factors[factor].size;
+    if (!fits && size != 1) fail_size(index, std::ssize(input.factors), factors[factor].size);
+    input.factors.push_back(fits ? factor : kWhole);
   }
-  input(index, own, linear);
 }
 
 Rule::Output& Rule::output(DType dtype, const Factors& dims) {
@@ -76,7 +77,7 @@ Rule::Output& Rule::output(DType dtype, const Factors& dims) {
 
 Rule::Output& Rule::output(DType dtype, const Factors& dims, const Shape& shape) {
   check_shape(shape);
-  return outputs.emplace_back(Output{dtype, shape, dims, {}, {}, true});
+  return outputs.emplace_back(dtype, shape, dims);
 }
 
 }  // namespace shardgrad::detail

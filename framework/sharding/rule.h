@@ -37,13 +37,20 @@ class Rule {
     Combine combine;  // If this factor is split, how the parts of an output that lacks it combine.
   };
 
+  // These have constructors because g++ clears all of an aggregate first, which is slow.
   struct Input {
+    explicit Input(const Layout* given) : layout(given) {}
+
     const Layout* layout;  // Null for an optional input that was left out.
     Factors factors;
     Linear linear = Linear::no;
   };
 
   struct Output {
+    // NOLINTNEXTLINE(modernize-pass-by-value): a move costs as much as a copy.
+    Output(DType type, const Shape& sizes, const Factors& dims)
+        : dtype(type), shape(sizes), factors(dims) {}
+
     DType dtype;
     Shape shape;
     Factors factors;
@@ -54,11 +61,17 @@ class Rule {
 
   // What the op is given. Asking for an input that is undefined is a ValueError.
   [[nodiscard]] bool has(size_t input) const { return inputs[input].layout != nullptr; }
-  [[nodiscard]] const Layout& layout(size_t input) const;
+  [[nodiscard]] const Layout& layout(size_t input) const {
+    if (!has(input)) fail_undefined(input);
+    return *inputs[input].layout;
+  }
   [[nodiscard]] const Shape& shape(size_t input) const { return layout(input).shape; }
   [[nodiscard]] DType dtype(size_t input) const { return layout(input).dtype; }
 
-  Factor factor(int64_t size, Combine combine = Combine::sum);
+  Factor factor(int64_t size, Combine combine = Combine::sum) {
+    factors.push_back({size, combine});
+    return static_cast<Factor>(factors.size() - 1);
+  }
   /// A new factor for each dimension.
   Factors factors_of(const Shape& shape, Combine combine = Combine::sum);
 
@@ -88,6 +101,9 @@ class Rule {
   size_t written = 0;
 
  private:
+  [[noreturn]] static void fail_undefined(size_t input);
+  [[noreturn]] void fail_rank(size_t index, size_t wanted) const;
+  [[noreturn]] void fail_size(size_t index, int64_t dim, int64_t wanted) const;
   [[noreturn]] void misfit(size_t index, const std::string& problem) const;
 };
 

@@ -4,6 +4,7 @@
 
 #include "framework/sharding/processes.h"
 #include "framework/tensor/placement.h"
+#include "framework/tensor/profiler.h"
 #include "framework/tensor/reshard.h"
 
 namespace shardgrad::detail {
@@ -11,7 +12,7 @@ namespace {
 
 using Results = SmallVector<std::shared_ptr<Value>, 3>;
 
-void check_writable(const Rule& rule, Inputs inputs) {
+[[gnu::noinline]] void check_writable(const Rule& rule, Inputs inputs) {
   if (needs_graph(inputs)) {
     fail<AutogradError>(
         "cannot write to {} while autograd would have to record it; use a NoGradGuard, or make a "
@@ -72,10 +73,10 @@ Shape memory_order(const Rule::Output& output, const Values& operands) {
   return model.is_contiguous() ? Shape() : model.memory_order();
 }
 
-std::shared_ptr<Value> start_view(const Value& base, Layout layout) {
-  std::shared_ptr<Value> view = view_of(base, std::move(layout));
+std::shared_ptr<Value> start_view(const Value& base, const Layout& layout) {
+  std::shared_ptr<Value> view = view_of(base, layout);
   for (const int64_t position : base.mesh().local_positions) {
-    view->pieces.emplace_back().shape = view->layout.local_shape(position);
+    view->pieces.emplace_default().shape = view->layout.local_shape(position);
   }
   return view;
 }
@@ -124,20 +125,20 @@ Results compute(const OpType& type, const void* op, const Rule& rule, const Plac
   const bool tracing = thread_state.tracer != nullptr;
   for (size_t i = 0; i < rule.outputs.size(); ++i) {
     const Rule::Output& output = rule.outputs[i];
-    Layout layout{output.dtype, output.shape, placed.choice.outputs[i]};
+    const Layout layout{output.dtype, output.shape, placed.choice.outputs[i]};
     if (tracing) {
-      results.push_back(shape_only(std::move(layout)));
+      results.push_back(shape_only(layout));
     } else if (type.effect == Effect::view || type.effect == Effect::move) {
-      results.push_back(start_view(*operands[0], std::move(layout)));
+      results.push_back(start_view(*operands[0], layout));
     } else {
-      results.push_back(allocate(std::move(layout), memory_order(output, operands)));
+      results.push_back(allocate(layout, memory_order(output, operands)));
     }
   }
   if (tracing) return results;
   if (type.effect == Effect::move) {
     results[0]->pieces = operands[0]->pieces;
   } else {
-    prepare_write(rule, operands);
+    if (rule.written > 0) prepare_write(rule, operands);
     run_kernel(type, op, *placed.mesh, operands, results);
   }
   return results;
@@ -157,6 +158,13 @@ void record_op(const OpType& type, const void* op, const Rule& rule, Inputs inpu
   record(node, saves, inputs, operands, outputs, differentiable);
 }
 
+int64_t bytes_of(const Values& operands, const Outputs& outputs) {
+  int64_t bytes = 0;
+  for (const ValuePtr& operand : operands) bytes += operand ? operand->local_bytes() : 0;
+  for (const Tensor& output : outputs) bytes += value_of(output)->local_bytes();
+  return bytes;
+}
+
 }  // namespace
 
 GlobalIndex KernelCall::global_index(const Layout& layout, const Shape& strides) const {
@@ -169,12 +177,14 @@ GlobalIndex KernelCall::global_index(const Layout& layout, const Shape& strides)
 
 Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inputs inputs) {
   const OpScope scope(name);
+  const ProfileScope profile;
 
   Rule rule;
   Values operands;
   for (const Tensor* input : inputs) {
-    const ValuePtr& value = operands.emplace_back(input->defined() ? value_of(*input) : nullptr);
-    rule.inputs.emplace_back().layout = value ? &value->layout : nullptr;
+    const ValuePtr& value =
+        input->defined() ? operands.emplace_back(value_of(*input)) : operands.emplace_back();
+    rule.inputs.emplace_back(value ? &value->layout : nullptr);
   }
   type.rule(op, rule);
   if (rule.written > 0) check_writable(rule, inputs);
@@ -184,7 +194,8 @@ Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inpu
 
   Outputs outputs;
   for (std::shared_ptr<Value>& result : results) {
-    if (type.effect != Effect::move && !rule.keeps_layout) {
+    if (!result->layout.mapping.is_whole_or_split() && type.effect != Effect::move &&
+        !rule.keeps_layout) {
       reduce_at_once(result, placed.choice, type.effect);
     }
     if (type.effect == Effect::view || type.effect == Effect::convert) {
@@ -196,8 +207,11 @@ Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inpu
   if (type.make_node != nullptr && needs_graph(inputs)) {
     record_op(type, op, rule, inputs, operands, outputs);
   }
-  if (thread_state.tracer != nullptr)
-    thread_state.tracer->on_op(rule, type.effect, inputs, outputs);
+  if (Tracer* tracer = thread_state.tracer) tracer->on_op(rule, type.effect, inputs, outputs);
+  if (ProfileScope::is_on()) {
+    profile.finish(name, *placed.mesh,
+                   type.effect == Effect::view ? 0 : bytes_of(operands, outputs));
+  }
   return outputs;
 }
 

@@ -6,16 +6,27 @@
 namespace shardgrad::detail {
 namespace {
 
-using Numbers = std::array<std::optional<Scalar>, kMaxArity>;
+// For each operand, its value if it is a number.
+class Numbers {
+ public:
+  [[nodiscard]] bool has(size_t operand) const { return (present_ & bit(operand)) != 0; }
+  [[nodiscard]] Scalar operator[](size_t operand) const { return values_[operand]; }
+  void set(size_t operand, Scalar value) {
+    present_ |= bit(operand);
+    values_[operand] = value;
+  }
+
+ private:
+  uint32_t present_ = 0;
+  std::array<Scalar, kMaxArity> values_{0, 0, 0, 0};
+};
 
 Expression expression_of(const KernelCall& call, Formula formula, DType compute,
                          const Numbers& numbers) {
-  Expression expression{formula, compute, {}};
-  for (size_t i = 0; i < arity(formula); ++i) {
-    const std::optional<Scalar>& number = numbers[i];
-    expression.terms[i] = number ? Term(*number) : Term(call.in(i));
-  }
-  return expression;
+  const auto term = [&](size_t i) {
+    return i < arity(formula) && !numbers.has(i) ? Term(call.in(i)) : Term(numbers[i]);
+  };
+  return {formula, compute, {term(0), term(1), term(2), term(3)}};
 }
 
 // Numbers are attributes, and their places among the inputs are left undefined.
@@ -27,8 +38,9 @@ struct Map {
 
   void rule(Rule& rule) const {
     Shape shape;
-    for (size_t i = 0; i < rule.inputs.size(); ++i) {
-      if (rule.has(i) && rule.shape(i) != shape) shape = broadcast_shapes(shape, rule.shape(i));
+    for (const Rule::Input& input : rule.inputs) {
+      if (input.layout == nullptr || input.layout->shape == shape) continue;
+      shape = shape.empty() ? input.layout->shape : broadcast_shapes(shape, input.layout->shape);
     }
     const Factors dims = rule.factors_of(shape);
     Rule::Output& output = rule.output(result, dims, shape);
@@ -43,7 +55,7 @@ struct Map {
 
   // Parts that wrap around, or that are booleans, add up only in their own dtype.
   [[nodiscard]] bool is_summand(const Rule& rule, size_t i) const {
-    if (const std::optional<Scalar>& number = numbers[i]) return number->as<double>() == 0;
+    if (numbers.has(i)) return numbers[i].as<double>() == 0;
     return rule.dtype(i) == result || is_floating_point(rule.dtype(i));
   }
 
@@ -67,7 +79,7 @@ struct Map {
 
   void gradient(Backward& backward) const {
     const auto operand = [&](size_t i) {
-      return numbers[i] ? Operand(*numbers[i]) : Operand(backward.input(i));
+      return numbers.has(i) ? Operand(numbers[i]) : Operand(backward.input(i));
     };
     const Operand a = operand(0);
     const Terms terms{backward.grad(), a, operand(1), operand(2), backward.output(), a.tensor()};
@@ -139,20 +151,21 @@ Tensor map(const Elementwise& op, OperandList operands) {
   const OpScope scope(op.name);
   const DType common = common_type(op, operands);
   const bool is_predicate = op.typing == Typing::predicate;
-  Map call{op.name, &op, is_predicate ? DType::boolean : common, compute_type(common), {}};
+  Numbers numbers;
   std::array<const Tensor*, kMaxArity> inputs{};
-  std::array<Tensor, kMaxArity> rounded;
+  SmallVector<Tensor, kMaxArity> rounded;
+  // Kernels convert straight to the compute type, which would skip a rounding to 16 bits.
+  const bool rounds = is_half(common);
   for (size_t i = 0; i < operands.size(); ++i) {
     inputs[i] = &operands[i]->tensor();
-    call.numbers[i] = operands[i]->number();
-    // Kernels convert straight to the compute type, which would skip a rounding to 16 bits.
-    if (!is_half(common)) continue;
     if (const std::optional<Scalar>& number = operands[i]->number()) {
-      if (is_predicate) call.numbers[i] = rounded_to(common, *number);
-    } else if (!converts_exactly(inputs[i]->dtype(), common)) {
-      inputs[i] = &(rounded[i] = inputs[i]->to(common));
+      numbers.set(i, rounds && is_predicate ? rounded_to(common, *number) : *number);
+    } else if (rounds && !converts_exactly(inputs[i]->dtype(), common)) {
+      inputs[i] = &rounded.emplace_back(inputs[i]->to(common));
     }
   }
+  const Map call{op.name, &op, is_predicate ? DType::boolean : common, compute_type(common),
+                 numbers};
   return run(call, Inputs(inputs.data(), operands.size()));
 }
 
@@ -162,8 +175,10 @@ void map_in_place(const Elementwise& op, const Tensor& target, const Operand& op
   if (category(common) > category(target.dtype())) {
     fail<ValueError>("cannot write a {} result to a {} tensor", common, target.dtype());
   }
-  run_many(MapInPlace{op.name, op.formula, compute_type(common), {std::nullopt, operand.number()}},
-           target, operand.tensor());
+  Numbers numbers;
+  if (const std::optional<Scalar>& number = operand.number()) numbers.set(1, *number);
+  run_many(MapInPlace{op.name, op.formula, compute_type(common), numbers}, target,
+           operand.tensor());
 }
 
 }  // namespace shardgrad::detail

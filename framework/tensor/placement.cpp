@@ -42,11 +42,11 @@ bool all_have(const Values& operands, const Mapping& mapping) {
   });
 }
 
-Choice uniform_choice(const Rule& rule, const Mapping& mapping) {
-  Choice choice;
-  for (size_t i = 0; i < rule.inputs.size(); ++i) choice.inputs.push_back(mapping);
-  for (size_t i = 0; i < rule.outputs.size(); ++i) choice.outputs.push_back(mapping);
-  return choice;
+// For an op whose inputs are in place already, so that only the outputs need mappings.
+Placed all_on(const Mapping& mapping, const Rule& rule) {
+  Placed placed(*mapping.mesh);
+  for (size_t i = 0; i < rule.outputs.size(); ++i) placed.choice.outputs.emplace_back(mapping);
+  return placed;
 }
 
 // A Partial that has been reduced once is read as that copy.
@@ -60,14 +60,22 @@ ValuePtr as_reduced(const ValuePtr& value) {
   return copy && parts(copy->layout.mapping) < parts(mapping) ? copy : value;
 }
 
-// An optimizer's arithmetic on a fully sharded parameter has no reason to gather it.
-bool is_local_update(const Rule& rule, const Values& operands) {
-  const auto is_elementwise = [&](const Rule::Input& input) {
-    return input.layout == nullptr || (input.factors == rule.outputs[0].factors &&
-                                       input.layout->mapping == rule.inputs[0].layout->mapping);
-  };
-  return !thread_state.grad_enabled && operands[0] &&
-         std::ranges::all_of(rule.inputs, is_elementwise);
+// Operands that match element by element and are split alike have nothing to choose. Outside a
+// graph that holds for fully sharded parameters too, so an optimizer's arithmetic gathers nothing.
+bool is_split_alike(const Rule& rule, const Values& operands) {
+  if (rule.outputs.size() != 1) return false;
+  const Mapping& mapping = operands[0]->layout.mapping;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Value* operand = operands[i].get();
+    if (operand == nullptr) continue;
+    if (operand->layout.shape != rule.outputs[0].shape ||
+        rule.inputs[i].factors != rule.outputs[0].factors ||
+        (operand->storage->storage_axes != 0 && thread_state.grad_enabled)) {
+      return false;
+    }
+  }
+  const Factors& dims = rule.outputs[0].factors;
+  return mapping.is_whole_or_split() && std::ranges::find(dims, kWhole) == dims.end();
 }
 
 // Where the chooser should take an input to be: uploads and storage-only axes count as replicated.
@@ -149,19 +157,35 @@ ValuePtr move_implicitly(const Tensor& input, const ValuePtr& value, const Mappi
   return moved;
 }
 
-Placed place_by_choice(Rule& rule, Effect effect, Inputs inputs, Values& operands,
-                       const Mesh& mesh) {
-  const bool gathers_storage =
-      effect == Effect::compute && rule.written == 0 && !is_local_update(rule, operands);
+[[gnu::noinline]] Placed place_as_asked(const Rule& rule, const Mapping& target,
+                                        const Tensor& input, ValuePtr& operand) {
+  if (thread_state.tracer == nullptr) {
+    // The result can be written to, so it is never shared with a remembered copy.
+    const ValuePtr copy = remembered_as(*operand, target);
+    operand = move_operand(input, copy ? copy : as_reduced(operand), target, Sharing::never);
+  }
+  return all_on(target, rule);
+}
+
+[[gnu::noinline]] Placed place_by_choice(Rule& rule, Effect effect, Inputs inputs,
+                                         Values& operands) {
+  const Mesh& mesh = mesh_of_op(rule, operands);
+  if (rule.preferred && rule.preferred->mesh != &mesh) rule.preferred.reset();
+  const Mapping wish = rule.preferred.value_or(Mapping{&mesh});
+  if (operands.empty() || (wish.is_replicated() && all_have(operands, wish)))
+    return all_on(wish, rule);
+
+  const bool gathers_storage = effect == Effect::compute && rule.written == 0;
   SmallVector<Whereabouts, 4> found;
   for (ValuePtr& operand : operands) {
-    if (operand) {
+    if (operand && !operand->layout.mapping.is_whole_or_split()) {
       check_known(operand->layout);
       operand = as_reduced(operand);
     }
     found.push_back(operand ? whereabouts(*operand, mesh, gathers_storage) : Whereabouts{{&mesh}});
   }
-  Placed placed{&mesh, choose(rule, mesh, found)};
+  Placed placed(mesh);
+  placed.choice = choose(rule, mesh, found);
   if (thread_state.tracer != nullptr) return placed;
   if (thread_state.reshard_mode != ReshardMode::silent) {
     report_implicit_collectives(rule, operands, found, placed.choice);
@@ -181,24 +205,17 @@ Placed place_by_choice(Rule& rule, Effect effect, Inputs inputs, Values& operand
 }  // namespace
 
 Placed place_operands(Rule& rule, Effect effect, Inputs inputs, Values& operands) {
-  if (effect == Effect::move && rule.preferred) {
-    const Mapping& target = *rule.preferred;
-    if (thread_state.tracer == nullptr) {
-      // The result can be written to, so it is never shared with a remembered copy.
-      const ValuePtr copy = remembered_as(*operands[0], target);
-      operands[0] =
-          move_operand(*inputs[0], copy ? copy : as_reduced(operands[0]), target, Sharing::never);
+  if (!rule.preferred && !operands.empty() && operands[0]) {
+    const Mapping& mapping = operands[0]->layout.mapping;
+    if (rule.keeps_layout || (all_have(operands, mapping) &&
+                              (mapping.is_replicated() || is_split_alike(rule, operands)))) {
+      return all_on(mapping, rule);
     }
-    return {target.mesh, uniform_choice(rule, target)};
   }
-  const Mesh& mesh = mesh_of_op(rule, operands);
-  if (rule.keeps_layout) return {&mesh, uniform_choice(rule, operands[0]->layout.mapping)};
-  if (rule.preferred && rule.preferred->mesh != &mesh) rule.preferred.reset();
-  const Mapping wish = rule.preferred.value_or(Mapping{&mesh});
-  if (all_have(operands, wish) && (wish.is_replicated() || operands.empty())) {
-    return {&mesh, uniform_choice(rule, wish)};
+  if (effect == Effect::move && rule.preferred) {
+    return place_as_asked(rule, *rule.preferred, *inputs[0], operands[0]);
   }
-  return place_by_choice(rule, effect, inputs, operands, mesh);
+  return place_by_choice(rule, effect, inputs, operands);
 }
 
 }  // namespace shardgrad::detail

@@ -9,6 +9,8 @@ namespace shardgrad::detail {
 using Values = SmallVector<ValuePtr, 4>;
 
 struct Placed {
+  explicit Placed(const Mesh& where) : mesh(&where) {}
+
   const Mesh* mesh;
   Choice choice;
 };

@@ -16,24 +16,22 @@ TensorImpl::TensorImpl(ValuePtr data)
 
 Tensor TensorImpl::make(ValuePtr data) {
   Tensor tensor;
-  tensor.impl_ = std::make_shared<TensorImpl>(std::move(data));
+  tensor.impl_ = make_recycled<TensorImpl>(std::move(data));
   return tensor;
 }
 
 void TensorImpl::fail_undefined() { fail<ValueError>("the tensor is undefined"); }
 
-const ValuePtr& value_of(const Tensor& tensor) {
-  const ValuePtr& value = TensorImpl::of(tensor)->value;
-  if (value->is_stale()) {
+void check_usable(const Value& value) {
+  if (value.is_stale()) {
     fail<ShardingError>(
         "the view {} is stale: data had to move to make it, and its base has changed since",
-        describe(value->layout));
+        describe(value.layout));
   }
-  if (value->pieces.empty() && thread_state.tracer == nullptr) {
+  if (value.pieces.empty() && thread_state.tracer == nullptr) {
     fail<ShardingError>("{} has no values: it was made while plan_sharding ran",
-                        describe(value->layout));
+                        describe(value.layout));
   }
-  return value;
 }
 
 bool is_split(const Tensor& tensor, DimSet dims) {
@@ -72,7 +70,6 @@ using namespace detail;
 Tensor::Tensor(const Shape& shape, DType dtype, const DeviceMapping& on)
     : Tensor(zeros(shape, {.dtype = dtype, .on = on})) {}
 Tensor::Tensor(const Shape& shape, Device device) : Tensor(shape, DType::float32, device) {}
-Tensor::~Tensor() = default;
 
 uint64_t Tensor::id() const { return vertex_of(*this)->id; }
 std::optional<std::string> Tensor::name() const { return vertex_of(*this)->name; }

@@ -38,8 +38,15 @@ inline const Layout& layout_of(const Tensor& tensor) {
 }
 inline const Shape& shape_of(const Tensor& tensor) { return layout_of(tensor).shape; }
 
+void check_usable(const Value& value);
+
 /// The tensor's data, for reading: an error if it is a view that has gone stale.
-const ValuePtr& value_of(const Tensor& tensor);
+inline const ValuePtr& value_of(const Tensor& tensor) {
+  const ValuePtr& value = TensorImpl::of(tensor)->value;
+  if (value->origin || value->pieces.empty()) [[unlikely]]
+    check_usable(*value);
+  return value;
+}
 
 /// Whether nothing but this handle can see the tensor's elements.
 inline bool is_exclusive(const Tensor& tensor) {

@@ -4,9 +4,16 @@
 
 #include "backends/api/backend.h"
 #include "framework/sharding/processes.h"
+#include "framework/tensor/recycled.h"
 #include "framework/tensor/thread_state.h"
 
 namespace shardgrad::detail {
+
+int64_t Value::local_bytes() const {
+  int64_t bytes = 0;
+  for (const Strided& piece : pieces) bytes += piece.bytes();
+  return bytes;
+}
 
 bool Value::is_contiguous() const { return std::ranges::all_of(pieces, &Strided::is_contiguous); }
 
@@ -39,31 +46,33 @@ void Value::remember(const ValuePtr& copy) const {
   copy_version_ = storage->version;
 }
 
-std::shared_ptr<Value> shape_only(Layout layout) {
-  auto value = std::make_shared<Value>(std::move(layout));
-  value->storage = std::make_shared<Storage>();
+std::shared_ptr<Value> shape_only(const Layout& layout) {
+  auto value = make_recycled<Value>(layout);
+  value->storage = make_recycled<Storage>();
   return value;
 }
 
-std::shared_ptr<Value> allocate(Layout layout, const Shape& memory_order) {
-  std::shared_ptr<Value> value = shape_only(std::move(layout));
+std::shared_ptr<Value> allocate(const Layout& layout, const Shape& memory_order) {
+  std::shared_ptr<Value> value = shape_only(layout);
   const Mesh& mesh = value->mesh();
   for (size_t i = 0; i < mesh.local_positions.size(); ++i) {
-    Strided& piece = value->pieces.emplace_back();
+    Strided& piece = value->pieces.emplace_default();
+    piece.dtype = layout.dtype;
+    piece.strides = piece.shape = layout.local_shape(mesh.local_positions[i]);
     piece.device = &mesh.device_of(i);
-    piece.dtype = value->layout.dtype;
-    piece.shape = value->layout.local_shape(mesh.local_positions[i]);
-    piece.strides = memory_order.empty()
-                        ? row_major_strides(piece.shape)
-                        : permuted(row_major_strides(permuted(piece.shape, memory_order)),
-                                   inverse_order(memory_order));
+    int64_t stride = 1;
+    for (int64_t inner = piece.rank() - 1; inner >= 0; --inner) {
+      const int64_t dim = memory_order.empty() ? inner : memory_order[inner];
+      piece.strides[dim] = stride;
+      stride *= std::max<int64_t>(piece.shape[dim], 1);
+    }
     piece.data = value->storage->blocks.emplace_back(*piece.device, piece.bytes()).data();
   }
   return value;
 }
 
-std::shared_ptr<Value> view_of(const Value& base, Layout layout) {
-  auto view = std::make_shared<Value>(std::move(layout));
+std::shared_ptr<Value> view_of(const Value& base, const Layout& layout) {
+  auto view = make_recycled<Value>(layout);
   view->storage = base.storage;
   view->read_only = base.read_only;
   view->origin = base.origin;

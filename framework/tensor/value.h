@@ -11,7 +11,7 @@ namespace shardgrad::detail {
 
 /// The memory that a tensor and its views share.
 struct Storage {
-  Storage() {}  // NOLINT(modernize-use-equals-default): make_shared would zero it first.
+  Storage() {}  // NOLINT(modernize-use-equals-default): allocate_shared would zero it first.
 
   SmallVector<Block, 2> blocks;
   std::shared_ptr<const void> lender;  // Keeps alive memory that is not in `blocks`.
@@ -28,7 +28,8 @@ using ValuePtr = std::shared_ptr<const Value>;
 
 /// Its description never changes once it is shared, though its elements may.
 struct Value {
-  explicit Value(Layout description) : layout(std::move(description)) {}
+  // NOLINTNEXTLINE(modernize-pass-by-value): a move costs as much as a copy.
+  explicit Value(const Layout& description) : layout(description) {}
 
   Layout layout;
   /// One for each of the mesh's local positions; none for a value that has only a shape.
@@ -41,6 +42,7 @@ struct Value {
   uint64_t origin_version = 0;
 
   [[nodiscard]] const Mesh& mesh() const { return *layout.mapping.mesh; }
+  [[nodiscard]] int64_t local_bytes() const;
   [[nodiscard]] bool is_contiguous() const;
   /// Whether two of its elements share memory, as an expanded tensor's do.
   [[nodiscard]] bool repeats_elements() const;
@@ -57,13 +59,13 @@ struct Value {
 };
 
 /// Uninitialised. `memory_order` is outermost first, or empty for row-major.
-std::shared_ptr<Value> allocate(Layout layout, const Shape& memory_order = {});
+std::shared_ptr<Value> allocate(const Layout& layout, const Shape& memory_order = {});
 
 /// A value with no pieces, for running ops on shapes alone.
-std::shared_ptr<Value> shape_only(Layout layout);
+std::shared_ptr<Value> shape_only(const Layout& layout);
 
 /// A value, with no pieces yet, that will point into the base's memory and is as writable as it.
-std::shared_ptr<Value> view_of(const Value& base, Layout layout);
+std::shared_ptr<Value> view_of(const Value& base, const Layout& layout);
 
 /// A row-major copy in new memory.
 std::shared_ptr<Value> compact_copy(const Value& value);

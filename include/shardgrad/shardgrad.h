@@ -17,6 +17,7 @@
 #include <shardgrad/framework/mpi.h>
 #include <shardgrad/framework/op_sharding.h>
 #include <shardgrad/framework/plan.h>
+#include <shardgrad/framework/profiler.h>
 #include <shardgrad/framework/random.h>
 #include <shardgrad/framework/state_dict.h>
 #include <shardgrad/framework/tensor.h>

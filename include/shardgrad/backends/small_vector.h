@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <initializer_list>
 #include <new>
@@ -21,7 +22,10 @@ class SmallVector {
   SmallVector(std::initializer_list<T> values) : SmallVector() { append(values); }
   SmallVector(const SmallVector& other) : SmallVector() { copy_from(other); }
   SmallVector(SmallVector&& other) noexcept { move_from(other); }
-  ~SmallVector() { release(); }
+  ~SmallVector() {
+    destroy_elements();
+    if (on_heap()) ::operator delete(static_cast<void*>(data_));
+  }
 
   SmallVector& operator=(const SmallVector& other) {
     if (this != &other) {
@@ -54,15 +58,23 @@ class SmallVector {
   /// The arguments must not refer into this vector.
   template <class... Args>
   T& emplace_back(Args&&... args) {
-    if (size_ == capacity_) reserve(2 * capacity_);
-    T* added = new (static_cast<void*>(data_ + size_)) T(std::forward<Args>(args)...);
-    ++size_;
+    if (size_ == capacity_) [[unlikely]]
+      grow(size_t{2} * capacity_);
+    const uint32_t count = size_;
+    T* added = new (static_cast<void*>(data_ + count)) T(std::forward<Args>(args)...);
+    size_ = count + 1;
     return *added;
+  }
+  /// Unlike `T()`, does not first clear all of an aggregate, which is slow for a large one.
+  T& emplace_default() {
+    reserve(size_t{size_} + (size_ == capacity_ ? size_ : 1));
+    return *new (static_cast<void*>(data_ + size_++)) T;
   }
   void push_back(T value) { emplace_back(std::move(value)); }
   void pop_back() { data_[--size_].~T(); }
   void clear() {
-    while (size_ > 0) pop_back();
+    destroy_elements();
+    size_ = 0;
   }
 
   template <class Range>
@@ -89,14 +101,21 @@ class SmallVector {
   T* buffer() { return reinterpret_cast<T*>(buffer_); }
   [[nodiscard]] bool on_heap() const { return capacity_ > N; }
 
-  [[gnu::noinline]] void grow(size_t capacity) {
+  void destroy_elements() {
+    if constexpr (!std::is_trivially_destructible_v<T>) {
+      for (T& element : *this) element.~T();
+    }
+  }
+
+  [[gnu::noinline, gnu::cold]] void grow(size_t capacity) {
+    if (capacity > UINT32_MAX) throw std::bad_alloc();
     T* grown = static_cast<T*>(::operator new(capacity * kElementBytes));
-    const size_t count = size_;
+    const uint32_t count = size_;
     for (size_t i = 0; i < count; ++i) new (static_cast<void*>(grown + i)) T(std::move(data_[i]));
     release();
     data_ = grown;
     size_ = count;
-    capacity_ = capacity;
+    capacity_ = static_cast<uint32_t>(capacity);
   }
 
   void release() {
@@ -123,14 +142,16 @@ class SmallVector {
   }
 
   void copy_from(const SmallVector& other) {
-    if (!copy_buffer(other)) append(other);
+    if (!copy_buffer(other)) copy_elements(other);
   }
+
+  [[gnu::noinline]] void copy_elements(const SmallVector& other) { append(other); }
 
   void move_from(SmallVector& other) noexcept {
     if (other.on_heap()) {
       data_ = std::exchange(other.data_, other.buffer());
-      size_ = std::exchange(other.size_, 0);
-      capacity_ = std::exchange(other.capacity_, N);
+      size_ = std::exchange(other.size_, 0U);
+      capacity_ = std::exchange(other.capacity_, uint32_t{N});
       return;
     }
     if (!copy_buffer(other)) {
@@ -140,7 +161,8 @@ class SmallVector {
   }
 
   T* data_ = buffer();
-  size_t size_ = 0, capacity_ = N;
+  // Narrow, so that the compiler need not fear that writing an int64_t element changes them.
+  uint32_t size_ = 0, capacity_ = N;
   alignas(T) std::byte buffer_[N * kElementBytes];
 };
 

@@ -57,7 +57,7 @@ class Tensor {
   /// Rebinds the handle, so `x(0) = y` does not compile: use `x(0).copy_(y)`.
   Tensor& operator=(const Tensor&) & = default;
   Tensor& operator=(Tensor&&) & noexcept = default;
-  ~Tensor();
+  ~Tensor() = default;
 
   [[nodiscard]] bool defined() const { return impl_ != nullptr; }
   /// Shared by the copies of a handle, and by nothing else.

@@ -39,6 +39,12 @@ struct Mapping {
     return mesh == other.mesh && std::memcmp(axes.data(), other.axes.data(), sizeof(axes)) == 0;
   }
   [[nodiscard]] bool is_replicated() const { return *this == Mapping{mesh}; }
+  /// Neither Partial nor Unknown on any axis.
+  [[nodiscard]] bool is_whole_or_split() const {
+    unsigned kinds = 0;
+    for (const AxisUse& use : axes) kinds |= static_cast<unsigned>(use.kind);
+    return kinds <= static_cast<unsigned>(AxisUse::Kind::sharded);
+  }
   [[nodiscard]] bool has(AxisUse::Kind kind) const;
   /// The axes that split a dimension, outermost first.
   [[nodiscard]] AxisList axes_of(int64_t dim) const;

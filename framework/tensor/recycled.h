@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+namespace shardgrad::detail {
+
+/// An allocator for the few small objects that every op makes. Each thread keeps some freed ones of
+/// each type, since going to malloc for them would be a seventh of a small op.
+template <class T>
+class Recycler {
+ public:
+  using value_type = T;
+
+  Recycler() = default;
+  template <class U>
+  Recycler(const Recycler<U>& /*other*/) {}
+
+  T* allocate(size_t count) {
+    Spare* first = shelf_.first;
+    if (first == nullptr) return std::allocator<T>().allocate(count);
+    shelf_.first = first->next;
+    ++shelf_.room;
+    return reinterpret_cast<T*>(first);
+  }
+
+  void deallocate(T* memory, size_t count) {
+    if (shelf_.room == 0 && !open_shelf()) return std::allocator<T>().deallocate(memory, count);
+    shelf_.first = new (static_cast<void*>(memory)) Spare{shelf_.first};
+    --shelf_.room;
+  }
+
+  bool operator==(const Recycler&) const = default;
+
+ private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr int kKept = 0;  // So that a use after free is seen.
+#else
+  static constexpr int kKept = 64;
+#endif
+
+  struct Spare {
+    Spare* next;
+  };
+  // It has no destructor, so that tensors can still be freed after this thread's have run.
+  struct Shelf {
+    Spare* first = nullptr;
+    int room = 0;
+    bool opened = false;
+  };
+  struct Closer {
+    ~Closer() {
+      while (shelf_.first != nullptr) std::allocator<T>().deallocate(Recycler().allocate(1), 1);
+      shelf_.room = 0;
+    }
+  };
+
+  static bool open_shelf() {
+    if (std::exchange(shelf_.opened, true)) return false;
+    static thread_local const Closer closer;
+    shelf_.room = kKept;
+    return kKept > 0;
+  }
+
+  static constinit inline thread_local Shelf shelf_;
+};
+
+/// std::make_shared, from this thread's spare objects.
+template <class T, class... Args>
+std::shared_ptr<T> make_recycled(Args&&... args) {
+  return std::allocate_shared<T>(Recycler<T>(), std::forward<Args>(args)...);
+}
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <shardgrad/backends/printing.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace shardgrad {
+
+namespace detail {
+class ProfileScope;
+}
+
+/// One step of an op: a kernel on every local piece, with the communication that it needed.
+struct ProfileEvent {
+  std::string op;    ///< As it was called, such as "linear" or "linear backward".
+  std::string step;  ///< Which part of that op. These names can change between releases.
+  int64_t start_ns;  ///< From the start of the profile.
+  int64_t duration_ns;
+  int64_t bytes;  ///< Of its inputs and outputs in this process; none for a view.
+};
+SHARDGRAD_PRINTABLE(ProfileEvent);
+
+/// While it lives, times this thread's ops, backward included, and waits for the devices after each
+/// one. It prints as a table by op. Where profilers nest, the innermost gets the events.
+class Profiler {
+ public:
+  Profiler();
+  Profiler(const Profiler&) = delete;
+  Profiler& operator=(const Profiler&) = delete;
+  ~Profiler();
+
+  [[nodiscard]] const std::vector<ProfileEvent>& events() const { return events_; }
+  /// JSON in the Trace Event Format, for Perfetto or chrome://tracing.
+  [[nodiscard]] std::string chrome_trace() const;
+
+ private:
+  friend class detail::ProfileScope;
+
+  std::vector<ProfileEvent> events_;
+  int64_t origin_ns_;
+  Profiler* outer_;
+};
+SHARDGRAD_PRINTABLE(Profiler);
+
+}  // namespace shardgrad
