@@ -178,7 +178,14 @@ Tensor clamp(const Tensor& x, std::optional<Scalar> min, std::optional<Scalar> m
       "clamp",
       Formula::clamp,
       Typing::same,
-      {kReadsX, [](const Terms& t) { return where(logical_and(t.x > t.b, t.x < t.c), t.g, 0); }}};
+      {kReadsX, [](const Terms& t) {  // An infinite bound is no bound, even to an infinite value.
+         const auto is_open = [](const Operand& bound) {
+           return std::isinf(bound.number().value_or(0).as<double>());
+         };
+         return where(logical_and(is_open(t.b) ? t.x >= t.b : t.x > t.b,
+                                  is_open(t.c) ? t.x <= t.c : t.x < t.c),
+                      t.g, 0);
+       }}};
   const OpScope scope(op.name);
   if (!min && !max) fail<ValueError>("needs a minimum or a maximum");
   const bool floats = is_floating_point(promote(x.dtype(), (min ? *min : *max).dtype()));

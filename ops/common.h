@@ -5,6 +5,7 @@
 #include <shardgrad/ops/elementwise.h>
 
 #include "backends/api/dtypes.h"
+#include "framework/tensor/basic_ops.h"
 #include "framework/tensor/dispatch.h"
 
 namespace shardgrad::detail {
@@ -18,7 +19,8 @@ inline Tensor widened(const Tensor& x) { return x.defined() ? x.to(wide_type(x.d
 /// Under autocast, an operand of a product in the narrow type.
 inline Tensor autocast_narrow(const Tensor& x) {
   const std::optional<DType> narrow = thread_state.autocast;
-  return narrow && x.defined() && wide_type(x.dtype()) == DType::float32 ? x.to(*narrow) : x;
+  return narrow && x.defined() && wide_type(x.dtype()) == DType::float32 ? shared_cast(x, *narrow)
+                                                                         : x;
 }
 
 /// Under autocast, an operand of a norm in float32.
@@ -26,6 +28,12 @@ inline Tensor autocast_wide(const Tensor& x) { return thread_state.autocast ? wi
 
 /// The dtype of a sum, a norm or a loss of this dtype.
 inline DType reduced_type(DType dtype) { return thread_state.autocast ? wide_type(dtype) : dtype; }
+
+/// Whether a product that sums over these dimensions must run in float32: in float16, its parts on
+/// different devices could overflow where their sum would not.
+inline bool parts_may_overflow(const Tensor& x, DimSet summed) {
+  return x.defined() && x.dtype() == DType::float16 && is_split(x, summed);
+}
 
 inline void require_floats(const Tensor& x) {
   if (!is_floating_point(x.dtype())) fail<ValueError>("needs floats, but got {}", x.spec());

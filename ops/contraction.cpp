@@ -98,6 +98,14 @@ struct Contract {
   }
 };
 
+DimSet summed_dims(const Shape& operand, const Shape& result) {
+  DimSet dims;
+  for (int64_t dim = 0; dim < rank(operand); ++dim) {
+    if (find_label(result, operand[dim]) < 0) dims.add(dim);
+  }
+  return dims;
+}
+
 }  // namespace
 
 int64_t find_label(const Shape& labels, int64_t label) {
@@ -112,6 +120,11 @@ Tensor contract(const Contraction& labels, const Tensor& a, const Tensor& b, con
   if (left.dtype() == DType::boolean) fail<ValueError>("needs numbers, but got {}", a.spec());
   require_same_dtype(left, right);
   require_same_dtype(left, addend);
+  if (left.dtype() == DType::float16 &&
+      (parts_may_overflow(left, summed_dims(labels.a, labels.out)) ||
+       parts_may_overflow(right, summed_dims(labels.b, labels.out)))) {
+    return run(Contract{labels}, widened(left), widened(right), widened(addend)).to(left.dtype());
+  }
   return run(Contract{labels}, left, right, addend);
 }
 

@@ -47,6 +47,17 @@ struct Convolve {
                              call.optional_in(kBias), window, groups_here});
   }
 
+  [[nodiscard]] Tensor of(const Tensor& x, const Tensor& weight, const Tensor& y,
+                          const Tensor& bias = {}) const {
+    // A split image may come to be split along any factor, so any split counts.
+    const DimSet any({}, shapes[kX]);
+    if (parts_may_overflow(x, any) || parts_may_overflow(weight, any) ||
+        parts_may_overflow(y, any)) {
+      return run(*this, widened(x), widened(weight), widened(y), widened(bias)).to(DType::float16);
+    }
+    return run(*this, x, weight, y, bias);
+  }
+
   [[nodiscard]] static Saves saves(const Needs& needs) {
     uint32_t inputs = 0;
     for (const size_t i : {kX, kWeight, kY}) {
@@ -62,8 +73,8 @@ struct Convolve {
         if (i == wanted) return Tensor();
         return i == result ? backward.grad() : backward.input(i);
       };
-      backward.set(wanted, run(Convolve{wanted, shapes, window, groups}, given(kX), given(kWeight),
-                               given(kY), Tensor()));
+      backward.set(wanted, Convolve{wanted, shapes, window, groups}.of(given(kX), given(kWeight),
+                                                                       given(kY)));
     }
     if (backward.needs(kBias)) {
       backward.set(kBias, permute(backward.grad(), channels_last().to_vector()));
@@ -113,8 +124,8 @@ Tensor convolve(const Tensor& batch, const Tensor& filters, const Tensor& bias,
   const Tensor weight = spatial == 1 ? unsqueeze(given.weight, 2) : given.weight;
   const Window window = window_of(weight, options, spatial);
   const Shape result = concat({x.size(0), weight.size(0)}, window_grid(window, shape_of(x)));
-  const Tensor y = run(Convolve{kY, {x.shape(), weight.shape(), result}, window, options.groups}, x,
-                       weight, Tensor(), given.bias);
+  const Tensor y = Convolve{kY, {x.shape(), weight.shape(), result}, window, options.groups}.of(
+      x, weight, {}, given.bias);
   return spatial == 1 ? squeeze(y, 2) : y;
 }
 
@@ -136,7 +147,7 @@ Tensor convolve_transposed(const Operands& given, const ConvOptions& options, co
     }
   }
   const Convolve op{kX, {result, given.weight.shape(), given.x.shape()}, window, options.groups};
-  const Tensor image = run(op, Tensor(), given.weight, given.x, Tensor());
+  const Tensor image = op.of({}, given.weight, given.x);
   return given.bias.defined() ? image + reshape(given.bias, {-1, 1, 1}) : image;
 }
 

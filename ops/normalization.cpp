@@ -2,6 +2,7 @@
 #include <shardgrad/ops/normalization.h>
 #include <shardgrad/ops/reduction.h>
 
+#include "backends/api/scoped.h"
 #include "ops/fused_sums.h"
 
 namespace shardgrad {
@@ -179,10 +180,12 @@ Tensor per_channel(std::string_view what, const Tensor& values, const Tensor& x)
 
 // The caller must not see one statistic updated without the other, so both are made first.
 void update_running(const Tensors& running, const Tensors& seen, double momentum) {
+  const Scoped<RecordHook*> unseen(thread_state.record_hook, nullptr);  // No gradient reads these.
   Tensors updated;
   for (size_t i = 0; i < running.size(); ++i) {
     const Tensor blend = multiply_add(widened(running[i].detach()), 1 - momentum,
                                       flatten(seen[i].detach()) * momentum);
+    running[i].detach().copy_(running[i].detach());  // Throws now if it cannot be written to.
     updated.push_back(blend.to(running[i].dtype()));
   }
   for (size_t i = 0; i < running.size(); ++i) running[i].detach().copy_(updated[i]);
@@ -226,8 +229,8 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   }
   const Tensor scale = per_channel("weight", weight, x);
   const Tensor shift = per_channel("bias", bias, x);
-  Tensor center = per_channel("running mean", running_mean, x);
-  Tensor variance = per_channel("running variance", running_var, x);
+  check_parameter("running mean", running_mean, {x.size(1)}, x);
+  check_parameter("running variance", running_var, {x.size(1)}, x);
   const Tensor wide = widened(x);
 
   DimSet others;
@@ -238,10 +241,12 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   if (training && count == 1) {
     fail<ValueError>("training needs more than one value per channel, but got shape {}", x.shape());
   }
-  if (training) center = mean(wide, others.dims(), true);
+  const Tensor center =
+      training ? mean(wide, others.dims(), true) : per_channel("running mean", running_mean, x);
   const Tensor centered = wide - center;
-  if (training)
-    variance = sum_of_squared_differences(centered, 0, others, true) / std::max(count, 1.0);
+  const Tensor variance =
+      training ? sum_of_squared_differences(centered, 0, others, true) / std::max(count, 1.0)
+               : per_channel("running variance", running_var, x);
   const Tensor rstd = rsqrt(variance + eps);
   Tensor y =
       affine(centered, scale.defined() ? rstd * scale : rstd, shift).to(reduced_type(x.dtype()));

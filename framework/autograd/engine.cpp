@@ -38,6 +38,8 @@ void add_to_grad(Vertex& leaf, Tensor gradient) {
   if (!tensor || !tensor->requires_grad || thread_state.tracer != nullptr) return;
   const std::lock_guard lock(tensor->mutex);
   if (tensor->grad.defined()) {
+    // In place, as in PyTorch, so that a handle to the gradient keeps following it.
+    if (add_in_place(tensor->grad, gradient)) return;
     accumulate(gradient, tensor->grad.to(gradient.mapping()));
   }
   tensor->grad = std::move(gradient);
@@ -158,7 +160,8 @@ class Pass {
 
   void run_node(const std::shared_ptr<Node>& node) {
     SmallVector<Tensor, 3> input_grads = gradients_of(node);
-    if (!options_.retain_graph && !options_.create_graph) node->free_saved();
+    const bool keeps_graph = options_.retain_graph || options_.create_graph;
+    if (!keeps_graph && thread_state.tracer == nullptr) node->free_saved();
     for (size_t i = 0; i < input_grads.size(); ++i) {
       if (is_needed(node->inputs[i])) receive(*node->inputs[i].vertex, input_grads[i].take());
     }

@@ -100,11 +100,12 @@ struct Saves {
 
 constexpr uint32_t bit(size_t index, bool wanted = true) { return wanted ? 1U << index : 0; }
 
-/// Sees each node as it is recorded.
+/// Sees each op as it runs, and each node as it is recorded.
 class RecordHook {
  public:
   virtual ~RecordHook() = default;
-  virtual void on_record(Node& node, Inputs inputs) = 0;
+  virtual void on_op(Inputs read, std::span<const Tensor> made) = 0;
+  virtual void on_record(Node& node) = 0;
 };
 
 /// Whether an op on these inputs must be recorded.

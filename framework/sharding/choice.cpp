@@ -45,6 +45,7 @@ class Chooser {
     }
     if (rule_.preferred) add_source(*rule_.preferred, rule_.outputs[0].factors);
     for (size_t axis = 0; axis < mesh_.axis_count(); ++axis) list_options(axis);
+    limit_options();
     Candidate candidate{&mesh_};
     search(candidate, 0);
     return best_;
@@ -93,9 +94,23 @@ class Chooser {
     const auto factors = static_cast<Factor>(rule_.factors.size());
     for (Factor factor = 0; factor < factors; ++factor) {
       const auto splits = [&](const Candidate& source) { return source.axes[axis].splits(factor); };
-      if (displaced || std::ranges::any_of(sources_, splits)) {
-        options.push_back({Use::sharded, factor});
-      }
+      if (std::ranges::any_of(sources_, splits)) options.push_back({Use::sharded, factor});
+    }
+    for (Factor factor = 0; displaced && factor < factors; ++factor) {
+      const AxisUse option{Use::sharded, factor};
+      if (std::ranges::find(options, option) == options.end()) options.push_back(option);
+    }
+  }
+
+  // Candidates multiply with each mesh axis. Any that remain are valid, if not the very cheapest.
+  void limit_options() {
+    constexpr double kMostCandidates = 4096;
+    const auto count = [](const auto& options) { return std::max<size_t>(options.size(), 1); };
+    while (true) {
+      double candidates = 1;
+      for (const auto& options : options_) candidates *= static_cast<double>(count(options));
+      if (candidates <= kMostCandidates) return;
+      std::ranges::max_element(options_, {}, count)->pop_back();
     }
   }
 
@@ -108,7 +123,11 @@ class Chooser {
       }
     }
     int64_t results = 0;
-    for (const Rule::Output& output : rule_.outputs) results += numel(output.shape);
+    for (const Rule::Output& output : rule_.outputs) {
+      // Parts that cancel could overflow float16 where their sum would not.
+      if (output.dtype == DType::float16) return false;
+      results += numel(output.shape);
+    }
     return results <= parts;
   }
 
@@ -167,7 +186,7 @@ class Chooser {
     }
   }
 
-  // `parts` is what an operand becomes on an axis that leaves the result in parts.
+  // `is_part` says whether the operand is Partial on an axis that does not split it.
   static Mapping project(const Candidate& candidate, const Factors& dims, const auto& is_part) {
     Mapping mapping{candidate.mesh};
     for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
@@ -175,7 +194,7 @@ class Chooser {
       if (use.is_replicated()) continue;
       if (const auto dim = use.is_sharded() ? dim_of(dims, use.dim) : std::nullopt) {
         mapping.axes[axis] = {Use::sharded, *dim, use.depth};
-      } else if (is_part(axis)) {
+      } else if (candidate.mesh->axis_size(axis) > 1 && is_part(axis)) {
         mapping.axes[axis] = {Use::partial};
       }
     }
@@ -226,7 +245,10 @@ class Key {
                      static_cast<uint8_t>(inputs[i].is_parameter)});
       if (rule.has(i)) add_dims(rule.inputs[i].factors, rule.shape(i));
     }
-    for (const Rule::Output& output : rule.outputs) add_dims(output.factors, output.shape);
+    for (const Rule::Output& output : rule.outputs) {
+      add(output.dtype);
+      add_dims(output.factors, output.shape);
+    }
   }
 
  private:

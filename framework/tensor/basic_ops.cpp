@@ -130,17 +130,44 @@ struct Fill {
 Tensor alias(const Tensor& x) { return run(Alias{}, x); }
 Tensor row_major_copy(const Tensor& x) { return run(Clone{}, x); }
 
+Tensor shared_cast(const Tensor& x, DType dtype) {
+  TensorImpl& impl = *TensorImpl::of(x);
+  const Value& value = *value_of(x);
+  if (x.dtype() == dtype || value.layout.mapping.is_replicated() || value.storage->is_parameter ||
+      thread_state.tracer != nullptr) {
+    return x.to(dtype);
+  }
+  const uint64_t version = value.storage->version;
+  std::unique_lock lock(impl.mutex);
+  Tensor cast = impl.cast_version == version ? impl.narrow_cast : Tensor();
+  lock.unlock();
+  const bool recorded = thread_state.grad_enabled && x.requires_grad();
+  if (cast.defined() && cast.dtype() == dtype && cast.requires_grad() == recorded &&
+      Processes(value.mesh()).all(value.may_remember())) {
+    return cast;
+  }
+  cast = x.to(dtype);
+  lock.lock();
+  impl.narrow_cast = cast;
+  impl.cast_version = version;
+  return cast;
+}
+
 Tensor move_as(std::string_view name, const Tensor& x, const Mapping& target) {
   return run(Move{{}, name, target}, x);
 }
 
-void accumulate(Tensor& total, const Tensor& part) {
-  const bool recorded = total.requires_grad() || part.requires_grad();
-  if (!recorded && layout_of(total) == layout_of(part) && is_exclusive(total)) {
-    run_many(AddGradientInPlace{}, total, part);
-  } else {
-    total = run(AddGradients{}, total, part);
+bool add_in_place(const Tensor& total, const Tensor& part) {
+  if (total.requires_grad() || part.requires_grad() || layout_of(total) != layout_of(part) ||
+      !value_of(total)->is_writable()) {
+    return false;
   }
+  run_many(AddGradientInPlace{}, total, part);
+  return true;
+}
+
+void accumulate(Tensor& total, const Tensor& part) {
+  if (!is_exclusive(total) || !add_in_place(total, part)) total = run(AddGradients{}, total, part);
 }
 
 Tensor sum_to(const Tensor& gradient, const Shape& shape, DType dtype) {
@@ -155,7 +182,9 @@ Tensor sum_to(const Tensor& gradient, const Shape& shape, DType dtype) {
     dims.add(dim);
   }
   if (!fits) fail<AutogradError>("gave a gradient of shape {} for an input of {}", given, shape);
-  const Tensor total = sum_over(gradient, dims, extra == 0, dtype);
+  // Parts on different devices could overflow float16 where their sum would not.
+  const DType wide = dtype == DType::float16 ? DType::float32 : dtype;
+  const Tensor total = sum_over(gradient, dims, extra == 0, wide).to(dtype);
   return shape_of(total) == shape ? total : reshape(total, shape);
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "framework/sharding/processes.h"
 #include "framework/tensor/placement.h"
 #include "framework/tensor/profiler.h"
 #include "framework/tensor/reshard.h"
@@ -61,15 +60,10 @@ void prepare_write(const Rule& rule, Values& operands) {
   for (size_t target = 0; target < rule.written; ++target) ++operands[target]->storage->version;
 }
 
-Shape memory_order(const Rule::Output& output, const Values& operands) {
+Shape memory_order(const Rule::Output& output, Inputs inputs) {
   if (!output.laid_like) return output.memory_order;
-  const Value& like = *operands[*output.laid_like];
-  // All processes must choose alike, though one may hold an empty piece, or a Partial's zeros.
-  if (!like.mesh().is_all_local() &&
-      (like.layout.mapping.has(Use::partial) || pieces_differ_by_process(like.layout))) {
-    return {};
-  }
-  const Strided& model = like.pieces[0];
+  // Not by the pieces, whose strides differ from one process to the next.
+  const Strided model = value_of(*inputs[*output.laid_like])->as_one_array();
   return model.is_contiguous() ? Shape() : model.memory_order();
 }
 
@@ -96,6 +90,27 @@ void run_kernel(const OpType& type, const void* op, const Mesh& mesh, const Valu
   mesh.device_of(0).backend().launch_each(count, work * count, launch);
 }
 
+// Takes the same view of the array that the base would be on one device.
+void find_whole_strides(const OpType& type, const void* op, const Value& base,
+                        const Results& views) {
+  const auto is_whole = [](const auto& view) { return view->layout.mapping.is_replicated(); };
+  if (!base.whole_strides && base.layout.mapping.is_replicated() &&
+      std::ranges::all_of(views, is_whole))
+    return;
+  const Mapping whole{&base.mesh()};
+  const std::shared_ptr<Value> array = view_of(base, base.layout.on(whole));
+  array->pieces.push_back(base.as_one_array());
+  Results parts;
+  for (const std::shared_ptr<Value>& view : views) {
+    parts.emplace_back(view_of(base, view->layout.on(whole)))->pieces.emplace_default().shape =
+        view->layout.shape;
+  }
+  type.kernel(op, KernelCall(Values{array}, parts, base.mesh(), 0));
+  for (size_t i = 0; i < views.size(); ++i) {
+    views[i]->whole_strides = std::make_unique<Shape>(parts[i]->pieces[0].strides);
+  }
+}
+
 // Only a sum can stay pending, and that of a 0-d result does not, so that reading a loss is free.
 void reduce_at_once(std::shared_ptr<Value>& result, const Choice& choice, Effect effect) {
   for (size_t axis = 0; axis < result->mesh().axis_count(); ++axis) {
@@ -120,7 +135,7 @@ void relate_to_base(Value& result, const Value& base, Effect effect) {
 }
 
 Results compute(const OpType& type, const void* op, const Rule& rule, const Placed& placed,
-                Values& operands) {
+                Inputs inputs, Values& operands) {
   Results results;
   const bool tracing = thread_state.tracer != nullptr;
   for (size_t i = 0; i < rule.outputs.size(); ++i) {
@@ -131,7 +146,7 @@ Results compute(const OpType& type, const void* op, const Rule& rule, const Plac
     } else if (type.effect == Effect::view || type.effect == Effect::move) {
       results.push_back(start_view(*operands[0], layout));
     } else {
-      results.push_back(allocate(layout, memory_order(output, operands)));
+      results.push_back(allocate(layout, memory_order(output, inputs)));
     }
   }
   if (tracing) return results;
@@ -141,6 +156,7 @@ Results compute(const OpType& type, const void* op, const Rule& rule, const Plac
     if (rule.written > 0) prepare_write(rule, operands);
     run_kernel(type, op, *placed.mesh, operands, results);
   }
+  if (type.effect == Effect::view) find_whole_strides(type, op, *value_of(*inputs[0]), results);
   return results;
 }
 
@@ -190,7 +206,7 @@ Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inpu
   if (rule.written > 0) check_writable(rule, inputs);
 
   const Placed placed = place_operands(rule, type.effect, inputs, operands);
-  Results results = compute(type, op, rule, placed, operands);
+  Results results = compute(type, op, rule, placed, inputs, operands);
 
   Outputs outputs;
   for (std::shared_ptr<Value>& result : results) {
@@ -207,6 +223,8 @@ Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inpu
   if (type.make_node != nullptr && needs_graph(inputs)) {
     record_op(type, op, rule, inputs, operands, outputs);
   }
+  if (RecordHook* hook = thread_state.record_hook)
+    hook->on_op(inputs.subspan(rule.written), outputs);
   if (Tracer* tracer = thread_state.tracer) tracer->on_op(rule, type.effect, inputs, outputs);
   if (ProfileScope::is_on()) {
     profile.finish(name, *placed.mesh,

@@ -151,6 +151,9 @@ Tensor map(const Elementwise& op, OperandList operands) {
   const OpScope scope(op.name);
   const DType common = common_type(op, operands);
   const bool is_predicate = op.typing == Typing::predicate;
+  // A number that may itself be the result must not wrap around.
+  const bool chooses = op.formula == Formula::where || op.formula == Formula::maximum ||
+                       op.formula == Formula::minimum || op.formula == Formula::remainder;
   Numbers numbers;
   std::array<const Tensor*, kMaxArity> inputs{};
   SmallVector<Tensor, kMaxArity> rounded;
@@ -159,6 +162,7 @@ Tensor map(const Elementwise& op, OperandList operands) {
   for (size_t i = 0; i < operands.size(); ++i) {
     inputs[i] = &operands[i]->tensor();
     if (const std::optional<Scalar>& number = operands[i]->number()) {
+      if (chooses && !is_floating_point(common)) check_fits(*number, common);
       numbers.set(i, rounds && is_predicate ? rounded_to(common, *number) : *number);
     } else if (rounds && !converts_exactly(inputs[i]->dtype(), common)) {
       inputs[i] = &rounded.emplace_back(inputs[i]->to(common));

@@ -60,8 +60,7 @@ ValuePtr as_reduced(const ValuePtr& value) {
   return copy && parts(copy->layout.mapping) < parts(mapping) ? copy : value;
 }
 
-// Operands that match element by element and are split alike have nothing to choose. Outside a
-// graph that holds for fully sharded parameters too, so an optimizer's arithmetic gathers nothing.
+// Operands that match element by element and are split alike have nothing to choose.
 bool is_split_alike(const Rule& rule, const Values& operands) {
   if (rule.outputs.size() != 1) return false;
   const Mapping& mapping = operands[0]->layout.mapping;
@@ -69,13 +68,28 @@ bool is_split_alike(const Rule& rule, const Values& operands) {
     const Value* operand = operands[i].get();
     if (operand == nullptr) continue;
     if (operand->layout.shape != rule.outputs[0].shape ||
-        rule.inputs[i].factors != rule.outputs[0].factors ||
-        (operand->storage->storage_axes != 0 && thread_state.grad_enabled)) {
+        rule.inputs[i].factors != rule.outputs[0].factors || operand->storage->storage_axes != 0) {
       return false;
     }
   }
   const Factors& dims = rule.outputs[0].factors;
   return mapping.is_whole_or_split() && std::ranges::find(dims, kWhole) == dims.end();
+}
+
+// Outside a graph, arithmetic on tensors that lie alike, such as an optimizer's on a fully sharded
+// parameter and its gradient, has no reason to gather anything.
+bool is_update(const Rule& rule) {
+  if (thread_state.grad_enabled) return false;
+  const Rule::Input* first = nullptr;
+  for (const Rule::Input& input : rule.inputs) {
+    if (input.layout == nullptr || input.layout->shape.empty()) continue;
+    if (first == nullptr) first = &input;
+    if (input.factors != first->factors || input.layout->mapping != first->layout->mapping ||
+        std::ranges::count(input.factors, kWhole) > 0) {
+      return false;
+    }
+  }
+  return true;
 }
 
 // Where the chooser should take an input to be: uploads and storage-only axes count as replicated.
@@ -112,10 +126,13 @@ void report(const Rule& rule, size_t input, const ReshardStep& step, const Mappi
 }
 
 // Runs before anything moves, so that an op that is refused has cost nothing.
-void report_implicit_collectives(const Rule& rule, const Values& operands,
+void report_implicit_collectives(const Rule& rule, Effect effect, const Values& operands,
                                  std::span<const Whereabouts> found, const Choice& choice) {
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!operands[i] || remembered_as(*operands[i], choice.inputs[i])) continue;
+    // A single number, and a view of a fully sharded parameter, count as asked for.
+    if (numel(rule.shape(i)) == 1) continue;
+    if (effect == Effect::view && operands[i]->storage->storage_axes != 0) continue;
     const ReshardPlan plan = plan_reshard(rule.layout(i).on(found[i].mapping), choice.inputs[i]);
     for (const ReshardStep& step : plan.steps) {
       if (step.communicates()) report(rule, i, step, choice.inputs[i]);
@@ -124,10 +141,7 @@ void report_implicit_collectives(const Rule& rule, const Values& operands,
   for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
     if (choice.combine[axis] == Combine::sum) continue;
     const Layout result{rule.outputs[0].dtype, rule.outputs[0].shape, choice.outputs[0]};
-    if (result.shape.empty() || !result.mapping.axes[axis].is_partial() ||
-        result.mapping.mesh->axis_size(axis) == 1) {
-      continue;
-    }
+    if (numel(result.shape) == 1 || !result.mapping.axes[axis].is_partial()) continue;
     Mapping whole = choice.inputs[0];
     whole.set(axis, Use::replicated);
     report(rule, 0, {ReshardStep::Kind::all_reduce, axis, {}, group_bytes(result, axis)}, whole);
@@ -144,9 +158,24 @@ ValuePtr move_operand(const Tensor& input, const ValuePtr& value, const Mapping&
   return moved;
 }
 
+// Whether two mappings of one mesh differ only along axes of one device.
+bool same_pieces(Mapping a, Mapping b) {
+  for (size_t axis = 0; axis < a.mesh->axis_count(); ++axis) {
+    if (a.mesh->axis_size(axis) > 1) continue;
+    a.set(axis, Use::replicated);
+    b.set(axis, Use::replicated);
+  }
+  return a == b;
+}
+
 ValuePtr move_implicitly(const Tensor& input, const ValuePtr& value, const Mapping& target,
                          Effect effect) {
   if (ValuePtr copy = remembered_as(*value, target)) return copy;
+  if (&value->mesh() == target.mesh && same_pieces(value->layout.mapping, target)) {
+    const std::shared_ptr<Value> relabelled = view_of(*value, value->layout.on(target));
+    relabelled->pieces = value->pieces;
+    return relabelled;
+  }
   // A view's kernel counts on row-major pieces after a move.
   ValuePtr moved = move_operand(input, value, target,
                                 effect == Effect::view ? Sharing::never : Sharing::allowed);
@@ -175,7 +204,7 @@ ValuePtr move_implicitly(const Tensor& input, const ValuePtr& value, const Mappi
   if (operands.empty() || (wish.is_replicated() && all_have(operands, wish)))
     return all_on(wish, rule);
 
-  const bool gathers_storage = effect == Effect::compute && rule.written == 0;
+  const bool gathers_storage = effect == Effect::compute && rule.written == 0 && !is_update(rule);
   SmallVector<Whereabouts, 4> found;
   for (ValuePtr& operand : operands) {
     if (operand && !operand->layout.mapping.is_whole_or_split()) {
@@ -188,7 +217,7 @@ ValuePtr move_implicitly(const Tensor& input, const ValuePtr& value, const Mappi
   placed.choice = choose(rule, mesh, found);
   if (thread_state.tracer != nullptr) return placed;
   if (thread_state.reshard_mode != ReshardMode::silent) {
-    report_implicit_collectives(rule, operands, found, placed.choice);
+    report_implicit_collectives(rule, effect, operands, found, placed.choice);
   }
   for (size_t i = 0; i < operands.size(); ++i) {
     const Mapping& target = placed.choice.inputs[i];

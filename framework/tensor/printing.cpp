@@ -120,6 +120,10 @@ std::string to_string(const Tensor& tensor) {
   return text + (tensor.requires_grad() ? ", requires_grad)" : ")");
 }
 
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
+  return print(out, to_string(tensor));
+}
+
 std::string to_string(const Operand& operand) {
   const std::optional<Scalar>& number = operand.number();
   return number ? to_string(*number) : to_string(operand.tensor());

@@ -88,7 +88,7 @@ DeviceTensor Tensor::to_device_tensor() && {
   const ValuePtr& value = value_of(*this);
   const bool can_hand_over = is_exclusive(*this) && value->is_contiguous() &&
                              value->layout.mapping == bare && !value->pieces.empty();
-  DeviceTensor memory(can_hand_over ? value : reshard(value, bare, Sharing::never));
+  DeviceTensor memory(std::in_place, can_hand_over ? value : reshard(value, bare, Sharing::never));
   impl_.reset();
   return memory;
 }

@@ -42,6 +42,7 @@ SmallVector<Group, 6> reshape_groups(const Shape& in, const Shape& out) {
 
 bool can_view_as(const Value& value, const Shape& shape) {
   if (value.is_contiguous()) return true;
+  if (!value.as_one_array().reshaped(shape)) return false;
   const auto groups = reshape_groups(value.layout.shape, shape);
   return std::ranges::all_of(value.pieces, [&](const Strided& piece) {
     Shape merged;

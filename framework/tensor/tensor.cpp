@@ -38,6 +38,7 @@ bool is_split(const Tensor& tensor, DimSet dims) {
   const Value& value = *TensorImpl::of(tensor)->value;
   for (size_t axis = 0; axis < value.mesh().axis_count(); ++axis) {
     const AxisUse& use = value.layout.mapping.axes[axis];
+    if ((value.storage->storage_axes >> axis & 1U) != 0) continue;
     if (use.is_sharded() && dims.has(use.dim) && value.mesh().axis_size(axis) > 1) return true;
   }
   return false;
@@ -50,6 +51,7 @@ void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& g
   if (impl.value->storage->is_parameter) value->storage->is_parameter = true;
   impl.value = value;
   impl.grad = grad;
+  impl.narrow_cast = Tensor();
   if (impl.vertex) impl.vertex->layout = value->layout;
 }
 
@@ -72,9 +74,16 @@ Tensor::Tensor(const Shape& shape, DType dtype, const DeviceMapping& on)
 Tensor::Tensor(const Shape& shape, Device device) : Tensor(shape, DType::float32, device) {}
 
 uint64_t Tensor::id() const { return vertex_of(*this)->id; }
-std::optional<std::string> Tensor::name() const { return vertex_of(*this)->name; }
+std::optional<std::string> Tensor::name() const {
+  const std::shared_ptr<Vertex> vertex = vertex_of(*this);
+  const std::lock_guard lock(impl_->mutex);
+  return vertex->name;
+}
+
 Tensor& Tensor::set_name(std::string name) {
-  vertex_of(*this)->name = std::move(name);
+  const std::shared_ptr<Vertex> vertex = vertex_of(*this);
+  const std::lock_guard lock(impl_->mutex);
+  vertex->name = std::move(name);
   return *this;
 }
 
@@ -175,6 +184,7 @@ void Tensor::set_grad(const Tensor& gradient) const {
     placed = gradient.to(Plain::wrap(layout_of(*this).mapping.reduced()));
     if (placed.impl_ == impl_) placed = detach();  // It would keep itself alive.
   }
+  if (thread_state.tracer != nullptr) return;
   const std::lock_guard lock(impl.mutex);
   std::swap(impl.grad, placed);
 }

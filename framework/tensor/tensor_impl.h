@@ -18,9 +18,11 @@ struct TensorImpl {
   bool requires_grad = false;
   uint64_t made_in_call;  // See ThreadState::call; 0 if it was made outside any op.
 
-  std::mutex mutex;                // Guards the two below.
+  std::mutex mutex;                // Guards those below.
   std::shared_ptr<Vertex> vertex;  // Made when it is first needed.
   Tensor grad;
+  Tensor narrow_cast;  // See `shared_cast`.
+  uint64_t cast_version = 0;
 
   static Tensor make(ValuePtr data);
   /// ValueError if the tensor is undefined.
@@ -54,7 +56,7 @@ inline bool is_exclusive(const Tensor& tensor) {
   return impl.use_count() == 1 && is_exclusive(impl->value);
 }
 
-/// Whether a mesh axis of several devices splits any of these dimensions.
+/// Whether a mesh axis of several devices splits any of these dimensions, other than for storage.
 bool is_split(const Tensor& tensor, DimSet dims);
 
 /// Gives a leaf the data of `replacement`, in any layout and dtype, and `grad` as its gradient.

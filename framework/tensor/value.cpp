@@ -15,7 +15,17 @@ int64_t Value::local_bytes() const {
   return bytes;
 }
 
-bool Value::is_contiguous() const { return std::ranges::all_of(pieces, &Strided::is_contiguous); }
+Strided Value::as_one_array() const {
+  if (!whole_strides && layout.mapping.is_replicated() && !pieces.empty()) return pieces[0];
+  static std::byte nowhere;
+  return {nullptr, &nowhere, layout.dtype, layout.shape,
+          whole_strides ? *whole_strides : row_major_strides(layout.shape)};
+}
+
+bool Value::is_contiguous() const {
+  return std::ranges::all_of(pieces, &Strided::is_contiguous) &&
+         (!whole_strides || as_one_array().is_contiguous());
+}
 
 bool Value::repeats_elements() const {
   return std::ranges::any_of(pieces, [&](const Strided& piece) {
@@ -34,7 +44,7 @@ ValuePtr Value::remembered() const {
   }
   if (!copy) return nullptr;
   // One process alone may have taken a pointer, but all must make the same choice.
-  return Processes(mesh()).all(!storage->exposed && !copy->storage->exposed) ? copy : nullptr;
+  return Processes(mesh()).all(may_remember() && !copy->storage->exposed) ? copy : nullptr;
 }
 
 void Value::remember(const ValuePtr& copy) const {
@@ -68,6 +78,10 @@ std::shared_ptr<Value> allocate(const Layout& layout, const Shape& memory_order)
     }
     piece.data = value->storage->blocks.emplace_back(*piece.device, piece.bytes()).data();
   }
+  if (!memory_order.empty() && !layout.mapping.is_replicated()) {
+    value->whole_strides = std::make_unique<Shape>(permuted(
+        row_major_strides(permuted(layout.shape, memory_order)), inverse_order(memory_order)));
+  }
   return value;
 }
 
@@ -91,8 +105,8 @@ bool is_exclusive(const ValuePtr& value) {
   if (value.use_count() > 1 || value->storage.use_count() > 1) return false;
   // Processes could answer differently, and then record different graphs.
   if (thread_state.grad_enabled && !value->mesh().is_all_local()) return false;
-  if (storage.lender || storage.is_parameter || value->read_only || value->origin) return false;
-  return !value->repeats_elements() && std::ranges::all_of(value->pieces, [](const Strided& piece) {
+  if (storage.lender || storage.is_parameter || !value->is_writable()) return false;
+  return std::ranges::all_of(value->pieces, [](const Strided& piece) {
     return piece.is_contiguous() || piece.permuted(piece.memory_order()).is_contiguous();
   });
 }

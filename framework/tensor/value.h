@@ -36,6 +36,9 @@ struct Value {
   SmallVector<Strided, 2> pieces;
   std::shared_ptr<Storage> storage;
   bool read_only = false;
+  /// The strides that it would have on one device, if the pieces do not show them. They decide
+  /// whether a reshape is a view or a copy, so that layout does not.
+  std::unique_ptr<const Shape> whole_strides;
 
   /// Set if this stands for a view of `origin`, but is a copy because data had to move.
   std::shared_ptr<const Storage> origin;
@@ -43,11 +46,17 @@ struct Value {
 
   [[nodiscard]] const Mesh& mesh() const { return *layout.mapping.mesh; }
   [[nodiscard]] int64_t local_bytes() const;
+  /// The array that this would be on one device, with no memory behind it.
+  [[nodiscard]] Strided as_one_array() const;
+  /// Row-major, both as pieces and as one array.
   [[nodiscard]] bool is_contiguous() const;
   /// Whether two of its elements share memory, as an expanded tensor's do.
   [[nodiscard]] bool repeats_elements() const;
+  [[nodiscard]] bool is_writable() const { return !read_only && !origin && !repeats_elements(); }
   [[nodiscard]] bool is_stale() const { return origin && origin->version != origin_version; }
 
+  /// A parameter's copy would undo the saving of splitting it, and exposed memory changes unseen.
+  [[nodiscard]] bool may_remember() const { return !storage->is_parameter && !storage->exposed; }
   /// The last copy that communication made of this, if it is still true.
   [[nodiscard]] ValuePtr remembered() const;
   void remember(const ValuePtr& copy) const;

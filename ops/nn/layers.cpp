@@ -6,6 +6,7 @@
 #include <shardgrad/ops/nn/layers.h>
 #include <shardgrad/ops/normalization.h>
 #include <shardgrad/ops/products.h>
+#include <shardgrad/ops/rearranging.h>
 #include <shardgrad/ops/sampling.h>
 
 #include <algorithm>
@@ -205,14 +206,13 @@ MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, double drop
 Tensor MultiheadAttention::operator()(const Tensor& query, const Tensor& key, const Tensor& value,
                                       AttentionOptions options) const {
   const int64_t width = in_proj_weight.size(1);
+  const Tensors weights = chunk(in_proj_weight, 3);
+  const Tensors biases = in_proj_bias.defined() ? chunk(in_proj_bias, 3) : Tensors(3);
   const auto heads_of = [&](const Tensor& x, int64_t part) {
     if (x.dim() != 3 || x.size(2) != width) {
       fail<ValueError>("MultiheadAttention: needs (batch, sequence, {}), not {}", width, x.shape());
     }
-    const auto third = [&](const Tensor& packed) {
-      return packed.defined() ? narrow(packed, 0, part * width, width) : packed;
-    };
-    const Tensor projected = linear(x, third(in_proj_weight), third(in_proj_bias));
+    const Tensor projected = linear(x, weights[part], biases[part]);
     return transpose(reshape(projected, {x.size(0), x.size(1), heads_, width / heads_}), 1, 2);
   };
   if (options.dropout == 0) options.dropout = dropout_;

@@ -97,6 +97,9 @@ Mapping mapping_for(const ModuleTensor& member, const Mapping& mapping) {
 }
 
 void place_all(std::span<const Placing> placings) {
+  if (thread_state.tracer != nullptr) {
+    fail<ShardingError>("cannot move a module while plan_sharding runs");
+  }
   const NoGradGuard no_grad;
   std::vector<std::pair<Tensor, Tensor>> moved;
   for (const Placing& placing : placings) {

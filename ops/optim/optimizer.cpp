@@ -198,7 +198,7 @@ SmallVector<Update, 16> OptimizerState::prepare_step(std::span<const optim::Para
       Tensor grad = parameter.grad();
       if (!grad.defined()) continue;
       const Value& value = *value_of(parameter);
-      if (value.read_only || value.origin || value_of(grad)->layout != value.layout) {
+      if (!value.is_writable() || value_of(grad)->layout != value.layout) {
         fail<ValueError>("cannot write to the parameter {}", describe(value.layout));
       }
       ParameterState& state = of(parameter);
@@ -225,6 +225,23 @@ Optimizer::Optimizer(ParamGroup group) : state_(std::make_unique<OptimizerState>
   const OpScope scope("Optimizer");
   if (group.parameters.empty()) fail<ValueError>("got no parameters");
   add_group(std::move(group));
+}
+
+Optimizer::Optimizer(const Optimizer& other) { *this = other; }
+
+Optimizer& Optimizer::operator=(const Optimizer& other) {
+  if (this == &other) return *this;
+  const NoGradGuard no_grad;
+  auto copy = std::make_unique<OptimizerState>(*other.state_);
+  for (auto& [parameter, state] : copy->parameters) {
+    for (Tensor& tensor : state.built_in) tensor = tensor.clone();
+    for (auto& [name, tensor] : state.named) {
+      if (tensor.defined()) tensor = tensor.clone();
+    }
+  }
+  groups_ = other.groups_;
+  state_ = std::move(copy);
+  return *this;
 }
 
 Optimizer::Optimizer(Optimizer&&) noexcept = default;
@@ -267,6 +284,8 @@ void Optimizer::set_lr(double lr) {
 }
 
 Tensor& Optimizer::state(const Tensor& parameter, std::string_view name) {
+  if (thread_state.tracer != nullptr) return state_->traced.emplace_back(zeros_like(parameter));
+  state_->traced.clear();
   ParameterState& state = state_->of(parameter);
   state.follow_parameter();
   if (const auto& names = state_->built_in) {

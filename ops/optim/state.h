@@ -3,6 +3,7 @@
 
 #include <shardgrad/ops/optim/optimizer.h>
 
+#include <list>
 #include <unordered_map>
 
 #include "backends/api/function_ref.h"
@@ -54,6 +55,7 @@ class OptimizerState {
   /// The names of a built-in optimizer's state; nothing for a user's own.
   std::optional<std::vector<std::string>> built_in;
   std::unordered_map<const TensorImpl*, ParameterState> parameters;
+  std::list<Tensor> traced;  // What stands for state while plan_sharding runs.
 };
 
 /// ValueError unless it is finite and at least 0.

@@ -185,3 +185,40 @@ TEST_CASE("autocast narrows products, and keeps sums and parameters wide") {
   CHECK_VALUES(weight.grad(), expand(sum(x, 0), {4, 8}), 1e-2);
   CHECK_ERROR(ValueError, AutocastGuard(DType::int32), "int32");
 }
+
+TEST_CASE("a handle to a gradient follows it as it accumulates") {
+  const Tensor x = leaf(floats({1, 2}));
+  const Tensor buffer = zeros({3});
+  x.set_grad(buffer(Slice{1, 3}));
+  sum(x * x).backward();
+  CHECK_VALUES(buffer, {0, 2, 4});
+}
+
+TEST_CASE("recompute never gives the gradient of another function") {
+  const Tensor x = leaf(floats({2}));
+  const auto through = [&](const std::function<Tensor(const Tensor&)>& f) {
+    return sum(recompute([f](const Tensors& in) { return Tensors{f(in[0])}; }, {x})[0]);
+  };
+  const Tensor overwritten = through([](const Tensor& in) {
+    const Tensor own = ones({1});
+    Tensor y = in * own;
+    own.fill_(5);
+    return y;
+  });
+  CHECK_ERROR(AutogradError, overwritten.backward(), "written to");
+
+  Tensor captured = floats({3});
+  const Tensor indirect = through([&](const Tensor& in) { return in * (captured * 2); });
+  captured.fill_(5);
+  CHECK_ERROR(AutogradError, indirect.backward(), "written to");
+  const Tensor counting = through([&](const Tensor& in) { return in * ((captured += 1) * 2); });
+  CHECK_ERROR(AutogradError, counting.backward(), "written to");
+  const Tensor toggled = through([&](const Tensor& in) { return in * captured; });
+  captured.set_requires_grad();
+  CHECK_ERROR(AutogradError, toggled.backward(), "other values");
+
+  const Tensor penalty = through([](const Tensor& in) {
+    return grad({sum(pow(in, 3))}, {in}, {}, {.create_graph = true})[0] + dropout(in, 0.5) * 0;
+  });
+  CHECK_VALUES(grad({penalty}, {x})[0], Numbers{12});
+}

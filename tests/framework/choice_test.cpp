@@ -164,3 +164,41 @@ TEST_CASE("CollectiveLog names causes, nests, and prints a table") {
            "layer_norm  all_reduce      x          1             128\n"
            "total                                  3             384\n");
 }
+
+TEST_CASE("rule 7: under autocast too, readers share one copy and one reduction") {
+  const Tensor x = leaf(on_line({4, 4}, Sharded{0})) * 1;
+  const Tensor weight = leaf(on_line({4, 4}, Sharded{0}));
+  const AutocastGuard narrow(DType::bfloat16);
+  const CollectiveLog log;
+  sum(linear(x, weight) * linear(x, weight)).backward();
+  CHECK_EQ(bytes_of(log, Collective::all_gather), 32);
+  CHECK_EQ(bytes_of(log, Collective::reduce_scatter), 32);
+  x.detach().fill_(0);
+  CHECK_VALUES(linear(x, weight), zeros({4, 4}));
+}
+
+TEST_CASE("rule 9: an optimizer's arithmetic gathers nothing, and a slice counts as asked for") {
+  nn::Linear layer(4, 4);
+  nn::shard(layer, line(2));
+  nn::fully_shard(layer, "x");
+  const ReshardGuard strict(ReshardMode::raise);
+  CHECK_NOTHROW(static_cast<void>(layer.weight(Slice{0, 3}) * 2));
+  const NoGradGuard no_grad;
+  const CollectiveLog log;
+  layer.weight -= 0.1 * layer.weight / vector_norm(layer.weight);
+  REQUIRE_EQ(log.records().size(), 1);
+  CHECK_EQ(log.records()[0].bytes, 4);
+}
+
+TEST_CASE("reductions to one number count as asked for") {
+  const Tensor x = on_line({4, 4}, Sharded{0});
+  const ReshardGuard strict(ReshardMode::raise);
+  CHECK_NOTHROW(static_cast<void>(var(x) + logsumexp(x) + argmax(x)));
+}
+
+TEST_CASE("an op on a mesh of eight axes finds a layout") {
+  const DeviceMesh mesh =
+      cpu_mesh({{"a", 2}, {"b", 2}, {"c", 2}, {"d", 2}, {"e", 2}, {"f", 2}, {"g", 2}, {"h", 2}});
+  const Tensor x = rand({4, 2, 2, 2, 2, 2});
+  CHECK_VALUES(cumsum(x.to({mesh, std::vector<Placement>(8, Sharded{0})}), 0), cumsum(x, 0));
+}

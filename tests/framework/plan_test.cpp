@@ -139,3 +139,21 @@ TEST_CASE("planning changes no tensor, draws no number and moves nothing") {
   CHECK_VALUES(rand({2}), next, 0);
   CHECK(annotate_sharding(x, split_on(line(2), 0)).mapping() == split_on(line(2), 0));
 }
+
+TEST_CASE("planning a whole training step leaves the model and its gradients as they were") {
+  nn::Linear layer(2, 2);
+  optim::AdamW optimizer(layer.parameters());
+  const Tensor weight = layer.weight.detach().clone();
+  const Tensor earlier = sum(square(layer.weight));
+  layer.weight.set_grad(ones({2, 2}));
+  static_cast<void>(plan_sharding([&] {
+    optimizer.zero_grad();
+    earlier.backward();
+    optimizer.step();
+    CHECK_ERROR(ShardingError, layer.to(line(2)), "plan_sharding");
+    return Tensors{};
+  }));
+  CHECK_VALUES(layer.weight, weight, 0);
+  earlier.backward();
+  CHECK_VALUES(layer.weight.grad(), weight * 2 + 1);
+}

@@ -148,3 +148,38 @@ TEST_CASE("local_map runs on pieces, and is differentiable twice") {
   local_map(product, {sums, sums}, {results[0].layout()})[0].backward();
   CHECK_VALUES(x.grad(), {6, 6, 6});
 }
+
+TEST_CASE("whether a result is a view or a copy does not depend on the layout") {
+  const DeviceMesh grid = cpu_mesh({{"a", 2}, {"b", 2}});
+  const std::vector<std::pair<Tensor (*)(const Tensor&), bool>> cases{
+      {[](const Tensor& x) { return narrow(x, 2, 0, 2).contiguous(); }, false},
+      {[](const Tensor& x) { return unsqueeze(narrow(x, 2, 0, 2), 0).contiguous(); }, false},
+      {[](const Tensor& x) { return transpose(x, 0, 1).contiguous(); }, false},
+      {[](const Tensor& x) { return transpose(transpose(x, 0, 1), 0, 1).contiguous(); }, true},
+      {[](const Tensor& x) { return reshape(x, {2, 2, 2, 2}); }, true}};
+  for (const DeviceMapping& on : {DeviceMapping(cpu()), split_on(line(2), 0), split_on(line(3), 1),
+                                  DeviceMapping(grid, {Sharded{0}, Sharded{1}})}) {
+    for (const auto& [derive, is_view] : cases) {
+      const Tensor x = zeros({2, 2, 4}, {.on = on});
+      derive(x) += 1;
+      CHECK_EQ(sum(x).item<int>(), is_view ? 16 : 0);
+    }
+  }
+}
+
+TEST_CASE("along an axis of one device, nothing moves and nothing is Partial") {
+  const Tensor x = zeros({2, 2}, {.on = split_on(line(1), 0)});
+  const Tensor row = x(0);
+  row.fill_(1);
+  x += 1;
+  CHECK_VALUES(row, {2, 2});
+  CHECK_VALUES(sum(x, 0) += 1, {4, 4});
+}
+
+TEST_CASE("float16 parts do not overflow where their sum would not") {
+  const Tensor a = floats({300, -299}, Shape{1, 2}).to(DType::float16).to(split_on(line(2), 1));
+  const Tensor b = full({2, 1}, 300, {.dtype = DType::float16, .on = split_on(line(2), 0)});
+  CHECK_VALUES(matmul(a, b), Numbers{300});
+  CHECK_VALUES(conv1d(reshape(a, {1, 2, 1}), reshape(b, {1, 2, 1})), Numbers{300});
+  CHECK_VALUES(from_parts({a.local(0), a.local(1)}) * 256, Numbers{256});
+}

@@ -31,6 +31,7 @@ TEST_CASE("values survive every dtype, in aligned memory") {
 
 TEST_CASE("factories") {
   CHECK_VALUES(Tensor({2}), {0, 0});
+  CHECK(Tensor({0}).shape() == Shape{0});
   CHECK_VALUES(ones_like(zeros({2})), {1, 1});
   CHECK(full({}, 3).dtype() == DType::int64);
   CHECK(full({}, 3.0).dtype() == DType::float32);

@@ -212,3 +212,14 @@ TEST_CASE("schedules match PyTorch's StepLR, CosineAnnealingLR and LinearLR") {
 
 }  // namespace
 }  // namespace shardgrad::training_test
+
+TEST_CASE("a copy of an optimizer has state of its own") {
+  const Tensor w = zeros({1}, {.requires_grad = true});
+  w.set_grad(ones({1}));
+  optim::SGD first({w}, {.lr = 1, .momentum = 0.5});
+  first.step();
+  optim::SGD second = first;
+  first.step();
+  second.step();
+  CHECK_EQ(w.item<float>(), -1 - 1.5F - 1.5F);
+}

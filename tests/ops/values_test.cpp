@@ -30,6 +30,8 @@ TEST_CASE("unary ops") {
   CHECK_VALUES(cat({leaky_relu(x, 0.1), elu(x, 2)}), {-0.2, 0, 3, 2 * std::expm1(-2), 0, 3});
   CHECK_VALUES(gelu(floats({1}), Gelu::tanh), Numbers{0.841192});
   CHECK_VALUES(clamp(x, -1, 1), {-1, 0, 1});
+  const Tensor ends = leaf(floats({-INFINITY, INFINITY}));
+  CHECK_VALUES(grad({sum(clamp(ends, 0))}, {ends})[0], {0, 1});
   CHECK_VALUES(cat({isnan(x / 0), isinf(x / 0), logical_not(x)}), {0, 1, 0, 1, 0, 1, 0, 1, 0});
 }
 // clang-format on
@@ -185,6 +187,7 @@ TEST_CASE("bad input is a typed error that names the op and what it got") {
   const Tensor x = zeros({2, 4});
   CHECK_ERROR(ValueError, x + zeros({5}), "add:", "[2, 4]", "[5]");
   CHECK_ERROR(ValueError, -(x > 0), "neg:", "boolean");
+  CHECK_ERROR(ValueError, maximum(x.to(DType::uint8), 300), "maximum:", "300", "uint8");
   CHECK_ERROR(ValueError, gelu(arange(2)), "gelu:", "int64");
   CHECK_ERROR(ValueError, remainder(arange(2), 0), "remainder:", "zero");
   CHECK_ERROR(ValueError, matmul(x, x), "matmul:", "[2, 4] and [2, 4]");

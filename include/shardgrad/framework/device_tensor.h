@@ -37,7 +37,9 @@ class DeviceTensor {
 
  private:
   friend class Tensor;
-  explicit DeviceTensor(std::shared_ptr<const detail::Value> value) : value_(std::move(value)) {}
+  // With one argument, it would make Tensor({0}) ambiguous.
+  DeviceTensor(std::in_place_t /*tag*/, std::shared_ptr<const detail::Value> value)
+      : value_(std::move(value)) {}
   [[nodiscard]] const detail::Value& value() const;
 
   std::shared_ptr<const detail::Value> value_;

@@ -163,6 +163,7 @@ class Tensor {
 };
 /// Compact, as NumPy abbreviates.
 SHARDGRAD_PRINTABLE(Tensor);
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
 using Tensors = std::vector<Tensor>;
 

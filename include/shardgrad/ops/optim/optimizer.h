@@ -22,6 +22,9 @@ struct ParamGroup {
 /// derive from this and override step().
 class Optimizer {
  public:
+  /// A copy steps the same parameters, with state of its own.
+  Optimizer(const Optimizer& other);
+  Optimizer& operator=(const Optimizer& other);
   Optimizer(Optimizer&&) noexcept;
   Optimizer& operator=(Optimizer&&) noexcept;
   virtual ~Optimizer();
