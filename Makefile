@@ -1,7 +1,7 @@
 # Each target installs the system packages that it lacks, builds what it needs, and runs it.
 BUILD := build/release
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench gpu-check clean
 
 # make demo ARGS="--devices 3 --parallel tensor"
 demo:
@@ -27,6 +27,10 @@ bench:
 	cmake --preset release
 	cmake --build --preset release --target step micro
 	benchmarks/compare.py --step $(BUILD)/benchmarks/step $(ARGS)
+
+# For a machine with a GPU. It installs nothing: see docs/gpu-testing.md.
+gpu-check:
+	scripts/gpu_check.sh $(ARGS)
 
 clean:
 	rm -rf build

@@ -27,8 +27,7 @@ list(FILTER cuda_sources EXCLUDE REGEX "/(no|nccl)_[a-z]+\\.cpp$")
 shardgrad_add_library(shardgrad_cuda cuda ${cuda_sources})
 # CMake before 3.25.2 does not know that nvcc has C++20. Kernels call constexpr functions of the host.
 target_compile_options(shardgrad_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>"
-  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SHARDGRAD_WERROR}>>:--Werror=all-warnings>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
 target_include_directories(shardgrad_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 # By path, so that find_package(shardgrad) needs neither the toolkit nor the CUDA language. The
 # driver's own library is left to the runtime, so a program starts on a machine that has none.

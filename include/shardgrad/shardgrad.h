@@ -4,6 +4,7 @@
 #include <shardgrad/backends/device.h>
 #include <shardgrad/backends/dtype.h>
 #include <shardgrad/backends/error.h>
+#include <shardgrad/backends/gpu.h>
 #include <shardgrad/backends/shape.h>
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/axis_group_graph.h>
