@@ -210,9 +210,6 @@ TEST_CASE("schedules match PyTorch's StepLR, CosineAnnealingLR and LinearLR") {
   CHECK_THROWS_AS(optim::cosine_schedule(0.1, 4)(-1), ValueError);
 }
 
-}  // namespace
-}  // namespace shardgrad::training_test
-
 TEST_CASE("a copy of an optimizer has state of its own") {
   const Tensor w = zeros({1}, {.requires_grad = true});
   w.set_grad(ones({1}));
@@ -223,3 +220,6 @@ TEST_CASE("a copy of an optimizer has state of its own") {
   second.step();
   CHECK_EQ(w.item<float>(), -1 - 1.5F - 1.5F);
 }
+
+}  // namespace
+}  // namespace shardgrad::training_test
