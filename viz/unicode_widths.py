@@ -25,4 +25,5 @@ def changes() -> Iterator[str]:
 
 if __name__ == "__main__":
     print(f"// Made by unicode_widths.py, from Unicode {unicodedata.unidata_version}.")
+    print("// clang-format off")
     print(textwrap.fill(" ".join(changes()), 100))
