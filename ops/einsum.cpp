@@ -1,3 +1,4 @@
+#include <shardgrad/ops/indexing.h>
 #include <shardgrad/ops/products.h>
 #include <shardgrad/ops/reduction.h>
 
@@ -86,7 +87,7 @@ struct Labelled {
     labels = kept;
   }
 
-  // A repeated label asks for the diagonal: mask the rest, and sum the repeat away.
+  // A repeated label asks for the diagonal: pick it, which leaves the repeat with size 1.
   void take_diagonals() {
     for (int64_t dim = 0; dim < rank(labels); ++dim) {
       const int64_t first = find_label(labels, labels[dim]);
@@ -94,10 +95,12 @@ struct Labelled {
       if (tensor.size(first) != tensor.size(dim)) {
         fail<ValueError>("a repeated subscript has two sizes in shape {}", tensor.shape());
       }
-      Shape shape = filled(tensor.dim(), 1);
-      shape[first] = shape[dim] = tensor.size(dim);
-      tensor =
-          where(reshape(eye(shape[dim], beside(tensor, DType::boolean)), shape), tensor, false);
+      Shape along = filled(tensor.dim(), 1);
+      along[first] = tensor.size(dim);
+      Shape picked = tensor.shape();
+      picked[dim] = 1;
+      const Tensor index = arange(0, along[first], 1, beside(tensor, DType::int64));
+      tensor = gather(tensor, dim, expand(reshape(index, along), picked));
     }
     const Shape given = labels;
     sum_unless([&](int64_t label, int64_t dim) { return find_label(given, label) == dim; });
