@@ -37,7 +37,12 @@ STORY = (
 def tokenizer(folder: Path) -> Any:
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    path = folder / "tokenizer.json"
+    saved = path.read_bytes()
+    try:
+        return Tokenizer.from_str(saved.decode("utf-8-sig"))
+    except Exception as error:  # The library raises nothing narrower.
+        raise ValueError(f"{path} is not a tokenizer in UTF-8: {str(error)!r}") from error
 
 
 def fetch(args: argparse.Namespace) -> None:
@@ -48,8 +53,9 @@ def fetch(args: argparse.Namespace) -> None:
 
 def encode(args: argparse.Namespace) -> None:
     text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read()
+    ids = np.array(tokenizer(args.folder).encode(text).ids, np.int32)
     with args.ids.open("wb") as file:
-        np.save(file, np.array(tokenizer(args.folder).encode(text).ids, np.int32))
+        np.save(file, ids)
 
 
 def decode(args: argparse.Namespace) -> None:
