@@ -28,9 +28,12 @@ std::vector<uint8_t> read_text(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file || std::filesystem::is_directory(path)) throw IoError("cannot read the file " + path);
   const std::string bytes(std::istreambuf_iterator<char>(file), {});
-  if (bytes.find('\0') != std::string::npos || bytes.starts_with("\xFF\xFE") ||
-      bytes.starts_with("\xFE\xFF")) {
-    throw FormatError(path + " is UTF-16 or not text at all; save it as UTF-8");
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
+    throw FormatError(path + " is UTF-16; save it as UTF-8");
+  }
+  if (const size_t zero = bytes.find('\0'); zero != std::string::npos) {
+    throw FormatError(path + " has a NUL at byte " + std::to_string(zero) +
+                      "; remove it, or if the file is UTF-16, save it as UTF-8");
   }
   std::vector<uint8_t> text;
   for (size_t i = bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0; i < bytes.size(); ++i) {

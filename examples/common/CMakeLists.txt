@@ -4,12 +4,17 @@ shardgrad_configure(example_models)
 target_include_directories(example_models PUBLIC ${PROJECT_SOURCE_DIR}/examples)
 target_link_libraries(example_models PUBLIC shardgrad::shardgrad)
 
+# A library of its own, so that it can be fuzzed without the programs.
+find_package(ZLIB REQUIRED)
+add_library(example_images STATIC fashion_mnist_files.cpp)
+shardgrad_configure(example_images)
+target_link_libraries(example_images PUBLIC example_models PRIVATE ZLIB::ZLIB)
+
 if(NOT SHARDGRAD_BUILD_PROGRAMS)
   return()
 endif()
 
 find_package(CLI11 REQUIRED)
-find_package(ZLIB REQUIRED)
 
 # What the programs share.
 add_library(example_support STATIC
@@ -17,7 +22,7 @@ add_library(example_support STATIC
             terminal.cpp)
 shardgrad_configure(example_support)
 target_include_directories(example_support SYSTEM PRIVATE ${SHARDGRAD_JSON_INCLUDE_DIR})
-target_link_libraries(example_support PUBLIC example_models PRIVATE CLI11::CLI11 ZLIB::ZLIB)
+target_link_libraries(example_support PUBLIC example_images example_models PRIVATE CLI11::CLI11)
 if(TARGET shardgrad::mpi)
   target_link_libraries(example_support PRIVATE shardgrad::mpi)
   set_source_files_properties(job.cpp PROPERTIES COMPILE_DEFINITIONS EXAMPLES_HAVE_MPI)

@@ -139,11 +139,13 @@ TEST_CASE_FIXTURE(Stripes, "a missing or damaged data file is named, with the ca
   check("train-images-idx3-ubyte.gz", packed, "it cannot be read or unpacked");
   check("t10k-images-idx3-ubyte", "", "it is cut short");
   check("t10k-images-idx3-ubyte", "<html>Not found</html>", "it is not an IDX file of images");
-  check("t10k-images-idx3-ubyte", big_endian({0x803, 0xFFFFFFFF, 28, 28}), "it is cut short");
+  check("t10k-images-idx3-ubyte", big_endian({0x803, 500000, 28, 28}), "it is cut short");
   check("t10k-images-idx3-ubyte", big_endian({0x803, 1, 32, 32}), "its images are not 28 x 28");
   check("t10k-images-idx3-ubyte", images + "x", "it is longer");
   check("t10k-labels.idx1-ubyte", big_endian({0x801, 1}) + "\x01", "it has 1 labels for the 100");
   check("t10k-labels.idx1-ubyte", big_endian({0x801, 1}) + "\x0A", "a label is above 9");
+  write_gzipped("train-images-idx3-ubyte.gz", big_endian({0x803, 500001, 28, 28}));
+  check_refused(command, "has 500001 items, and the limit is 500000");
   check_refused("examples/train_cnn --data nowhere",
                 "nowhere/train-images-idx3-ubyte.gz is missing. Install or reinstall the package");
 }
@@ -183,7 +185,9 @@ TEST_CASE_FIXTURE(Workspace, "train_gpt learns a text, however it was saved and 
   }
 
   write("wide.txt", std::string("\xFF\xFEo\0n\0", 6));
+  write("padded.txt", clean + '\0');
   write("short.txt", "one");
+  check_refused(command + "padded.txt", "padded.txt has a NUL at byte 320");
   check_refused(command + "wide.txt", "wide.txt is UTF-16");
   check_refused(command + "short.txt", "short.txt has only 3 bytes");
   check_refused(command + "absent.txt", "absent.txt");
