@@ -1,7 +1,7 @@
 # Each target installs the system packages that it lacks, builds what it needs, and runs it.
 BUILD := build/release
 
-.PHONY: demo test lint bench gpu-check clean
+.PHONY: demo test lint fuzz bench gpu-check clean
 
 # make demo ARGS="--devices 3 --parallel tensor"
 demo:
@@ -20,6 +20,14 @@ lint:
 	scripts/install_packages.sh build test lint
 	cmake --preset release
 	scripts/lint.sh $(BUILD)
+
+# make fuzz SECONDS=10 TARGETS="npy einsum". Each target gets that much CPU time.
+fuzz: SECONDS = 300
+fuzz:
+	scripts/install_packages.sh build fuzz
+	cmake --preset fuzz
+	cmake --build --preset fuzz
+	scripts/fuzz.sh build/fuzz $(SECONDS) $(TARGETS)
 
 # make bench ARGS="--rows mlp cnn --batch 77". It also builds $(BUILD)/benchmarks/micro/micro.
 bench:

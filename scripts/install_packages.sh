@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the missing packages of the named groups on Debian or Ubuntu, and lists them elsewhere.
 #
-#   install_packages.sh build [demo] [test] [lint] [bench]
+#   install_packages.sh build [demo] [test] [lint] [fuzz] [bench]
 set -euo pipefail
 
 packages=()
@@ -12,6 +12,7 @@ for group in "$@"; do
     demo) packages+=(dataset-fashion-mnist) ;;
     test) packages+=(libbenchmark-dev libopenmpi-dev openmpi-bin) ;;
     lint) packages+=(clang-format-19 clang-tidy-19 python3 python3-venv) ;;
+    fuzz) packages+=(clang-19 libclang-rt-19-dev llvm-19) ;;
     bench) packages+=(libbenchmark-dev python3) ;;
     *)
       echo "install_packages.sh: there is no group '$group'" >&2

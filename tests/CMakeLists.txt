@@ -32,6 +32,7 @@ add_test(NAME no_gpu COMMAND test_no_gpu)
 set_tests_properties(no_gpu PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
 
 add_subdirectory(cuda)
+add_subdirectory(fuzz)
 add_subdirectory(interop)
 if(TARGET shardgrad::mpi)
   add_subdirectory(mpi)
