@@ -11,9 +11,9 @@
 #include <mutex>
 #include <thread>
 
+#include "backends/api/default_threads.h"
 #include "backends/api/fail.h"
 #include "backends/api/scoped.h"
-#include "backends/cpu/default_threads.h"
 
 namespace shardgrad {
 namespace detail {

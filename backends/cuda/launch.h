@@ -1,5 +1,5 @@
 // How kernels are started. This is the only place where the sources differ between nvcc and the
-// tests' stand-in, which runs them on the CPU.
+// tests' stand-in, which runs them on the CPU and has its own form of these two functions.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -26,6 +26,4 @@ __device__ T* dynamic_shared() {
 
 }  // namespace shardgrad::detail::cuda
 
-#else
-#include "tests/cuda/stand_in/device_code.h"
 #endif

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/default_threads.h"
+#include "backends/api/default_threads.h"
 #include "backends/mpi/traffic.h"
 
 namespace shardgrad::detail {

@@ -1,0 +1,143 @@
+# Checks that includes point the ways that docs/architecture.md gives.
+#
+#   cmake -DROOT=. -P tests/includes.cmake
+#
+# A public header counts as part of its room: shardgrad/ops/loss.h is in ops/. The standard library
+# is allowed everywhere.
+cmake_minimum_required(VERSION 3.22)
+
+set(ours "(backends|framework|ops|viz|examples|benchmarks|tests)/")
+set(pure_values
+    "(axis_group_graph|communication|detail/mapping|layout|mesh|mpi|op_sharding)\\.h")
+set(communication
+    "backends/api/(communicator|process_group)\\.h|framework/tensor/reshard\\.h")
+
+# Sets `fault` to the rule that forbids `file` to include `header`, if there is one. Both are paths
+# from the root.
+function(judge file header)
+  string(REGEX REPLACE "^include/shardgrad/" "" from "${file}")
+  string(REGEX REPLACE "^include/shardgrad/" "" to "${header}")
+  set(fault "")
+  macro(forbid rule)
+    if(${ARGN})
+      set(fault "${rule}")
+    endif()
+  endmacro()
+
+  if(header MATCHES "^[a-z_]+$")
+    forbid("ops know nothing of threads" from MATCHES "^ops/" AND header MATCHES
+           "^(barrier|condition_variable|future|latch|mutex|semaphore|shared_mutex|thread)$")
+  elseif(file MATCHES "^(examples|benchmarks)/")
+    forbid("programs use public headers only" header MATCHES "^${ours}|^include/.*/detail/"
+           AND NOT header MATCHES "^(examples|benchmarks)/")
+  elseif(NOT header MATCHES "^include/|^${ours}")
+    forbid("public headers show no third-party header" file MATCHES "^include/"
+           AND NOT "${file} ${header}" MATCHES "/eigen.h Eigen/|/dlpack.h dlpack/")
+    forbid("only a back end names its own libraries"
+           header MATCHES "^(cuda|cublas|cudnn|nccl)" AND NOT from MATCHES "^backends/cuda/"
+           OR header STREQUAL "mpi.h" AND NOT from MATCHES "^backends/mpi/"
+           OR header MATCHES "^hwy/" AND NOT from MATCHES "^backends/cpu/")
+    forbid("ops know nothing of threads" from MATCHES "^ops/" AND header MATCHES "^(pthread|omp).h")
+  else()
+    forbid("the library includes no program or test" to MATCHES "^(examples|benchmarks|tests)/")
+    forbid("public headers include public headers only"
+           file MATCHES "^include/" AND NOT header MATCHES "^include/")
+    forbid("the opt-in headers are for users to include" header MATCHES "^include/.*/(eigen|dlpack).h"
+           AND file MATCHES "^include/")
+    forbid("only users include shardgrad.h" to STREQUAL "shardgrad.h")
+    forbid("backends include backends only"
+           from MATCHES "^backends/" AND NOT to MATCHES "^backends/")
+    if(to MATCHES "^backends/(cpu|cuda|mpi)/")
+      set(back_end ${CMAKE_MATCH_1})
+      forbid("a back end's insides are its own" NOT from MATCHES "^backends/${back_end}/")
+    endif()
+    forbid("framework knows nothing of ops and viz"
+           from MATCHES "^framework/" AND to MATCHES "^(ops|viz)/")
+    if(from MATCHES "^framework/(sharding/|${pure_values})" AND to MATCHES "^framework/"
+       AND NOT to MATCHES "^framework/(sharding/|${pure_values})")
+      set(fault "sharding is pure values, and knows nothing of tensors")
+    endif()
+    forbid("ops know nothing of viz" from MATCHES "^ops/" AND to MATCHES "^viz/")
+    forbid("ops know nothing of collectives" from MATCHES "^ops/" AND to MATCHES "^(${communication})")
+    forbid("outside nn and data, ops know nothing of meshes"
+           from MATCHES "^ops/" AND NOT from MATCHES "^ops/(nn|data)/"
+           AND to MATCHES "^framework/(sharding/|mesh.h|mpi.h)"
+           AND NOT to STREQUAL "framework/sharding/rule.h")
+    forbid("viz knows nothing of ops" from MATCHES "^viz/" AND to MATCHES "^ops/")
+    forbid("viz takes only messages and FunctionRef from backends"
+           from MATCHES "^viz/" AND header MATCHES "^backends/"
+           AND NOT header MATCHES "^backends/api/(fail|format|function_ref).h")
+  endif()
+  set(fault "${fault}" PARENT_SCOPE)
+endfunction()
+
+# One planted violation of each rule, so that a rule which has stopped matching is noticed.
+foreach(pair
+    "backends/api/loop.h framework/sharding/rule.h"
+    "backends/api/loop.h backends/cpu/isa.h"
+    "backends/cuda/launch.h tests/cuda/stand_in/device_code.h"
+    "backends/mpi/job.cpp backends/cuda/context.h"
+    "backends/mpi/job.cpp nccl.h"
+    "benchmarks/step.cpp framework/tensor/dispatch.h"
+    "examples/gpt2.cpp include/shardgrad/framework/detail/mapping.h"
+    "framework/io/npy.cpp include/shardgrad/ops/reduction.h"
+    "framework/io/npy.cpp include/shardgrad/shardgrad.h"
+    "framework/sharding/choice.cpp framework/tensor/value.h"
+    "framework/tensor/value.cpp backends/cpu/thread_pool.h"
+    "framework/tensor/value.cpp mpi.h"
+    "include/shardgrad/framework/layout.h include/shardgrad/framework/tensor.h"
+    "include/shardgrad/framework/tensor.h Eigen/Core"
+    "include/shardgrad/ops/loss.h ops/common.h"
+    "include/shardgrad/shardgrad.h include/shardgrad/interop/eigen.h"
+    "ops/nn/clip.cpp backends/api/communicator.h"
+    "ops/softmax.cpp framework/sharding/mesh.h"
+    "ops/softmax.cpp thread"
+    "ops/softmax.cpp viz/chart.h"
+    "viz/chart.cpp backends/api/backend.h"
+    "viz/chart.cpp include/shardgrad/ops/loss.h")
+  separate_arguments(pair)
+  judge(${pair})
+  if(fault STREQUAL "")
+    message(SEND_ERROR "No rule refuses the planted violation ${pair}")
+  endif()
+endforeach()
+
+# Where an #include leads, as a path from the root. Any other header keeps its name.
+function(locate file name)
+  cmake_path(GET file PARENT_PATH folder)
+  set(header ${name} PARENT_SCOPE)
+  foreach(path ${folder}/${name} include/${name} ${name} examples/${name})
+    cmake_path(NORMAL_PATH path)
+    if(EXISTS ${ROOT}/${path} AND NOT IS_DIRECTORY ${ROOT}/${path})
+      set(header ${path} PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+endfunction()
+
+cmake_path(ABSOLUTE_PATH ROOT NORMALIZE)
+foreach(folder include backends framework ops viz examples benchmarks)
+  file(GLOB_RECURSE files RELATIVE ${ROOT} ${ROOT}/${folder}/*)
+  list(FILTER files INCLUDE REGEX "\\.(h|cpp|cu|cuh|inc)$")
+  if(NOT files)
+    message(SEND_ERROR "There are no sources in ${ROOT}/${folder}")
+  endif()
+  foreach(file IN LISTS files)
+    file(STRINGS ${ROOT}/${file} lines REGEX "^[ \t]*#[ \t]*include[ \t]*[<\"]")
+    foreach(line IN LISTS lines)
+      if(NOT line MATCHES "include[ \t]*([<\"])([^>\"]+)")
+        continue()
+      endif()
+      set(name ${CMAKE_MATCH_2})
+      if(CMAKE_MATCH_1 STREQUAL "<")
+        locate(include/. ${name})
+      else()
+        locate(${file} ${name})
+      endif()
+      judge(${file} ${header})
+      if(NOT fault STREQUAL "")
+        message(SEND_ERROR "${file} includes ${name}, but ${fault}")
+      endif()
+    endforeach()
+  endforeach()
+endforeach()
