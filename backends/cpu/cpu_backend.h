@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/api/backend.h"
-#include "backends/api/dtypes.h"
+#include "backends/api/with_type.h"
 
 namespace shardgrad::detail {
 
@@ -55,18 +55,6 @@ class CpuBackend final : public Backend {
   void adam(const Strided& parameter, const Strided& mean, const Strided& variance,
             const Strided& grad, const AdamStep& step) override;
 };
-
-/// Calls `function(T{})`, where T is float for float32 and the 16-bit floats, or double.
-template <class Function>
-void with_float_type(DType dtype, const Function& function) {
-  return dtype == DType::float64 ? function(double{}) : function(float{});
-}
-
-/// Calls `function(T{})`, where T is the C++ type of `compute_type(dtype)`.
-template <class Function>
-void with_compute_type(DType dtype, const Function& function) {
-  return is_floating_point(dtype) ? with_float_type(dtype, function) : function(int64_t{});
-}
 
 /// The type in which long sums of T are kept.
 template <class T>

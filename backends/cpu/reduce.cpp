@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backends/api/lane.h"
+#include "backends/api/reduction.h"
 #include "backends/cpu/evaluator.h"
 #include "backends/cpu/thread_pool.h"
 
@@ -12,30 +13,6 @@ namespace {
 constexpr int64_t kRowsPerRun = 32;
 constexpr int64_t kEnoughTasks = 32;
 
-// A walk split in two: over the outputs, and over what is combined into each.
-struct SplitWalk {
-  Loop kept, folded;
-};
-
-SplitWalk split_walk(const Shape& shape, const Loop::Arrays& arrays, size_t leader) {
-  DimSet kept;
-  DimSet folded;
-  for (int64_t dim = 0; dim < rank(shape); ++dim) {
-    (arrays[0]->shape[dim] == 1 ? folded : kept).add(dim);
-  }
-  return {Loop(shape, arrays, leader, folded), Loop(shape, arrays, leader, kept)};
-}
-
-// The largest operand, whose order in memory the walk should follow.
-size_t leader_of(const Loop::Arrays& arrays) {
-  size_t leader = 1;
-  for (size_t i = 2; i < arrays.size(); ++i) {
-    if (arrays[i] == nullptr) continue;
-    if (arrays[leader] == nullptr || arrays[i]->numel() > arrays[leader]->numel()) leader = i;
-  }
-  return leader;
-}
-
 // Whether to combine whole rows of outputs at a time, rather than finish each output in turn.
 bool goes_by_columns(const SplitWalk& walk, size_t leader) {
   const Loop::Dim& kept = walk.kept.inner();
@@ -43,17 +20,6 @@ bool goes_by_columns(const SplitWalk& walk, size_t leader) {
   if (std::min(kept.size, folded.size) < 8) return kept.size > folded.size;
   return kept.strides[leader] != 0 &&
          std::abs(kept.strides[leader]) < std::abs(folded.strides[leader]);
-}
-
-// An empty shard's result is combined with others later, so it must fit the output's own dtype.
-Scalar empty_result(Combine combine, DType dtype) {
-  switch (dtype) {
-    case DType::boolean: return identity_of<bool>(combine);
-    case DType::uint8: return identity_of<uint8_t>(combine);
-    case DType::int32: return identity_of<int32_t>(combine);
-    case DType::int64: return identity_of<int64_t>(combine);
-    default: return identity_of<double>(combine);
-  }
 }
 
 template <class T>

@@ -21,8 +21,13 @@ constexpr int64_t kSlabBytes = int64_t{16} << 20;
 bool first_gpu_is_in_use() {
   static const auto get_state = [] {
     void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuDevicePrimaryCtxGetState", &function, 12000,
-                                     cudaEnableDefault, nullptr);
+    auto found = cudaDriverEntryPointSymbolNotFound;
+    if (cudaGetDriverEntryPointByVersion("cuDevicePrimaryCtxGetState", &function, 12000,
+                                         cudaEnableDefault, &found) != cudaSuccess ||
+        found != cudaDriverEntryPointSuccess) {
+      cudaGetLastError();  // Or the next launch would be blamed for it.
+      function = nullptr;
+    }
     return reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(function);
   }();
   unsigned flags = 0;

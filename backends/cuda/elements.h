@@ -7,23 +7,11 @@
 
 #include <cmath>
 
-#include "backends/api/dtypes.h"
 #include "backends/api/strided.h"
+#include "backends/api/with_type.h"
 #include "backends/cuda/launch.h"
 
 namespace shardgrad::detail::cuda {
-
-/// Calls `function(T{})` with float or double.
-template <class Function>
-void with_float_type(DType dtype, const Function& function) {
-  return dtype == DType::float64 ? function(double{}) : function(float{});
-}
-
-/// Calls `function(T{})`, where T is the C++ type of `compute_type(dtype)`.
-template <class Function>
-void with_compute_type(DType dtype, const Function& function) {
-  return is_floating_point(dtype) ? with_float_type(dtype, function) : function(int64_t{});
-}
 
 /// Any byte may stand in a boolean tensor, which a C++ bool must not hold.
 enum class Boolean : uint8_t {};

@@ -1,5 +1,6 @@
 // reduce and find_first. A long reduction is cut into parts, whose results a second launch
 // combines, so there are no atomics, and every run gives the same bits.
+#include "backends/api/reduction.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/evaluator.h"
 
@@ -67,25 +68,9 @@ __global__ void __launch_bounds__(kBlockThreads)
   if (team.active && team.member == 0) out.store(output[0] + part * plan.part_stride, lowest);
 }
 
-// The largest operand, whose order in memory the walk should follow.
-size_t leader_of(const Loop::Arrays& arrays) {
-  size_t leader = 1;
-  for (size_t i = 2; i < arrays.size(); ++i) {
-    if (arrays[i] == nullptr) continue;
-    if (arrays[leader] == nullptr || arrays[i]->numel() > arrays[leader]->numel()) leader = i;
-  }
-  return leader;
-}
-
 Folding plan_folding(const Shape& shape, const Loop::Arrays& arrays, size_t leader, int width,
                      int64_t parts = 0) {
-  DimSet kept_dims;
-  DimSet folded_dims;
-  for (int64_t dim = 0; dim < rank(shape); ++dim) {
-    (arrays[0]->shape[dim] == 1 ? folded_dims : kept_dims).add(dim);
-  }
-  const Loop kept(shape, arrays, leader, folded_dims);
-  const Loop folded(shape, arrays, leader, kept_dims);
+  const auto [kept, folded] = split_walk(shape, arrays, leader);
   const int64_t across = std::abs(kept.inner().strides[leader]);
   const bool by_columns =
       folded.count() == 1 ||
@@ -117,17 +102,6 @@ void fold_in_parts(const Shape& shape, Loop::Arrays arrays, size_t leader, int w
   fold(first, plan_folding(shape, arrays, leader, width, plan.parts));
   out.backend().reduce(out.broadcast_to(concat({1}, out.shape)), combine,
                        {Formula::identity, compute, {*parts}}, parts->shape);
-}
-
-// An empty shard's result is combined with others later, so it must fit the output's own dtype.
-Scalar empty_result(Combine combine, DType dtype) {
-  switch (dtype) {
-    case DType::boolean: return identity_of<bool>(combine);
-    case DType::uint8: return identity_of<uint8_t>(combine);
-    case DType::int32: return identity_of<int32_t>(combine);
-    case DType::int64: return identity_of<int64_t>(combine);
-    default: return identity_of<double>(combine);
-  }
 }
 
 }  // namespace
