@@ -267,7 +267,12 @@ class Key {
   std::string& bytes_;
 };
 
+// A thread's cache is destroyed before the program's statics, whose destructors may still run ops.
+constinit thread_local bool cache_is_gone = false;
+
 struct Cache {
+  ~Cache() { cache_is_gone = true; }
+
   static constexpr size_t kMaxBytes = size_t{1} << 20;  // Of keys.
   std::string key;
   std::unordered_map<std::string, Choice> choices;
@@ -277,6 +282,7 @@ struct Cache {
 }  // namespace
 
 Choice choose(const Rule& rule, const Mesh& mesh, std::span<const Whereabouts> inputs) {
+  if (cache_is_gone) return Chooser(rule, mesh, inputs).choose();
   thread_local Cache cache;
   const Key key(cache.key, rule, inputs);
   if (const auto found = cache.choices.find(cache.key); found != cache.choices.end()) {

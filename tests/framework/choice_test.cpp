@@ -202,3 +202,19 @@ TEST_CASE("an op on a mesh of eight axes finds a layout") {
   const Tensor x = rand({4, 2, 2, 2, 2, 2});
   CHECK_VALUES(cumsum(x.to({mesh, std::vector<Placement>(8, Sharded{0})}), 0), cumsum(x, 0));
 }
+
+TEST_CASE("a destructor may run ops as its thread ends") {
+  static constexpr auto run_ops = [] {
+    for (int64_t n = 1; n < 40; ++n) {
+      const Tensor a = ones({n, 4}).to({line(2), {Sharded{1}}});
+      CHECK_EQ(sum(matmul(a, transpose(a, 0, 1))).item<int64_t>(), 4 * n * n);
+    }
+  };
+  struct RunsLast {
+    ~RunsLast() { run_ops(); }
+  };
+  std::thread([] {
+    thread_local const RunsLast last;  // Made before the library's own, so destroyed after them.
+    run_ops();
+  }).join();
+}
