@@ -35,11 +35,7 @@ Metadata users_metadata(const SafetensorsReader& reader) {
 }
 
 std::string listed(std::string_view kind, std::span<const std::string> items) {
-  constexpr size_t kShown = 8;
-  if (items.empty()) return "";
-  const std::string text =
-      format("; {}: {}", kind, join(items.first(std::min(items.size(), kShown))));
-  return items.size() > kShown ? format("{} and {} more", text, items.size() - kShown) : text;
+  return items.empty() ? "" : format("; {}: {}", kind, abridged(items));
 }
 
 // The module's tensors under their names in the file, or an error that lists every misfit.
@@ -56,13 +52,10 @@ std::vector<NamedTensor> match_module(const SafetensorsReader& reader, const nn:
       continue;
     }
     const std::string& name = *used.insert(kModel + *saved).first;
-    const Value& value = *value_of(member.tensor);
-    if (value.read_only || value.origin || value.repeats_elements() ||
-        value.layout.mapping.has(Use::partial) || value.layout.mapping.has(Use::unknown)) {
-      fail<ValueError>("the module's {} cannot be written to", in_quotes(*saved));
-    }
-    if (const Shape& shape = reader.entry(name).shape; shape != value.layout.shape) {
-      misshapen.push_back(format("{} is {}, not {}", in_quotes(name), shape, value.layout.shape));
+    member.check_loadable();
+    if (const Shape& shape = reader.entry(name).shape; shape != member.tensor.shape()) {
+      misshapen.push_back(
+          format("{} is {}, not {}", in_quotes(name), shape, member.tensor.shape()));
     }
     targets.push_back({name, member.tensor});
   }

@@ -5,8 +5,6 @@
 
 #include <span>
 
-#include "framework/sharding/mapping.h"
-
 namespace shardgrad {
 namespace detail {
 
@@ -24,7 +22,13 @@ struct ModuleTensor {
   bool is_required = false;              // By a strict load.
   std::vector<std::string> names;        // Dotted, from the module that was asked.
   std::vector<std::string> saved_names;  // Those that a state dict has.
+
+  /// ValueError unless a load could write to it. Ask of every tensor before writing to any.
+  void check_loadable() const;
 };
+
+/// The first few, and how many more there are.
+std::string abridged(std::span<const std::string> items);
 
 struct ModuleAccess {
   /// The defined parameters and buffers, each once: a module's own, then its children's.
@@ -35,20 +39,6 @@ struct ModuleAccess {
   struct Listing;
   static void list(const nn::Module& module, const std::string& prefix, Listing& listing);
 };
-
-/// Where a module's tensor is to go.
-struct Placing {
-  Tensor tensor;
-  Mapping mapping;
-  uint8_t storage_axes = 0;         // See Storage::storage_axes.
-  std::optional<DType> dtype = {};  // If that changes too.
-};
-
-/// Moves the tensors and their gradients in place, all or none.
-void place_all(std::span<const Placing> placings);
-
-/// The mapping, fitted to the tensor, or an error that names it. A 0-d buffer stays whole.
-Mapping mapping_for(const ModuleTensor& member, const Mapping& mapping);
 
 }  // namespace detail
 

@@ -6,6 +6,7 @@
 
 #include "backends/api/scoped.h"
 #include "backends/api/shapes.h"
+#include "framework/sharding/mapping.h"
 #include "framework/tensor/plan.h"
 #include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
@@ -14,6 +15,14 @@
 namespace shardgrad {
 namespace detail {
 namespace {
+
+// Where a module's tensor is to go.
+struct Placing {
+  Tensor tensor;
+  Mapping mapping;
+  uint8_t storage_axes = 0;         // See Storage::storage_axes.
+  std::optional<DType> dtype = {};  // If that changes too.
+};
 
 // After a mismatch only the latest star need take more text, so this is never exponential.
 bool matches(std::string_view pattern, std::string_view name) {
@@ -40,6 +49,19 @@ bool matches(std::string_view pattern, std::string_view name) {
 bool applies(const nn::ShardRule& rule, const ModuleTensor& member) {
   return std::ranges::any_of(member.names,
                              [&](const std::string& name) { return matches(rule.pattern, name); });
+}
+
+// The mapping, fitted to the tensor, or an error that names it. A 0-d buffer stays whole.
+Mapping mapping_for(const ModuleTensor& member, const Mapping& mapping) {
+  const Shape& shape = shape_of(member.tensor);
+  if (mapping.has(Use::partial) || mapping.has(Use::unknown)) {
+    fail<ShardingError>("{} must be Replicated or Sharded, not {}", in_quotes(member.names[0]),
+                        Plain::wrap(mapping));
+  }
+  if (shape.empty() && !member.is_parameter) return Mapping{mapping.mesh};
+  const std::string context = with_op_name(in_quotes(member.names[0]));
+  const Scoped<std::string_view> name_the_tensor(current_op, context);
+  return fitted(mapping, shape);
 }
 
 Mapping mapping_by_rules(const ModuleTensor& member, const DeviceMesh& mesh,
@@ -82,20 +104,7 @@ Mapping split_further(const Layout& layout, size_t axis) {
   return along(best);
 }
 
-}  // namespace
-
-Mapping mapping_for(const ModuleTensor& member, const Mapping& mapping) {
-  const Shape& shape = shape_of(member.tensor);
-  if (mapping.has(Use::partial) || mapping.has(Use::unknown)) {
-    fail<ShardingError>("{} must be Replicated or Sharded, not {}", in_quotes(member.names[0]),
-                        Plain::wrap(mapping));
-  }
-  if (shape.empty() && !member.is_parameter) return Mapping{mapping.mesh};
-  const std::string context = with_op_name(in_quotes(member.names[0]));
-  const Scoped<std::string_view> name_the_tensor(current_op, context);
-  return fitted(mapping, shape);
-}
-
+// Moves the tensors and their gradients in place, all or none.
 void place_all(std::span<const Placing> placings) {
   if (thread_state.tracer != nullptr) {
     fail<ShardingError>("cannot move a module while plan_sharding runs");
@@ -117,6 +126,7 @@ void place_all(std::span<const Placing> placings) {
   }
 }
 
+}  // namespace
 }  // namespace detail
 
 using namespace detail;

@@ -9,16 +9,29 @@
 #include "framework/tensor/thread_state.h"
 #include "ops/nn/members.h"
 
+namespace shardgrad::detail {
+
+void ModuleTensor::check_loadable() const {
+  const Value& value = *value_of(tensor);
+  if (!value.is_writable() || !value.layout.mapping.is_whole_or_split()) {
+    fail<ValueError>("the module's {} cannot be written to", in_quotes(names[0]));
+  }
+}
+
+std::string abridged(std::span<const std::string> items) {
+  constexpr size_t kShown = 8;
+  const std::string text = join(items.first(std::min(items.size(), kShown)));
+  return items.size() > kShown ? format("{} and {} more", text, items.size() - kShown) : text;
+}
+
+}  // namespace shardgrad::detail
+
 namespace shardgrad::nn {
 namespace {
 
 using namespace detail;
 
-std::string listed(std::span<const std::string> names) {
-  constexpr size_t kShown = 8;
-  const std::string text = escaped(join(names.first(std::min(names.size(), kShown))));
-  return names.size() > kShown ? format("{} and {} more", text, names.size() - kShown) : text;
-}
+std::string listed(std::span<const std::string> names) { return escaped(abridged(names)); }
 
 LoadResult compare_names(const std::vector<ModuleTensor>& members, const StateDict& state) {
   LoadResult result;
@@ -57,10 +70,7 @@ Tensor staged_value(const ModuleTensor& member, const StateDict& state) {
       fail<ValueError>("{} has shape {}, but the module needs {}", in_quotes(name), source.shape(),
                        target.shape());
     }
-    const Value& value = *value_of(target);
-    if (value.read_only || value.origin || value.layout.mapping.has(Use::partial)) {
-      fail<ValueError>("the module's {} cannot be written to", in_quotes(name));
-    }
+    member.check_loadable();
     Tensor converted = source.to(target.mapping()).to(target.dtype());
     if (staged.defined() && differ(staged, converted)) {
       fail<ValueError>("{} are tied, but their saved values differ", listed(member.saved_names));
@@ -95,8 +105,11 @@ LoadResult Module::load_state_dict(const StateDict& state, bool strict) {
   Tensors staged;
   for (const ModuleTensor& member : members) {
     Tensor value = staged_value(member, state);
-    // The module's own memory may be overwritten before it is read.
-    if (value.defined() && own.contains(value_of(value)->storage.get())) value = value.clone();
+    // The module's own memory may be overwritten, and a view of it go stale, before it is read.
+    if (value.defined() &&
+        (own.contains(value_of(value)->storage.get()) || value_of(value)->origin)) {
+      value = value.clone();
+    }
     staged.push_back(std::move(value));
   }
 

@@ -260,6 +260,26 @@ TEST_CASE("a module can load its own tensors in another order") {
   check_values(cat({norm.weight, norm.bias}), {0, 0, 1, 1});
 }
 
+TEST_CASE("a load that meets an expanded buffer changes nothing") {
+  struct Positions : nn::Module {
+    Tensor& weight = add_parameter("weight", zeros({2}));
+    Tensor& ids = add_buffer("ids", expand(arange(2), {3, 2}));
+  } model;
+  CHECK_THROWS_WITH_AS(model.load_state_dict({{"weight", ones({2})}, {"ids", ones({3, 2})}}),
+                       Contains("'ids' cannot be written to"), ValueError);
+  check_values(model.weight, {0, 0});
+}
+
+TEST_CASE("a module can load a view that was gathered from its own tensor") {
+  struct Pair : nn::Module {
+    Tensor& whole = add_buffer("whole", arange(4));
+    Tensor& part = add_buffer("part", arange(2));
+  } model;
+  nn::shard(model, line_of(2), {{"whole", {Sharded{0}}}});
+  model.load_state_dict({{"whole", arange(10, 14)}, {"part", narrow(model.whole, 0, 1, 2)}});
+  check_values(cat({model.whole, model.part}), {10, 11, 12, 13, 1, 2});
+}
+
 TEST_CASE("pitfall 11: tied weights stay tied, are listed once and are stepped once") {
   Tied model;
   optim::SGD optimizer({model.tokens.weight, model.head.weight}, {.lr = 0.1});
