@@ -75,73 +75,59 @@ Tensor gelu_tanh_backward(const Tensor& g, const Tensor& input) {
 }  // namespace
 
 Tensor relu(const Tensor& x) {
-  static constexpr Elementwise op{
-      "relu", Formula::relu, Typing::numeric, {kReadsY, [](const Terms& t) {
-                                                 return relu_backward(t.g, t.y);
-                                               }}};
+  constexpr auto dx = [](const Terms& t) { return relu_backward(t.g, t.y); };
+  static constexpr Elementwise op{"relu", Formula::relu, Typing::numeric, {kReadsY, dx}};
   return map(op, x);
 }
 
 Tensor sigmoid(const Tensor& x) {
-  static constexpr Elementwise op{
-      "sigmoid", Formula::sigmoid, Typing::to_float, {kReadsY, [](const Terms& t) {
-                                                        return sigmoid_backward(t.g, t.y);
-                                                      }}};
+  constexpr auto dx = [](const Terms& t) { return sigmoid_backward(t.g, t.y); };
+  static constexpr Elementwise op{"sigmoid", Formula::sigmoid, Typing::to_float, {kReadsY, dx}};
   return map(op, x);
 }
 
 Tensor silu(const Tensor& x) {
-  static constexpr Elementwise op{
-      "silu", Formula::silu, Typing::floats_only, {kReadsX, [](const Terms& t) {
-                                                     return silu_backward(t.g, t.x);
-                                                   }}};
+  constexpr auto dx = [](const Terms& t) { return silu_backward(t.g, t.x); };
+  static constexpr Elementwise op{"silu", Formula::silu, Typing::floats_only, {kReadsX, dx}};
   return map(op, x);
 }
 
 Tensor gelu(const Tensor& x, Gelu form) {
-  static constexpr Elementwise exact{
-      "gelu", Formula::gelu, Typing::floats_only, {kReadsX, [](const Terms& t) {
-                                                     return gelu_backward(t.g, t.x);
-                                                   }}};
+  constexpr auto dx = [](const Terms& t) { return gelu_backward(t.g, t.x); };
+  constexpr auto tanh_dx = [](const Terms& t) { return gelu_tanh_backward(t.g, t.x); };
+  static constexpr Elementwise exact{"gelu", Formula::gelu, Typing::floats_only, {kReadsX, dx}};
   static constexpr Elementwise approximate{
-      "gelu", Formula::gelu_tanh, Typing::floats_only, {kReadsX, [](const Terms& t) {
-                                                          return gelu_tanh_backward(t.g, t.x);
-                                                        }}};
+      "gelu", Formula::gelu_tanh, Typing::floats_only, {kReadsX, tanh_dx}};
   return map(form == Gelu::tanh ? approximate : exact, x);
 }
 
 Tensor leaky_relu(const Tensor& x, double negative_slope) {
+  constexpr auto dx = [](const Terms& t) { return where(t.x > 0, t.g, t.g * t.b); };
   static constexpr Elementwise op{
-      "leaky_relu",
-      Formula::leaky_relu,
-      Typing::floats_only,
-      {kReadsX, [](const Terms& t) { return where(t.x > 0, t.g, t.g * t.b); }}};
+      "leaky_relu", Formula::leaky_relu, Typing::floats_only, {kReadsX, dx}};
   const OpScope scope(op.name);
   require_floats(x);
   return map(op, x, negative_slope);
 }
 
 Tensor elu(const Tensor& x, double alpha) {
-  static constexpr Elementwise op{
-      "elu", Formula::elu, Typing::floats_only, {kReadsX, [](const Terms& t) {
-                                                   const Tensor positive = t.x > 0;
-                                                   return where(
-                                                       positive, t.g,
-                                                       t.g * (exp(where(positive, 0, t.x)) * t.b));
-                                                 }}};
+  constexpr auto dx = [](const Terms& t) {
+    const Tensor positive = t.x > 0;
+    return where(positive, t.g, t.g * (exp(where(positive, 0, t.x)) * t.b));
+  };
+  static constexpr Elementwise op{"elu", Formula::elu, Typing::floats_only, {kReadsX, dx}};
   const OpScope scope(op.name);
   require_floats(x);
   return map(op, x, alpha);
 }
 
 Tensor softplus(const Tensor& x, double beta, double threshold) {
-  static constexpr Elementwise op{"softplus",
-                                  Formula::softplus,
-                                  Typing::floats_only,
-                                  {kReadsX, [](const Terms& t) {
-                                     const Tensor scaled = widened(t.x) * t.b;
-                                     return t.g * where(scaled > t.c, 1, sigmoid(scaled));
-                                   }}};
+  constexpr auto dx = [](const Terms& t) {
+    const Tensor scaled = widened(t.x) * t.b;
+    return t.g * where(scaled > t.c, 1, sigmoid(scaled));
+  };
+  static constexpr Elementwise op{
+      "softplus", Formula::softplus, Typing::floats_only, {kReadsX, dx}};
   const OpScope scope(op.name);
   require_floats(x);
   return map(op, x, beta, threshold);

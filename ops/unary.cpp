@@ -33,10 +33,8 @@ Tensor tanh_backward(const Tensor& g, const Tensor& y) {
 }  // namespace
 
 Tensor abs(const Tensor& x) {
-  static constexpr Elementwise op{"abs",
-                                  Formula::abs,
-                                  Typing::numeric,
-                                  {kReadsX, [](const Terms& t) { return t.g * sign(t.x); }}};
+  constexpr auto dx = [](const Terms& t) { return t.g * sign(t.x); };
+  static constexpr Elementwise op{"abs", Formula::abs, Typing::numeric, {kReadsX, dx}};
   return map(op, x);
 }
 
@@ -54,10 +52,8 @@ Tensor sign(const Tensor& x) {
 }
 
 Tensor square(const Tensor& x) {
-  static constexpr Elementwise op{"square",
-                                  Formula::square,
-                                  Typing::same,
-                                  {kReadsX, [](const Terms& t) { return t.g * (t.x * 2); }}};
+  constexpr auto dx = [](const Terms& t) { return t.g * (t.x * 2); };
+  static constexpr Elementwise op{"square", Formula::square, Typing::same, {kReadsX, dx}};
   const OpScope scope(op.name);
   return map(op, x.dtype() == DType::boolean ? x.to(DType::int64) : x);
 }
@@ -78,87 +74,71 @@ Tensor round(const Tensor& x) {
 }
 
 Tensor exp(const Tensor& x) {
-  static constexpr Elementwise op{
-      "exp", Formula::exp, Typing::to_float, {kReadsY, [](const Terms& t) { return t.g * t.y; }}};
+  constexpr auto dx = [](const Terms& t) { return t.g * t.y; };
+  static constexpr Elementwise op{"exp", Formula::exp, Typing::to_float, {kReadsY, dx}};
   return map(op, x);
 }
 
 Tensor expm1(const Tensor& x) {
-  static constexpr Elementwise op{"expm1",
-                                  Formula::expm1,
-                                  Typing::to_float,
-                                  {kReadsY, [](const Terms& t) { return t.g * (t.y + 1); }}};
+  constexpr auto dx = [](const Terms& t) { return t.g * (t.y + 1); };
+  static constexpr Elementwise op{"expm1", Formula::expm1, Typing::to_float, {kReadsY, dx}};
   return map(op, x);
 }
 
 Tensor log(const Tensor& x) {
-  static constexpr Elementwise op{
-      "log", Formula::log, Typing::to_float, {kReadsX, [](const Terms& t) { return t.g / t.x; }}};
+  constexpr auto dx = [](const Terms& t) { return t.g / t.x; };
+  static constexpr Elementwise op{"log", Formula::log, Typing::to_float, {kReadsX, dx}};
   return map(op, x);
 }
 
 Tensor log1p(const Tensor& x) {
-  static constexpr Elementwise op{"log1p",
-                                  Formula::log1p,
-                                  Typing::to_float,
-                                  {kReadsX, [](const Terms& t) { return t.g / (t.x + 1); }}};
+  constexpr auto dx = [](const Terms& t) { return t.g / (t.x + 1); };
+  static constexpr Elementwise op{"log1p", Formula::log1p, Typing::to_float, {kReadsX, dx}};
   return map(op, x);
 }
 
 Tensor sqrt(const Tensor& x) {
-  static constexpr Elementwise op{"sqrt",
-                                  Formula::sqrt,
-                                  Typing::to_float,
-                                  {kReadsY, [](const Terms& t) { return t.g / (t.y * 2); }}};
+  constexpr auto dx = [](const Terms& t) { return t.g / (t.y * 2); };
+  static constexpr Elementwise op{"sqrt", Formula::sqrt, Typing::to_float, {kReadsY, dx}};
   return map(op, x);
 }
 
 Tensor rsqrt(const Tensor& x) {
-  static constexpr Elementwise op{
-      "rsqrt", Formula::rsqrt, Typing::to_float, {kReadsY, [](const Terms& t) {
-                                                    return t.g * (square(t.y) * t.y * -0.5);
-                                                  }}};
+  constexpr auto dx = [](const Terms& t) { return t.g * (square(t.y) * t.y * -0.5); };
+  static constexpr Elementwise op{"rsqrt", Formula::rsqrt, Typing::to_float, {kReadsY, dx}};
   return map(op, x);
 }
 
 Tensor reciprocal(const Tensor& x) {
-  static constexpr Elementwise op{"reciprocal",
-                                  Formula::reciprocal,
-                                  Typing::to_float,
-                                  {kReadsY, [](const Terms& t) { return -t.g * square(t.y); }}};
+  constexpr auto dx = [](const Terms& t) { return -t.g * square(t.y); };
+  static constexpr Elementwise op{
+      "reciprocal", Formula::reciprocal, Typing::to_float, {kReadsY, dx}};
   return map(op, x);
 }
 
 Tensor sin(const Tensor& x) {
-  static constexpr Elementwise op{"sin",
-                                  Formula::sin,
-                                  Typing::to_float,
-                                  {kReadsX, [](const Terms& t) { return t.g * cos(t.x); }}};
+  constexpr auto dx = [](const Terms& t) { return t.g * cos(t.x); };
+  static constexpr Elementwise op{"sin", Formula::sin, Typing::to_float, {kReadsX, dx}};
   return map(op, x);
 }
 
 Tensor cos(const Tensor& x) {
-  static constexpr Elementwise op{"cos",
-                                  Formula::cos,
-                                  Typing::to_float,
-                                  {kReadsX, [](const Terms& t) { return t.g * -sin(t.x); }}};
+  constexpr auto dx = [](const Terms& t) { return t.g * -sin(t.x); };
+  static constexpr Elementwise op{"cos", Formula::cos, Typing::to_float, {kReadsX, dx}};
   return map(op, x);
 }
 
 Tensor tanh(const Tensor& x) {
-  static constexpr Elementwise op{
-      "tanh", Formula::tanh, Typing::to_float, {kReadsY, [](const Terms& t) {
-                                                  return tanh_backward(t.g, t.y);
-                                                }}};
+  constexpr auto dx = [](const Terms& t) { return tanh_backward(t.g, t.y); };
+  static constexpr Elementwise op{"tanh", Formula::tanh, Typing::to_float, {kReadsY, dx}};
   return map(op, x);
 }
 
 Tensor erf(const Tensor& x) {
-  static constexpr Elementwise op{
-      "erf", Formula::erf, Typing::to_float, {kReadsX, [](const Terms& t) {
-                                                return t.g * (exp(-square(t.x)) *
-                                                              (2 * std::numbers::inv_sqrtpi));
-                                              }}};
+  constexpr auto dx = [](const Terms& t) {
+    return t.g * (exp(-square(t.x)) * (2 * std::numbers::inv_sqrtpi));
+  };
+  static constexpr Elementwise op{"erf", Formula::erf, Typing::to_float, {kReadsX, dx}};
   return map(op, x);
 }
 

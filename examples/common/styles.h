@@ -28,9 +28,8 @@ class Parallelism {
   Parallelism() = default;
   /// ValueError if the mesh lacks an axis that the styles need.
   Parallelism(const DeviceMesh& mesh, std::string_view styles);
-  /// On CPUs, from the flags --mesh, --parallel and --devices. Without a mesh, the devices lie on
-  /// the styles' one axis, and 0 of them means two. Without styles, "dp" means data and "tp" means
-  /// tensor.
+  /// From the flags --mesh, --parallel and --devices. Without a mesh, the devices lie on the
+  /// styles' one axis, and 0 of them means two. Without styles, "dp" means data and "tp" tensor.
   static Parallelism from_flags(std::string_view mesh, std::string_view styles, int64_t devices = 0,
                                 DeviceMesh (*make_mesh)(const std::vector<MeshAxis>&) = cpu_mesh);
 

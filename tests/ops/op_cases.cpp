@@ -1,19 +1,30 @@
 #include "tests/ops/op_cases.h"
 
+#include <cmath>
+
 namespace testing {
 
 // clang-format off
-#define UNARY(name) OP(name(x[0]), {3, 5})
-#define POSITIVE(name) OP(name(x[0]), positive({3, 5}))
+#define OF_ONE(name, input, value) \
+  {#name "(x[0])", [](const Tensors& x) { return name(x[0]); }, {input}, [](double x) -> double { return value; }}
+#define UNARY(name, value) OF_ONE(name, Input({3, 5}), value)
+#define POSITIVE(name, value) OF_ONE(name, positive({3, 5}), value)
 #define BINARY(name) OP(name(x[0], x[1]), {2, 3, 5}, {3, 1})
 #define REDUCTION(name) OP(name(x[0]), {3, 5}), OP(name(x[0], {0, 2}, true), {2, 3, 4}), OP(name(x[0], 1), {3, 1})
 
 const std::vector<OpCase>& op_cases() {
   static const std::vector<OpCase> cases{
-    UNARY(abs), UNARY(neg), UNARY(sign), UNARY(exp), UNARY(expm1), UNARY(square), UNARY(sin), UNARY(cos),
-    UNARY(tanh), UNARY(sigmoid), UNARY(erf), UNARY(floor), UNARY(ceil), UNARY(round), UNARY(relu),
-    UNARY(silu), UNARY(gelu), UNARY(leaky_relu), UNARY(elu), UNARY(softplus), UNARY(isnan), UNARY(isinf),
-    POSITIVE(log), POSITIVE(log1p), POSITIVE(sqrt), POSITIVE(rsqrt), POSITIVE(reciprocal),
+    UNARY(abs, std::abs(x)), UNARY(neg, -x), UNARY(sign, (x > 0) - (x < 0)), UNARY(square, x * x),
+    UNARY(floor, std::floor(x)), UNARY(ceil, std::ceil(x)), UNARY(round, std::nearbyint(x)),
+    UNARY(isnan, std::isnan(x)), UNARY(isinf, std::isinf(x)),
+    UNARY(exp, std::exp(x)), UNARY(expm1, std::expm1(x)), UNARY(erf, std::erf(x)),
+    UNARY(sin, std::sin(x)), UNARY(cos, std::cos(x)), UNARY(tanh, std::tanh(x)),
+    UNARY(relu, x > 0 ? x : 0), UNARY(leaky_relu, x > 0 ? x : x / 100), UNARY(elu, x > 0 ? x : std::expm1(x)),
+    UNARY(sigmoid, (1 + std::tanh(x / 2)) / 2), UNARY(silu, x * (1 + std::tanh(x / 2)) / 2),
+    UNARY(gelu, x * std::erfc(-x / std::sqrt(2)) / 2), UNARY(softplus, std::log(1 + std::exp(x))),
+    POSITIVE(log, std::log(x)), POSITIVE(log1p, std::log1p(x)), POSITIVE(reciprocal, 1 / x),
+    POSITIVE(sqrt, std::sqrt(x)),
+    POSITIVE(rsqrt, 1 / std::sqrt(x)),
     OP(gelu(x[0], Gelu::tanh), {3, 5}),
     OP(clamp(x[0], -0.3, 0.4), {3, 5}),
     BINARY(add), BINARY(sub), BINARY(mul), BINARY(atan2), BINARY(maximum), BINARY(minimum),

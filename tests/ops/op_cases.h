@@ -21,6 +21,7 @@ struct OpCase {
   std::string call;
   Tensor (*function)(const Tensors& inputs);
   std::vector<Input> inputs;
+  double (*each_element)(double x) = nullptr;  // What a unary op must give.
 };
 
 inline Input positive(const Shape& shape) { return {Input::Kind::positive, shape}; }

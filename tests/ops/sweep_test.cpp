@@ -38,6 +38,18 @@ Function derivative_of(const Function& function) {
 
 }  // namespace
 
+TEST_CASE("every op of one element gives what plain C++ does") {
+  for (const OpCase& op : op_cases()) {
+    if (op.each_element == nullptr) continue;
+    const OpCheck check = [&](const Function& function, const Tensors& inputs, Dice&) {
+      std::vector<double> wanted = inputs[0].to_vector<double>();
+      for (double& x : wanted) x = op.each_element(x);
+      CHECK_VALUES(function(inputs).to(DType::float64), tensor(wanted, inputs[0].shape()), 1e-12);
+    };
+    for_each_op(check, {op});
+  }
+}
+
 TEST_CASE("every op's first and second derivatives match finite differences") {
   for_each_op([](const Function& function, const Tensors& inputs, Dice& dice) {
     check_against_differences(function, inputs, dice);
