@@ -37,6 +37,9 @@ add_subdirectory(interop)
 if(TARGET shardgrad::mpi)
   add_subdirectory(mpi)
 endif()
+add_subdirectory(manual)
+add_test(NAME includes COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}
+                               -P ${CMAKE_CURRENT_SOURCE_DIR}/includes.cmake)
 
 if(SHARDGRAD_BUILD_PROGRAMS)
   find_package(ZLIB REQUIRED)

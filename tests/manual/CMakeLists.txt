@@ -1,0 +1,51 @@
+# The manual's samples, taken from the Markdown itself.
+include(samples.cmake)
+
+file(GLOB top_pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/*.md)
+file(GLOB_RECURSE pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md)
+set(preamble "#include \"tests/manual/page.h\"\n")
+set(programs "")
+set(tests "")
+foreach(page IN LISTS top_pages pages)
+  extract_samples(${page})
+endforeach()
+
+write_unescaped(${CMAKE_CURRENT_BINARY_DIR}/fragments.cpp
+                "${preamble}using namespace shardgrad;\n${tests}")
+add_executable(test_manual main.cpp ${CMAKE_CURRENT_BINARY_DIR}/fragments.cpp)
+shardgrad_configure(test_manual)
+shardgrad_use_internals(test_manual)
+# A sample may name a result, or make a call, only to show it.
+target_compile_options(test_manual PRIVATE -Wno-unused -Wno-unused-result)
+target_link_libraries(test_manual PRIVATE test_support)
+add_test(NAME manual COMMAND test_manual)
+
+foreach(program IN LISTS programs)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/${program}.cpp)
+  file(STRINGS ${source} uses_gpu REGEX "gpu(_mesh)?\\(")
+  file(STRINGS ${source} uses_mpi REGEX "mpi::Session")
+  set(target manual_${program})
+  if(uses_mpi AND NOT TARGET shardgrad::mpi)
+    add_library(${target} OBJECT ${source})
+  else()
+    add_executable(${target} ${source})
+  endif()
+  shardgrad_configure(${target})
+  shardgrad_use_internals(${target})
+  target_compile_options(${target} PRIVATE -O0)
+  target_link_libraries(${target} PRIVATE shardgrad::shardgrad)
+
+  # Without MPI or the stand-in, a program that needs it is only compiled.
+  if(uses_gpu AND TARGET shardgrad_cuda_stand_in)
+    target_link_libraries(${target} PRIVATE shardgrad_cuda_stand_in)
+    add_test(NAME ${target} COMMAND ${target})
+  elseif(uses_gpu)
+    target_link_libraries(${target} PRIVATE shardgrad::cuda)
+  elseif(uses_mpi AND TARGET shardgrad::mpi)
+    target_link_libraries(${target} PRIVATE shardgrad::mpi)
+    shardgrad_test_mpi(${target} ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 2
+                       $<TARGET_FILE:${target}>)
+  elseif(NOT uses_mpi)
+    add_test(NAME ${target} COMMAND ${target})
+  endif()
+endforeach()
