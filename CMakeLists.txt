@@ -1,8 +1,15 @@
 cmake_minimum_required(VERSION 3.22)
-project(shardgrad VERSION 0.1.0 LANGUAGES CXX
-        DESCRIPTION "Tensors with autograd, sharded over a mesh of devices")
+set(shardgrad_version 0.1.0)
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  project(shardgrad VERSION ${shardgrad_version} LANGUAGES CXX
+          DESCRIPTION "Tensors with autograd, sharded over a mesh of devices")
+else()
+  # A parent that has no version would be given ours, and CPack would name its packages by it.
+  project(shardgrad LANGUAGES CXX)
+endif()
 
 option(SHARDGRAD_BUILD_PROGRAMS "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(SHARDGRAD_INSTALL "Install the libraries and their headers" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL)
   option(BUILD_TESTING "Build the tests" ON)
@@ -11,7 +18,6 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
-include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
@@ -21,9 +27,13 @@ shardgrad_add_library(shardgrad shardgrad ${core_sources})
 target_link_libraries(shardgrad PRIVATE Threads::Threads)
 
 include(cmake/cuda.cmake)
-
 include(cmake/mpi.cmake)
-include(cmake/install.cmake)
+if(SHARDGRAD_INSTALL)
+  include(cmake/install.cmake)
+  if(PROJECT_IS_TOP_LEVEL)
+    include(cmake/packages.cmake)
+  endif()
+endif()
 
 if(SHARDGRAD_BUILD_PROGRAMS OR (PROJECT_IS_TOP_LEVEL AND BUILD_TESTING))
   add_subdirectory(examples/common)

@@ -1,12 +1,16 @@
 # shardgrad::cuda: the CUDA back end if there is a toolkit, or else a gpu() that says there is none.
 # It is a library of its own because loading cuBLAS costs a program 100 ms and 200 MB.
-if(NOT DEFINED SHARDGRAD_CUDA OR SHARDGRAD_CUDA)
+# A language is enabled for the whole build, so a subproject leaves that choice to its parent.
+set(cuda_by_default OFF)
+if(NOT DEFINED SHARDGRAD_CUDA AND (PROJECT_IS_TOP_LEVEL OR CMAKE_CUDA_COMPILER_LOADED))
   find_package(CUDAToolkit 12.5 QUIET)
+  set(cuda_by_default ${CUDAToolkit_FOUND})
 endif()
-option(SHARDGRAD_CUDA "Build the CUDA back end" ${CUDAToolkit_FOUND})
+option(SHARDGRAD_CUDA "Build the CUDA back end" ${cuda_by_default})
 option(SHARDGRAD_NCCL "Use NCCL between GPUs, if it is found" ON)
 
 if(NOT SHARDGRAD_CUDA)
+  message(STATUS "shardgrad: no CUDA back end, since SHARDGRAD_CUDA is off")
   shardgrad_add_library(shardgrad_cuda cuda backends/cuda/no_cuda.cpp)
   target_link_libraries(shardgrad_cuda PUBLIC shardgrad)
   return()

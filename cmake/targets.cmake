@@ -14,23 +14,39 @@ function(shardgrad_use_internals target)
     $<TARGET_PROPERTY:shardgrad_dependencies,INTERFACE_INCLUDE_DIRECTORIES>)
 endfunction()
 
+# Undoes those of a parent's settings that would make a library slow, wrong or unusable.
+function(shardgrad_override_inherited target)
+  string(TOUPPER "${CMAKE_BUILD_TYPE}" type)
+  get_target_property(options ${target} COMPILE_OPTIONS)
+  set(flags " ${CMAKE_CXX_FLAGS} ${CMAKE_CXX_FLAGS_${type}} ${options}")
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND NOT flags MATCHES "[ ;:]-O")
+    target_compile_options(${target} PRIVATE -O3)
+  endif()
+  if(flags MATCHES "-Ofast|-f(fast|finite|unsafe|associative)-math")
+    target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-fast-math>)
+  endif()
+  foreach(property UNITY_BUILD CXX_VISIBILITY_PRESET CUDA_VISIBILITY_PRESET)
+    set_property(TARGET ${target} PROPERTY ${property})
+  endforeach()
+endfunction()
+
 # A library that users link with as shardgrad::<public_name>.
 function(shardgrad_add_library target public_name)
   add_library(${target} ${ARGN})
   add_library(shardgrad::${public_name} ALIAS ${target})
+  shardgrad_override_inherited(${target})
   shardgrad_configure(${target})
   shardgrad_use_internals(${target})
   target_compile_features(${target} PUBLIC cxx_std_20)
-  target_include_directories(${target} PUBLIC
-    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-semantic-interposition>")
+  string(REGEX MATCH "^[0-9]+\\.[0-9]+" abi_version ${shardgrad_version})
+  # With no export macro, static and shared builds have the same objects, and share a ccache.
   set_target_properties(${target} PROPERTIES
+    DEFINE_SYMBOL ""
     EXPORT_NAME ${public_name}
     POSITION_INDEPENDENT_CODE ON
-    INSTALL_RPATH "$ORIGIN"
-    VERSION ${PROJECT_VERSION}
-    SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
-  install(TARGETS ${target} EXPORT shardgrad-targets)
+    VERSION ${shardgrad_version}
+    SOVERSION ${abi_version})
 endfunction()

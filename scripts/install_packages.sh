@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the missing packages of the named groups on Debian or Ubuntu, and lists them elsewhere.
 #
-#   install_packages.sh build [demo] [test] [lint] [fuzz] [bench]
+#   install_packages.sh GROUP...
 set -euo pipefail
 
 packages=()
@@ -10,10 +10,13 @@ for group in "$@"; do
     build) packages+=(g++ cmake ninja-build ccache libeigen3-dev libfmt-dev libhwy-dev
       nlohmann-json3-dev libprotozero-dev libcli11-dev zlib1g-dev doctest-dev) ;;
     demo) packages+=(dataset-fashion-mnist) ;;
-    test) packages+=(libbenchmark-dev libopenmpi-dev openmpi-bin) ;;
+    test) packages+=(libbenchmark-dev libdlpack-dev libopenmpi-dev openmpi-bin) ;;
     lint) packages+=(clang-format-19 clang-tidy-19 python3 python3-venv) ;;
     fuzz) packages+=(clang-19 libclang-rt-19-dev llvm-19) ;;
     bench) packages+=(libbenchmark-dev python3) ;;
+    clang) packages+=(clang-19 python3) ;;
+    packaging) packages+=(dpkg-dev file) ;;
+    aarch64) packages+=(g++-aarch64-linux-gnu qemu-user) ;;
     *)
       echo "install_packages.sh: there is no group '$group'" >&2
       exit 2
