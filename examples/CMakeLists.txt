@@ -6,9 +6,15 @@ add_executable(show_sharding show_sharding.cpp)
 shardgrad_configure(show_sharding)
 target_link_libraries(show_sharding PRIVATE example_support)
 
+add_executable(train_in_eigen train_in_eigen.cpp)
+shardgrad_configure(train_in_eigen)
+target_include_directories(train_in_eigen SYSTEM PRIVATE ${SHARDGRAD_EIGEN_INCLUDE_DIR})
+target_link_libraries(train_in_eigen PRIVATE shardgrad::shardgrad)
+
 # The programs that draw need no data, so each test is a command and a pattern for its output.
 if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)
   enable_testing()
+  add_test(NAME train_in_eigen COMMAND train_in_eigen)  # It fails unless it has learnt.
   function(shardgrad_test_drawing name pattern)
     add_test(NAME viz_${name} COMMAND ${ARGN})
     set_tests_properties(viz_${name} PROPERTIES PASS_REGULAR_EXPRESSION "${pattern}")

@@ -1,6 +1,7 @@
 // Where tensors meet raw pointers.
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
+#include <shardgrad/framework/detail/shared_array.h>
 
 #include <algorithm>
 
@@ -14,9 +15,16 @@ namespace {
 
 // Runs the lender's callback, once it has been armed.
 struct Loan {
+  explicit Loan(Device where) : device(where) {}
   ~Loan() {
-    if (release) release();
+    if (!release) return;
+    try {
+      synchronize(device);             // A GPU may still be using the memory.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next wait throws again.
+    }
+    release();
   }
+  Device device;
   std::function<void()> release;
 };
 
@@ -35,24 +43,47 @@ void check_strides(const Shape& shape, const Shape& strides, DType dtype) {
 
 }  // namespace
 
-Tensor borrow(const void* data, DType dtype, bool writable, const Shape& shape,
-              const Shape& strides, std::function<void()> release) {
-  const OpScope scope("from_blob");
+Tensor borrow(std::string_view caller, const SharedArray& array, std::function<void()> release) {
+  const OpScope scope(caller);
+  const Shape& shape = array.shape;
   check_shape(shape);
-  const Shape steps = strides.empty() ? row_major_strides(shape) : strides;
-  check_strides(shape, steps, dtype);
-  if (data == nullptr && numel(shape) > 0) fail<ValueError>("got no data for shape {}", shape);
+  const Shape strides = array.strides.empty() ? row_major_strides(shape) : array.strides;
+  check_strides(shape, strides, array.dtype);
+  if (array.data == nullptr && numel(shape) > 0) {
+    fail<ValueError>("got no data for shape {}", shape);
+  }
 
-  const std::shared_ptr<Value> value = shape_only({dtype, shape, Mapping{&Mesh::of(cpu())}});
-  value->pieces.push_back({&LocalDevice::of(cpu()),
-                           static_cast<std::byte*>(const_cast<void*>(data)), dtype, shape, steps});
-  value->read_only = !writable;
+  LocalDevice& device = LocalDevice::of(array.device);
+  const std::shared_ptr<Value> value =
+      shape_only({array.dtype, shape, Mapping{&Mesh::of(device.handle())}});
+  value->pieces.push_back(
+      {&device, static_cast<std::byte*>(array.data), array.dtype, shape, strides});
+  value->read_only = !array.writable;
   value->storage->exposed = true;
-  const auto loan = std::make_shared<Loan>();
+  const auto loan = std::make_shared<Loan>(device.handle());
   value->storage->lender = loan;
   Tensor tensor = TensorImpl::make(value);
   loan->release = std::move(release);
   return tensor;
+}
+
+Tensor borrow(const void* data, DType dtype, bool writable, const Shape& shape,
+              const Shape& strides, std::function<void()> release) {
+  return borrow("from_blob", {const_cast<void*>(data), cpu(), dtype, shape, strides, writable},
+                std::move(release));
+}
+
+SharedArray lend(std::string_view caller, const Tensor& tensor) {
+  const OpScope scope(caller);
+  void* data = tensor.unsafe_ptr<void>();
+  synchronize(tensor.device());
+  const Value& value = *value_of(tensor);
+  return {.data = data,
+          .device = tensor.device(),
+          .dtype = tensor.dtype(),
+          .shape = tensor.shape(),
+          .strides = tensor.strides(),
+          .writable = !value.read_only && !value.origin};
 }
 
 }  // namespace detail
