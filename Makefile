@@ -1,7 +1,7 @@
 # Each target installs the system packages that it lacks, builds what it needs, and runs it.
 BUILD := build/release
 
-.PHONY: demo test lint fuzz bench gpu-check clean
+.PHONY: demo test lint embedding fuzz bench gpu-check clean
 
 # make demo ARGS="--devices 3 --parallel tensor"
 demo:
@@ -20,6 +20,12 @@ lint:
 	scripts/install_packages.sh build test lint
 	cmake --preset release
 	scripts/lint.sh $(BUILD)
+
+# Every route into another project, the public headers, and the kernels on AArch64.
+embedding:
+	scripts/check_embedding.sh --full
+	scripts/check_headers.sh
+	scripts/check_aarch64.sh
 
 # make fuzz SECONDS=10 TARGETS="npy einsum". Each target gets that much CPU time.
 fuzz: SECONDS = 300

@@ -112,6 +112,14 @@ TEST_CASE("to_dlpack describes a view, and keeps its memory until the deleter ru
   CHECK(memory_stats(cpu(1)).live_bytes == before);
 }
 
+TEST_CASE("the manual's round trip") {
+  const Tensor x = zeros({2, 3});
+  DLManagedTensor* managed = to_dlpack(x);  // Whoever takes this calls its deleter.
+  const Tensor y = from_dlpack(managed);    // Here y does, when its last user is gone.
+  y.fill_(1);                               // So x is all ones.
+  CHECK_VALUES(x, ones({2, 3}));
+}
+
 TEST_CASE("every dtype has its code, and comes back") {
   struct Case {
     DType dtype;
