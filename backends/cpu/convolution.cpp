@@ -135,17 +135,20 @@ class Convolver {
 
   [[nodiscard]] Matrix<T> read_patches(const Block& space, Range pixels, int64_t group) const {
     const Rows<T> patches{reinterpret_cast<T*>(space.data()), patch_};
+    // Few channels make short copies, unless those of a row of taps lie together.
+    const bool joined = channels_ < 16 && groups_ == 1 && slide_.window.dilation[1] == 1;
     slide_.for_each_run(
-        pixels,
+        pixels, joined,
         [&](const Run& run) {
           kernels_.copy_rows(part_of(patches, pixels, run), inputs_of(run, group), run.length,
-                             channels_);
+                             run.taps * channels_);
         },
         [&](const Run& run) {
           const Rows<T> padding = part_of(patches, pixels, run);
-          kernels_.fill(padding[0], 0, channels_);
+          const int64_t width = run.taps * channels_;
+          kernels_.fill(padding[0], 0, width);
           if (run.length == 1) return;
-          kernels_.copy_rows({padding[1], patch_}, {padding[0], 0}, run.length - 1, channels_);
+          kernels_.copy_rows({padding[1], patch_}, {padding[0], 0}, run.length - 1, width);
         });
     return {patches.data, patch_, 1};
   }

@@ -1,21 +1,18 @@
 // The CPU devices, their memory, and how an op's positions share the threads.
 #include "backends/cpu/cpu_backend.h"
 
-#include <sys/mman.h>
-
 #include <atomic>
 #include <cstdlib>
 
 #include "backends/api/communicator.h"
 #include "backends/api/fail.h"
 #include "backends/api/process_group.h"
+#include "backends/cpu/host_memory.h"
 #include "backends/cpu/thread_pool.h"
 
 namespace shardgrad {
 namespace detail {
 namespace {
-
-constexpr int64_t kHugePage = int64_t{2} << 20;
 
 // A tree that only grows, in which the bits of an index spell the path to its device. It needs no
 // lock, so a fork cannot catch one held.
@@ -41,16 +38,7 @@ DeviceNode& node_of(int index) {
 }  // namespace
 
 std::byte* CpuBackend::allocate(int /*device*/, int64_t bytes) noexcept {
-  const bool huge = bytes >= kHugePage;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, huge ? kHugePage : LocalDevice::kAlignment, bytes) != 0) {
-    return nullptr;
-  }
-#ifdef MADV_HUGEPAGE
-  // Fewer page faults and TLB misses. It is only advice, so a refusal does not matter.
-  if (huge) madvise(memory, bytes - bytes % kHugePage, MADV_HUGEPAGE);
-#endif
-  return static_cast<std::byte*>(memory);
+  return allocate_host(bytes);
 }
 
 void CpuBackend::free(int /*device*/, std::byte* memory) noexcept { std::free(memory); }

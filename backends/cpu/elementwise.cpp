@@ -63,23 +63,33 @@ void copy_transposed(const Strided& out, const Strided& in, const Loop& loop, si
   });
 }
 
-// Most small ops are one call of the row kernel, and setting up a walk would cost more than that.
+bool lies_alike(const Strided& a, const Strided& b) {
+  if (a.dtype != b.dtype || a.rank() != b.rank()) return false;
+  for (size_t dim = 0; dim < a.shape.size(); ++dim) {
+    if (a.shape.begin()[dim] != b.shape.begin()[dim]) return false;
+    if (a.strides.begin()[dim] != b.strides.begin()[dim]) return false;
+  }
+  return true;
+}
+
+// Most ops are on arrays that lie alike, with no gaps. Each task is then one call of the row
+// kernel, and for a small op setting up a walk would cost more than that.
 template <class T>
-bool map_in_one_row(const Strided& out, const Expression& expression) {
-  const int64_t count = out.numel();
-  if (count > kTaskElements || out.dtype != dtype_of<T>() || !out.is_contiguous()) return false;
-  std::array<const T*, kMaxArity> operands{};
-  for (size_t i = 0; i < arity(expression.formula); ++i) {
+bool map_as_one_row(const Strided& out, const Expression& expression) {
+  if (out.dtype != dtype_of<T>() || !out.is_contiguous()) return false;
+  const size_t count = arity(expression.formula);
+  for (size_t i = 0; i < count; ++i) {
     const Strided* array = expression.terms[i].array;
-    if (array == nullptr || array->dtype != out.dtype || array->shape != out.shape ||
-        array->strides != out.strides) {
-      return false;
-    }
-    operands[i] = array->as<T>();
+    if (array == nullptr || !lies_alike(*array, out)) return false;
   }
   const auto kernel = formula_kernels<T>().map[static_cast<size_t>(expression.formula)];
-  if (kernel != nullptr) kernel(out.as<T>(), operands.data(), count);
-  return kernel != nullptr;
+  if (kernel == nullptr) return false;
+  parallel_ranges(out.numel(), kTaskElements, [&](int64_t begin, int64_t end) {
+    std::array<const T*, kMaxArity> operands;
+    for (size_t i = 0; i < count; ++i) operands[i] = expression.terms[i].array->as<T>() + begin;
+    kernel(out.as<T>() + begin, operands.data(), end - begin);
+  });
+  return true;
 }
 
 template <class T>
@@ -160,7 +170,7 @@ void CpuBackend::copy(const Strided& out, const Strided& in) {
 
 void CpuBackend::map(const Strided& out, const Expression& expression) {
   with_compute_type(expression.compute, [&]<class T>(T) {
-    if (!map_in_one_row<T>(out, expression)) map_by_walk<T>(out, expression);
+    if (!map_as_one_row<T>(out, expression)) map_by_walk<T>(out, expression);
   });
 }
 

@@ -87,7 +87,9 @@ template <class T>
 PartSize plan_parts(const Product<T>& product, int64_t batch) {
   // Eigen's rounding depends on the sizes that it is given, so they must not follow the threads.
   if (!std::is_same_v<T, float>) return {256, 256};
-  const double work = static_cast<double>(std::max<int64_t>(product.m, 8)) * product.n * product.k;
+  // With few rows or a short sum, the time goes on reading b or on writing c.
+  const double work = static_cast<double>(product.n) *
+                      std::max({product.m * product.k, 8 * product.k, 8 * product.m});
   if (work < 2 * kTaskMultiplies) return {product.m, product.n};
   const int64_t threads = available_threads();
   if (batch % threads == 0 || batch >= 4 * threads) return {product.m, product.n};
@@ -114,12 +116,14 @@ void multiply_batch(const Strided& out, const Strided& a, const Strided& b, cons
              whole.a.transposed(),
              {whole.c.data, out.strides[-1]}};
   }
+  const Kernel<T> kernel = kernel_for(whole);
+  const PartSize size = plan_parts(whole, out.numel() / (whole.m * whole.n));
+  if (out.rank() == 2 && size.rows >= whole.m && size.columns >= whole.n) return kernel(whole);
+
   DimSet matrix_dims;
   matrix_dims.add(out.rank() - 2);
   matrix_dims.add(out.rank() - 1);
   const Loop batch(out.shape, {&out, transposed ? &b : &a, transposed ? &a : &b}, 0, matrix_dims);
-  const Kernel<T> kernel = kernel_for(whole);
-  const PartSize size = plan_parts(whole, batch.count());
   const int64_t across = ceil_div(whole.n, size.columns);
   const int64_t parts = ceil_div(whole.m, size.rows) * across;
 

@@ -79,6 +79,10 @@ TEST_CASE("any two arrays of a convolution give the third") {
   check_convolution({3, 2, 13, 15}, 2, 1, same);  // Several tiles, which end inside a row.
   check_convolution({2, 9, 8, 9}, 5, 1, {{2, 3}, {3, 2}, {0, 4}, {2, 1}});
   check_convolution({1, 6, 5, 8}, 4, 2, {{3, 2}, {1, 3}, {2, 1}, {1, 2}});
+  check_convolution({2, 7, 5, 9}, 7, 1,
+                    {{2, 4}, {1, 2}, {1, 6}});  // Windows wholly in the padding.
+  check_convolution({2, 3, 4, 2}, 5, 1, {{1, 5}, {1, 1}, {0, 2}});  // And wider than the image.
+  check_convolution({1, 17, 4, 5}, 3, 1, same);
   check_convolution({2, 11, 5, 6}, 11, 11, {{3, 3}, {2, 1}, {1, 1}});
   check_convolution({2, 3, 4, 4}, 6, 3, same);
   check_convolution({2, 8, 3, 4}, 17, 1, {{1, 1}, {1, 1}, {0, 0}});

@@ -1,4 +1,6 @@
 // Every formula and every reduction, as a loop over rows.
+#include <cstring>
+
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/simd/targets.h"
 
@@ -65,23 +67,48 @@ struct Loops {
     return across_lanes(a, Combining<kHow>());
   }
 
-  // The last few columns go one at a time and down the rows, which also suits very narrow ones.
+  // The columns that are left, in pieces of kCount, half that, and so on. Each piece goes down all
+  // the rows, which also suits very narrow ones.
+  template <int64_t kCount, class Update>
+  static HWY_INLINE void update_rest(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width,
+                                     const Update& update) {
+    if constexpr (kCount > 0) {
+      const int64_t first = width - width % (2 * kCount);
+      for (int64_t row = 0; row < rows && (width & kCount) != 0; ++row) {
+        std::array<T, kCount> old;
+        std::array<T, kCount> fresh;
+        std::memcpy(old.data(), to[row] + first, sizeof(old));
+        std::memcpy(fresh.data(), from[row] + first, sizeof(fresh));
+        for (int64_t i = 0; i < kCount; ++i)
+          old[i] = update(Lane<T>(old[i]), Lane<T>(fresh[i])).value;
+        std::memcpy(to[row] + first, old.data(), sizeof(old));
+      }
+      update_rest<kCount / 2>(to, from, rows, width, update);
+    }
+  }
+
   template <class Update>
   static HWY_INLINE void update_rows(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width,
                                      const Update& update) {
     const int64_t whole = width - width % V::kCount;
-    for (int64_t row = 0; row < rows && whole > 0; ++row) {
+    int64_t row = 0;
+    // Rows that all go to one place share its load and its store.
+    for (; to.stride == 0 && row + 4 <= rows; row += 4) {
+      for (int64_t i = 0; i < whole; i += V::kCount) {
+        V total = V::load(to.data + i);
+#pragma GCC unroll 4
+        for (int64_t j = 0; j < 4; ++j) total = update(total, V::load(from[row + j] + i));
+        total.store(to.data + i);
+      }
+    }
+    for (; row < rows && whole > 0; ++row) {
       T* out = to[row];
       const T* in = from[row];
       for (int64_t i = 0; i < whole; i += V::kCount) {
         update(V::load(out + i), V::load(in + i)).store(out + i);
       }
     }
-    for (int64_t i = whole; i < width; ++i) {
-      for (int64_t row = 0; row < rows; ++row) {
-        to[row][i] = update(Lane<T>(to[row][i]), Lane<T>(from[row][i])).value;
-      }
-    }
+    update_rest<V::kCount / 2>(to, from, rows, width, update);
   }
 
   template <Combine kHow>

@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backends/api/fail.h"
 #include "backends/api/shapes.h"
+#include "backends/cpu/host_memory.h"
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/simd/targets.h"
 
@@ -28,7 +30,10 @@ constexpr int64_t kBlockFloats = kBlockDepth * 256;  // Of b.
 constexpr int64_t kBlockRows = 16 * kTileRows;       // Of a, when it is packed.
 constexpr int64_t kL1Floats = 6144;
 constexpr int64_t kRowsAhead = 4;  // The CPU does not foresee reads that are pages apart.
-static_assert(kBlockFloats + kBlockRows * kBlockDepth <= kPackingFloats);
+
+// The room for each row of a packed a. The padding keeps its panels in different cache sets.
+constexpr int64_t packed_depth(int64_t k) { return k + 8; }
+static_assert(kBlockFloats + kBlockRows * packed_depth(kBlockDepth) <= kPackingFloats);
 
 #if SHARDGRAD_HAS_VECTORS
 // Four adjacent floats from each of rows 0, 4, 8, ...
@@ -78,23 +83,27 @@ void transpose(Rows<float> to, Rows<const float> from, int64_t rows, int64_t wid
   }
 }
 
-// Lays b out as panels of (k, kTileColumns), the last padded with zeros.
+// Lays b out as panels of (k, kTileColumns). The last vector of each row is padded with zeros.
 void pack_b(float* packed, Matrix<float> b, int64_t k, int64_t n) {
   const int64_t whole = n - n % kTileColumns;
-  if (whole < n) std::fill_n(packed + whole * k, k * kTileColumns, 0.0F);
-  int64_t done = 0;
   if (b.column_stride == 1) {
     for (int64_t p = 0; p < k; ++p) {
+      const float* row = b.from(p, 0).data;
+      float* const to = packed + p * kTileColumns;
       for (int64_t j = 0; j < whole; j += kTileColumns) {
         __builtin_prefetch(b.from(std::min(p + kRowsAhead, k - 1), j).data);
         for (int64_t v = 0; v < kTileColumns; v += kLanes) {
-          Floats::load(b.from(p, 0).data + j + v).store(packed + j * k + p * kTileColumns + v);
+          Floats::load(row + j + v).store(to + j * k + v);
         }
       }
+      for_each_place<Floats>(0, n - whole, [&](Place<Floats> at) SHARDGRAD_SIMD_LAMBDA {
+        at.load(row + whole).store(to + whole * k + at.first);
+      });
     }
-    done = whole;
+    return;
   }
-  for (int64_t j = done; j < n; j += kTileColumns) {
+  if (whole < n) std::fill_n(packed + whole * k, k * kTileColumns, 0.0F);
+  for (int64_t j = 0; j < n; j += kTileColumns) {
     const Rows<float> panel{packed + j * k, kTileColumns};
     const int64_t width = std::min(kTileColumns, n - j);
     if (b.row_stride == 1) {
@@ -115,9 +124,9 @@ void pack_a(float* packed, Matrix<float> a, int64_t m, int64_t k) {
     float* to = packed + p * kTileRows;
     for (int64_t i = 0; i < whole; i += kTileRows) {
       __builtin_prefetch(a.from(i, std::min(p + kRowsAhead, k - 1)).data);
-      std::memcpy(to + i * k, column + i, kTileRows * sizeof(float));
+      std::memcpy(to + i * packed_depth(k), column + i, kTileRows * sizeof(float));
     }
-    for (int64_t i = whole; i < m; ++i) to[whole * k + i - whole] = column[i];
+    for (int64_t i = whole; i < m; ++i) to[whole * packed_depth(k) + i - whole] = column[i];
   }
 }
 
@@ -134,6 +143,7 @@ struct Strip {
   Panels b;
   Rows<float> c;
   Rows<const float> start;
+  const float* next_a = nullptr;  // The next strip's rows, to fetch a little with each tile.
 };
 
 // The last vector of each row has `last_count` columns of c, but is whole in b.
@@ -148,7 +158,7 @@ HWY_INLINE void multiply_tile(const Strip& strip, int64_t column, int64_t last_c
   }
   const float* a = strip.a.data;
   const float* b = strip.b.data + column / kTileColumns * strip.b.panel_stride;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int64_t p = strip.k; p > 0; --p, a += strip.a.column_stride, b += strip.b.row_stride) {
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kRows; ++i) {
@@ -185,6 +195,11 @@ template <int64_t kRows>
 void multiply_strip(const Strip& strip) {
   int64_t column = 0;
   for (; column + kTileColumns <= strip.n; column += kTileColumns) {
+    if (strip.next_a != nullptr && column < strip.k) {
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < kRows; ++i)
+        __builtin_prefetch(strip.next_a + i * strip.a.row_stride + column, 0, 2);
+    }
     multiply_tile<kRows, kTileVectors>(strip, column, kLanes);
   }
   if (column < strip.n) multiply_edge<kRows>(strip, column);
@@ -213,14 +228,19 @@ void multiply_block(const Product<float>& block) {
   const bool a_in_place =
       a.row_stride != 1 || n <= kTileColumns || k * std::abs(a.column_stride) <= kL1Floats;
   float* const packed_a = space + kBlockFloats;
-  for (int64_t i = 0; i < m; i += kTileRows) {
+  const bool fetches_a = a.column_stride == 1 && m * k > kL1Floats;
+  for (int64_t i = 0, height = 0; i < m; i += height) {
+    const int64_t left = m - i;
+    height = std::min(kTileRows, left);
+    // One or two rows alone have too few sums to keep the multipliers busy.
+    if (a_in_place && left > kTileRows && left <= kTileRows + 2) height = 4;
     Matrix<float> rows = a.from(i, 0);
     if (!a_in_place) {
-      if (i % kBlockRows == 0) pack_a(packed_a, rows, std::min(kBlockRows, m - i), k);
-      rows = {packed_a + i % kBlockRows * k, 1, kTileRows};
+      if (i % kBlockRows == 0) pack_a(packed_a, rows, std::min(kBlockRows, left), k);
+      rows = {packed_a + i % kBlockRows * packed_depth(k), 1, kTileRows};
     }
-    kStrips[std::min(kTileRows, m - i) - 1](
-        {n, k, rows, panels, {c[i], c.stride}, part_of(start, i, 0)});
+    const float* next_a = fetches_a && left >= 2 * height ? a.from(i + height, 0).data : nullptr;
+    kStrips[height - 1]({n, k, rows, panels, {c[i], c.stride}, part_of(start, i, 0), next_a});
   }
 }
 
@@ -316,19 +336,19 @@ const GemmKernels& gemm_kernels() {
 }
 
 float* packing_space() {
-  struct alignas(64) Space {
-    std::array<float, kPackingFloats> floats;
-  };
   // A plain pointer stays valid to read when a later destructor multiplies matrices.
-  static constinit thread_local Space* space = nullptr;
+  static constinit thread_local std::byte* space = nullptr;
   struct Owner {
-    ~Owner() { delete std::exchange(space, nullptr); }
+    ~Owner() { std::free(std::exchange(space, nullptr)); }
   };
   if (space == nullptr) {
-    space = new Space;
+    // Small pages lie anywhere, so that some of them would compete for the same sets of L2.
+    static_assert(kPackingFloats * sizeof(float) <= kHugePage);
+    space = allocate_host(kHugePage);
+    if (space == nullptr) fail<OutOfMemory>("there is no room to pack a matrix product");
     static thread_local const Owner owner;
   }
-  return space->floats.data();
+  return reinterpret_cast<float*>(space);
 }
 
 }  // namespace shardgrad::detail

@@ -47,6 +47,19 @@ struct Floats {
     if (count == kCount) return load(from);
     Floats result = rest;
     const auto lane = hn::Iota(FloatTag(), 0);
+    if (constexpr int kHalf = kCount / 2; count >= kHalf) {
+      // Two halves that overlap, of which the upper then slides down.
+      const hn::Half<FloatTag> half;
+      const hn::RebindToSigned<FloatTag> ints;
+      const auto ends =
+          hn::Combine(FloatTag(), hn::LoadU(half, from + count - kHalf), hn::LoadU(half, from));
+      const auto slide = hn::IfThenZeroElse(hn::FirstN(ints, kHalf),
+                                            hn::Set(ints, static_cast<int32_t>(kCount - count)));
+      const auto places = hn::And(hn::Add(hn::Iota(ints, 0), slide), hn::Set(ints, kCount - 1));
+      return hn::IfThenElse(hn::FirstN(FloatTag(), count),
+                            hn::TableLookupLanes(ends, hn::IndicesFromVec(FloatTag(), places)),
+                            result.raw);
+    }
     for (int i = 0; i < count; ++i) {
       result.raw = hn::IfThenElse(hn::Eq(lane, Floats(i).raw), Floats(from[i]).raw, result.raw);
     }

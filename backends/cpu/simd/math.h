@@ -143,13 +143,13 @@ HWY_INLINE Floats Floats::cos() const {
   return select(huge, lane_by_lane(*this, 0, [](float x, float) { return std::cos(x); }), result);
 }
 
+// e / (e + 2), for e = expm1(2x), which keeps its digits near zero.
 HWY_INLINE Floats Floats::tanh() const {
-  const Floats x = abs();
-  const Floats s = x * x;
-  const Floats fit = polynomial(s, -5.717036561e-03, 2.065057900e-02, -5.374349526e-02,
-                                1.333149125e-01, -3.333328392e-01);
-  const Floats far = 1 - 2 / ((x + x).exp() + 1);
-  return with_sign_of(select(x < 0.625, mul_add(x * s, fit, x), far), *this);
+  const Floats x = select(abs() > 10, 10, abs());  // tanh(10) rounds to 1.
+  const ExpParts parts = exp_parts(x + x);
+  const Floats scale = power_of_two(parts.n);
+  const Floats e = mul_add(parts.expm1_of_r, scale, scale - 1);
+  return with_sign_of(e / (e + 2), *this);
 }
 
 HWY_INLINE Floats Floats::erf() const {

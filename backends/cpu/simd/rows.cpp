@@ -149,7 +149,11 @@ struct Loops {
       at.store(out, best);
       std::array<T, V::kCount> lanes;
       where.store(lanes.data());
-      for (int64_t i = 0; i < at.count; ++i) index[at.first + i] = std::bit_cast<Bits>(lanes[i]);
+      int32_t* const to = index + at.first;
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < V::kCount; ++i) {
+        if (i < at.count) to[i] = std::bit_cast<Bits>(lanes[i]);
+      }
     });
   }
 
