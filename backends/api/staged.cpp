@@ -18,7 +18,7 @@ bool lies_as(const Strided& array, Layout layout) {
 
 Shape order_for(const Strided& array, Layout layout) {
   if (layout == Layout::channels_last) return {0, 2, 3, 1};
-  return layout == Layout::any ? array.memory_order() : identity_order(array.rank());
+  return layout == Layout::any ? array.memory_order() : Shape();
 }
 
 }  // namespace
@@ -30,11 +30,9 @@ Staged::Staged(const Strided& array, DType dtype, Layout layout, bool read) : or
   for (int64_t dim = 0; layout == Layout::any && dim < array.rank(); ++dim) {
     if (array.strides[dim] == 0 && array.shape[dim] > 1) distinct.shape[dim] = 1;
   }
-  const Shape order = order_for(distinct, layout);
-  const Shape strides =
-      permuted(row_major_strides(permuted(distinct.shape, order)), inverse_order(order));
   memory_ = Block(*array.device, checked_mul(distinct.numel(), element_size(dtype)));
-  const Strided dense{array.device, memory_.data(), dtype, distinct.shape, strides};
+  Strided dense{array.device, memory_.data(), dtype, distinct.shape};
+  dense.set_dense_strides(order_for(distinct, layout));
   if (read) copy(dense, distinct);
   copy_ = dense.broadcast_to(array.shape);
 }

@@ -20,15 +20,6 @@ std::pair<uintptr_t, uintptr_t> footprint(const Strided& array) {
 
 }  // namespace
 
-bool Strided::is_contiguous() const {
-  int64_t expected = 1;
-  for (int64_t dim = rank() - 1; dim >= 0; --dim) {
-    if (shape[dim] != 1 && strides[dim] != expected) return numel() == 0;
-    expected *= shape[dim];
-  }
-  return true;
-}
-
 Shape Strided::memory_order() const {
   // An insertion sort that leaves alone the dimensions whose strides say nothing.
   const auto is_free = [&](int64_t dim) { return shape[dim] <= 1 || strides[dim] == 0; };

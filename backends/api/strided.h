@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "backends/api/local_device.h"
@@ -25,8 +26,27 @@ struct Strided {
     return reinterpret_cast<T*>(data);
   }
 
+  /// Lays `shape` out with no gaps. `order` is outermost first, or empty for row-major.
+  void set_dense_strides(const Shape& order) {
+    strides = shape;
+    int64_t stride = 1;
+    for (int64_t inner = rank() - 1; inner >= 0; --inner) {
+      int64_t& entry = strides[order.empty() ? inner : order[inner]];
+      const int64_t size = std::exchange(entry, stride);
+      stride *= std::max<int64_t>(size, 1);
+    }
+  }
+
   /// Row-major, with no gaps.
-  [[nodiscard]] bool is_contiguous() const;
+  [[nodiscard]] bool is_contiguous() const {
+    int64_t expected = 1;
+    for (size_t dim = shape.size(); dim-- > 0;) {
+      const int64_t size = shape.begin()[dim];
+      if (size != 1 && strides.begin()[dim] != expected) return numel() == 0;
+      expected *= size;
+    }
+    return true;
+  }
   /// The dimensions from the outermost in memory to the innermost.
   [[nodiscard]] Shape memory_order() const;
   /// Whether the spans of memory that the two touch meet.

@@ -20,15 +20,15 @@ bool has_bit(uint32_t mask, size_t index) {
 // A tensor with this data that stands where the vertex does in the graph.
 Tensor at_vertex(ValuePtr value, std::shared_ptr<Vertex> vertex, bool requires_grad) {
   Tensor tensor = TensorImpl::make(std::move(value));
-  TensorImpl::of(tensor)->vertex = std::move(vertex);
+  TensorImpl::of(tensor)->set_vertex(std::move(vertex));
   TensorImpl::of(tensor)->requires_grad = requires_grad;
   return tensor;
 }
 
-std::shared_ptr<Vertex> attach(const Tensor& output, const std::shared_ptr<Node>& node) {
+const std::shared_ptr<Vertex>& attach(const Tensor& output, const std::shared_ptr<Node>& node) {
   TensorImpl& impl = *TensorImpl::of(output);
   impl.requires_grad = true;
-  impl.vertex = make_recycled<Vertex>(impl);
+  impl.set_vertex(make_recycled<Vertex>(impl));
   impl.vertex->producer = node;
   return impl.vertex;
 }
@@ -65,14 +65,12 @@ Vertex::~Vertex() {
   }
 }
 
-std::shared_ptr<Vertex> vertex_of(const Tensor& tensor) {
-  const std::shared_ptr<TensorImpl>& impl = TensorImpl::of(tensor);
-  const std::lock_guard lock(impl->mutex);
-  if (!impl->vertex) {
-    impl->vertex = make_recycled<Vertex>(*impl);
-    impl->vertex->leaf = impl;
-  }
-  return impl->vertex;
+void make_leaf_vertex(const std::shared_ptr<TensorImpl>& tensor) {
+  const std::lock_guard lock(tensor->mutex);
+  if (tensor->vertex) return;
+  std::shared_ptr<Vertex> vertex = make_recycled<Vertex>(*tensor);
+  vertex->leaf = tensor;
+  tensor->set_vertex(std::move(vertex));
 }
 
 VersionStamp::VersionStamp(const Value& value)
@@ -108,25 +106,20 @@ void Node::free_saved() {
   }
 }
 
-bool needs_graph(Inputs inputs) {
-  return thread_state.grad_enabled && std::ranges::any_of(inputs, [](const Tensor* input) {
-           return input->defined() && TensorImpl::of(*input)->requires_grad;
-         });
-}
-
 void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
             std::span<const ValuePtr> operands, std::span<const Tensor> outputs,
             std::span<const bool> differentiable) {
   node->name = current_op;
   node->call = thread_state.call;
   node->sequence = next_sequence.fetch_add(1, std::memory_order_relaxed);
-  node->collectives.swap(*thread_state.collectives);
+  if (!thread_state.collectives->empty()) node->collectives.swap(*thread_state.collectives);
 
   for (size_t i = 0; i < inputs.size(); ++i) {
     Node::Input& edge = node->inputs.emplace_back();
     if (!inputs[i]->defined()) continue;
     const TensorImpl& input = *TensorImpl::of(*inputs[i]);
-    edge = {vertex_of(*inputs[i]), input.requires_grad};
+    edge.vertex = vertex_of(*inputs[i]);
+    edge.needs_grad = input.requires_grad;
     if (!has_bit(saves.inputs, i)) continue;
     // The moved copy spares backward the same move, but a fully sharded parameter stays small.
     const bool as_given = operands.empty() || input.value->storage->storage_axes != 0;
@@ -134,7 +127,8 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
         {false, i, VersionStamp(*input.value), as_given ? input.value : operands[i], nullptr});
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
-    node->outputs.push_back(differentiable[i] ? attach(outputs[i], node) : nullptr);
+    std::weak_ptr<Vertex>& link = node->outputs.emplace_back();
+    if (differentiable[i]) link = attach(outputs[i], node);
     if (!has_bit(saves.outputs, i)) continue;
     const ValuePtr& value = TensorImpl::of(outputs[i])->value;
     node->saved.push_back({true, i, VersionStamp(*value), value, nullptr});

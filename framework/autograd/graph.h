@@ -2,6 +2,7 @@
 // charts draw. Backward frees the values that it saved, but leaves its shape.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "backends/api/function_ref.h"
@@ -37,7 +38,14 @@ struct Vertex {
   std::weak_ptr<TensorImpl> leaf;  // Where a leaf's gradient goes.
 };
 
-std::shared_ptr<Vertex> vertex_of(const Tensor& tensor);
+/// Gives a tensor that has none the vertex of a leaf.
+void make_leaf_vertex(const std::shared_ptr<TensorImpl>& tensor);
+
+inline const std::shared_ptr<Vertex>& vertex_of(const Tensor& tensor) {
+  const std::shared_ptr<TensorImpl>& impl = TensorImpl::of(tensor);
+  if (!impl->has_vertex.load(std::memory_order_acquire)) make_leaf_vertex(impl);
+  return impl->vertex;
+}
 
 /// Notices writes to a tensor, without keeping its memory alive.
 class VersionStamp {
@@ -108,8 +116,15 @@ class RecordHook {
   virtual void on_record(Node& node) = 0;
 };
 
+inline bool needs_grad(const Tensor& input) {
+  return input.defined() && TensorImpl::of(input)->requires_grad;
+}
+
 /// Whether an op on these inputs must be recorded.
-bool needs_graph(Inputs inputs);
+inline bool needs_graph(Inputs inputs) {
+  return thread_state.grad_enabled &&
+         std::ranges::any_of(inputs, [](const Tensor* input) { return needs_grad(*input); });
+}
 
 /// Makes `node` the producer of the differentiable ones among `outputs`, which are new tensors.
 /// `operands` are the inputs as the op used them, which may be in other layouts; or none.

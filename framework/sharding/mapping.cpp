@@ -31,6 +31,7 @@ AxisList Mapping::axes_of(int64_t dim) const {
 
 Mapping Mapping::reduced() const {
   Mapping result = *this;
+  if (is_whole_or_split()) return result;
   for (AxisUse& use : result.axes) {
     if (use.is_partial()) use = {};
   }
@@ -60,18 +61,25 @@ Range Layout::range(int64_t dim, int64_t position) const {
 
 Shape Layout::local_shape(int64_t position) const {
   Shape local = shape;
-  if (mapping.is_replicated()) return local;
-  // Outer axes cut first.
+  if (!mapping.is_replicated()) cut_to_piece(local, mapping, position);
+  return local;
+}
+
+void cut_to_piece(Shape& shape, const Mapping& mapping, int64_t position) {
   const Mesh& mesh = *mapping.mesh;
-  for (size_t depth = 0; depth < mesh.axis_count(); ++depth) {
-    for (size_t axis = 0; axis < mesh.axis_count(); ++axis) {
+  const size_t axes = mesh.axis_count();
+  // Outer axes cut first.
+  for (size_t depth = 0, deepest = 0; depth <= deepest; ++depth) {
+    for (size_t axis = 0; axis < axes; ++axis) {
       const AxisUse& use = mapping.axes[axis];
+      deepest = std::max<size_t>(deepest, use.depth);
       if (!use.is_sharded() || use.depth != depth) continue;
-      int64_t& size = local[use.dim];
-      size = length(cut({0, size}, mesh.axis_size(axis), mesh.coordinate(position, axis)));
+      int64_t& size = shape[use.dim];
+      const int64_t count = mesh.axis_size(axis);
+      size = size % count == 0 ? size / count
+                               : length(cut({0, size}, count, mesh.coordinate(position, axis)));
     }
   }
-  return local;
 }
 
 bool cuts_agree(int64_t a, int64_t b, const Mesh& mesh, std::span<const size_t> axes) {

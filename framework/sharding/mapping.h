@@ -17,6 +17,9 @@ constexpr Range cut(Range whole, int64_t count, int64_t index) {
 
 constexpr int64_t length(Range range) { return range.stop - range.start; }
 
+/// Turns a whole tensor's shape into that of the piece at a mesh position.
+void cut_to_piece(Shape& shape, const Mapping& mapping, int64_t position);
+
 /// Whether cutting these two lengths along the axes gives pieces in the same proportions.
 bool cuts_agree(int64_t a, int64_t b, const Mesh& mesh, std::span<const size_t> axes);
 

@@ -70,14 +70,47 @@ void Rule::broadcast_input(size_t index, const Factors& dims, Linear linear) {
 }
 
 Rule::Output& Rule::output(DType dtype, const Factors& dims) {
-  Shape shape;
-  for (const Factor factor : dims) shape.push_back(factor == kWhole ? 1 : factors[factor].size);
-  return output(dtype, dims, shape);
+  Output& output = outputs.emplace_back(dtype);
+  output.factors = dims;
+  for (const Factor dim : dims) output.shape.push_back(dim == kWhole ? 1 : factors[dim].size);
+  check_shape(output.shape);
+  return output;
 }
 
 Rule::Output& Rule::output(DType dtype, const Factors& dims, const Shape& shape) {
   check_shape(shape);
-  return outputs.emplace_back(dtype, shape, dims);
+  Output& output = outputs.emplace_back(dtype);
+  output.factors = dims;
+  output.shape = shape;
+  return output;
+}
+
+Rule::Output& Rule::element_by_element(DType dtype) {
+  Output& output = outputs.emplace_back(dtype);
+  const Shape* widest = nullptr;
+  for (const Input& input : inputs) {
+    if (input.layout == nullptr) continue;
+    if (widest == nullptr) {
+      widest = &input.layout->shape;
+    } else if (input.layout->shape != *widest) {
+      output.shape = broadcast_shapes(*widest, input.layout->shape);
+      check_shape(output.shape);
+      widest = &output.shape;
+    }
+  }
+  const bool all_alike = widest != &output.shape;
+  if (all_alike && widest != nullptr) output.shape = *widest;
+  for (const int64_t size : output.shape) output.factors.push_back(factor(size));
+  for (size_t i = inputs.size(); i-- > 0;) {
+    if (!has(i)) continue;
+    if (all_alike || shape(i) == output.shape) {
+      inputs[i].factors = output.factors;
+      output.laid_like = i;
+    } else {
+      broadcast_input(i, output.factors);
+    }
+  }
+  return output;
 }
 
 }  // namespace shardgrad::detail

@@ -47,9 +47,7 @@ class Rule {
   };
 
   struct Output {
-    // NOLINTNEXTLINE(modernize-pass-by-value): a move costs as much as a copy.
-    Output(DType type, const Shape& sizes, const Factors& dims)
-        : dtype(type), shape(sizes), factors(dims) {}
+    explicit Output(DType type) : dtype(type) {}
 
     DType dtype;
     Shape shape;
@@ -86,6 +84,8 @@ class Rule {
   Output& output(DType dtype, const Factors& dims);
   /// With sizes of its own, for whole or scaled dimensions.
   Output& output(DType dtype, const Factors& dims, const Shape& shape);
+  /// The whole rule of an op that broadcasts its inputs together, but for their linearity.
+  Output& element_by_element(DType dtype);
 
   SmallVector<FactorInfo, 8> factors;
   SmallVector<Input, 4> inputs;

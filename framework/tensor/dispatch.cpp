@@ -39,6 +39,9 @@ using Results = SmallVector<std::shared_ptr<Value>, 3>;
 
 // An element-wise kernel may read the very element that it writes, but no other of that array.
 bool would_clobber(const Value& target, const Value& source) {
+  const Storage& written = *target.storage;
+  const Storage& read = *source.storage;
+  if (&written != &read && !written.may_borrow() && !read.may_borrow()) return false;
   for (size_t i = 0; i < target.pieces.size(); ++i) {
     const Strided& to = target.pieces[i];
     const Strided& from = source.pieces[i];
@@ -49,22 +52,27 @@ bool would_clobber(const Value& target, const Value& source) {
   return false;
 }
 
-void prepare_write(const Rule& rule, Values& operands) {
+// Gives the copies that some operands now point to.
+[[gnu::noinline]] Values prepare_write(const Rule& rule, Operands& operands) {
+  Values copies;
   for (size_t target = 0; target < rule.written; ++target) {
     for (size_t i = rule.written; i < operands.size(); ++i) {
-      if (operands[i] && would_clobber(*operands[target], *operands[i])) {
-        operands[i] = compact_copy(*operands[i]);
+      if (operands[i] != nullptr && would_clobber(*operands[target], *operands[i])) {
+        operands[i] = copies.emplace_back(compact_copy(*operands[i])).get();
       }
     }
   }
   for (size_t target = 0; target < rule.written; ++target) ++operands[target]->storage->version;
+  return copies;
 }
 
-Shape memory_order(const Rule::Output& output, Inputs inputs) {
-  if (!output.laid_like) return output.memory_order;
-  // Not by the pieces, whose strides differ from one process to the next.
-  const Strided model = value_of(*inputs[*output.laid_like])->as_one_array();
-  return model.is_contiguous() ? Shape() : model.memory_order();
+std::shared_ptr<Value> allocate_output(const Rule::Output& output, const Mapping& mapping,
+                                       Inputs inputs) {
+  if (!output.laid_like || output.shape.size() < 2) {
+    return allocate(output.dtype, output.shape, mapping, output.memory_order);
+  }
+  const Value& model = *value_of(*inputs[*output.laid_like]);
+  return allocate(output.dtype, output.shape, mapping, model.memory_order());
 }
 
 std::shared_ptr<Value> start_view(const Value& base, const Layout& layout) {
@@ -75,19 +83,24 @@ std::shared_ptr<Value> start_view(const Value& base, const Layout& layout) {
   return view;
 }
 
-void run_kernel(const OpType& type, const void* op, const Mesh& mesh, const Values& operands,
-                const Results& results) {
-  const auto launch = [&](int64_t piece) {
-    type.kernel(op, KernelCall(operands, results, mesh, piece));
-  };
-  const auto count = std::ssize(mesh.local_positions);
-  if (count == 1) return launch(0);
+[[gnu::noinline]] void run_on_pieces(const OpType& type, const void* op, const Mesh& mesh,
+                                     const Operands& operands, const Results& results) {
   int64_t work = 0;
   if (type.effect != Effect::view) {
-    for (const ValuePtr& operand : operands) work += operand ? operand->pieces[0].numel() : 0;
+    for (const Value* operand : operands)
+      work += operand != nullptr ? operand->pieces[0].numel() : 0;
     for (const std::shared_ptr<Value>& result : results) work += result->pieces[0].numel();
   }
-  mesh.device_of(0).backend().launch_each(count, work * count, launch);
+  const auto count = std::ssize(mesh.local_positions);
+  mesh.device_of(0).backend().launch_each(count, work * count, [&](int64_t piece) {
+    type.kernel(op, KernelCall(operands, results, mesh, piece));
+  });
+}
+
+void run_kernel(const OpType& type, const void* op, const Mesh& mesh, const Operands& operands,
+                const Results& results) {
+  if (mesh.local_positions.size() != 1) return run_on_pieces(type, op, mesh, operands, results);
+  type.kernel(op, KernelCall(operands, results, mesh, 0));
 }
 
 // Takes the same view of the array that the base would be on one device.
@@ -105,7 +118,7 @@ void find_whole_strides(const OpType& type, const void* op, const Value& base,
     parts.emplace_back(view_of(base, view->layout.on(whole)))->pieces.emplace_default().shape =
         view->layout.shape;
   }
-  type.kernel(op, KernelCall(Values{array}, parts, base.mesh(), 0));
+  type.kernel(op, KernelCall(Operands{array.get()}, parts, base.mesh(), 0));
   for (size_t i = 0; i < views.size(); ++i) {
     views[i]->whole_strides = std::make_unique<Shape>(parts[i]->pieces[0].strides);
   }
@@ -134,36 +147,39 @@ void relate_to_base(Value& result, const Value& base, Effect effect) {
   }
 }
 
-Results compute(const OpType& type, const void* op, const Rule& rule, const Placed& placed,
-                Inputs inputs, Values& operands) {
-  Results results;
+// For ops that allocate nothing: views, moves, and all of them while a plan is traced.
+[[gnu::noinline]] void describe_results(const OpType& type, const void* op, const Rule& rule,
+                                        const Placed& placed, Inputs inputs,
+                                        const Operands& operands, Results& results) {
   const bool tracing = thread_state.tracer != nullptr;
   for (size_t i = 0; i < rule.outputs.size(); ++i) {
-    const Rule::Output& output = rule.outputs[i];
-    const Layout layout{output.dtype, output.shape, placed.choice.outputs[i]};
-    if (tracing) {
-      results.push_back(shape_only(layout));
-    } else if (type.effect == Effect::view || type.effect == Effect::move) {
-      results.push_back(start_view(*operands[0], layout));
-    } else {
-      results.push_back(allocate(layout, memory_order(output, inputs)));
-    }
+    const Layout layout{rule.outputs[i].dtype, rule.outputs[i].shape, placed.choice.outputs[i]};
+    results.push_back(tracing ? shape_only(layout) : start_view(*operands[0], layout));
   }
-  if (tracing) return results;
+  if (tracing) return;
   if (type.effect == Effect::move) {
     results[0]->pieces = operands[0]->pieces;
   } else {
-    if (rule.written > 0) prepare_write(rule, operands);
     run_kernel(type, op, *placed.mesh, operands, results);
+    find_whole_strides(type, op, *value_of(*inputs[0]), results);
   }
-  if (type.effect == Effect::view) find_whole_strides(type, op, *value_of(*inputs[0]), results);
-  return results;
+}
+
+void compute_results(const OpType& type, const void* op, const Rule& rule, const Placed& placed,
+                     Inputs inputs, const Operands& operands, Results& results) {
+  for (size_t i = 0; i < rule.outputs.size(); ++i) {
+    results.emplace_back(allocate_output(rule.outputs[i], placed.choice.outputs[i], inputs));
+  }
+  if (rule.written == 0) return run_kernel(type, op, *placed.mesh, operands, results);
+  Operands safe = operands;
+  const Values copies = prepare_write(rule, safe);
+  run_kernel(type, op, *placed.mesh, safe, results);
 }
 
 void record_op(const OpType& type, const void* op, const Rule& rule, Inputs inputs,
                const Values& operands, const Outputs& outputs) {
   Needs needs;
-  for (const Tensor* input : inputs) needs.push_back(input->defined() && input->requires_grad());
+  for (const Tensor* input : inputs) needs.push_back(needs_grad(*input));
   SmallVector<bool, 4> differentiable;
   for (const Rule::Output& output : rule.outputs) {
     differentiable.push_back(output.differentiable && is_floating_point(output.dtype));
@@ -174,9 +190,9 @@ void record_op(const OpType& type, const void* op, const Rule& rule, Inputs inpu
   record(node, saves, inputs, operands, outputs, differentiable);
 }
 
-int64_t bytes_of(const Values& operands, const Outputs& outputs) {
+int64_t bytes_of(const Operands& operands, const Outputs& outputs) {
   int64_t bytes = 0;
-  for (const ValuePtr& operand : operands) bytes += operand ? operand->local_bytes() : 0;
+  for (const Value* operand : operands) bytes += operand != nullptr ? operand->local_bytes() : 0;
   for (const Tensor& output : outputs) bytes += value_of(output)->local_bytes();
   return bytes;
 }
@@ -196,17 +212,23 @@ Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inpu
   const ProfileScope profile;
 
   Rule rule;
-  Values operands;
+  Operands operands;
   for (const Tensor* input : inputs) {
-    const ValuePtr& value =
-        input->defined() ? operands.emplace_back(value_of(*input)) : operands.emplace_back();
-    rule.inputs.emplace_back(value ? &value->layout : nullptr);
+    const Value* value = input->defined() ? value_of(*input).get() : nullptr;
+    operands.push_back(value);
+    rule.inputs.emplace_back(value != nullptr ? &value->layout : nullptr);
   }
   type.rule(op, rule);
   if (rule.written > 0) check_writable(rule, inputs);
 
   const Placed placed = place_operands(rule, type.effect, inputs, operands);
-  Results results = compute(type, op, rule, placed, inputs, operands);
+  Results results;
+  if (thread_state.tracer != nullptr || type.effect == Effect::view ||
+      type.effect == Effect::move) {
+    describe_results(type, op, rule, placed, inputs, operands, results);
+  } else {
+    compute_results(type, op, rule, placed, inputs, operands, results);
+  }
 
   Outputs outputs;
   for (std::shared_ptr<Value>& result : results) {
@@ -217,11 +239,11 @@ Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inpu
     if (type.effect == Effect::view || type.effect == Effect::convert) {
       relate_to_base(*result, *TensorImpl::of(*inputs[0])->value, type.effect);
     }
-    outputs.push_back(TensorImpl::make(std::move(result)));
+    outputs.emplace_back(TensorImpl::make(std::move(result)));
   }
 
   if (type.make_node != nullptr && needs_graph(inputs)) {
-    record_op(type, op, rule, inputs, operands, outputs);
+    record_op(type, op, rule, inputs, placed.operands, outputs);
   }
   if (RecordHook* hook = thread_state.record_hook)
     hook->on_op(inputs.subspan(rule.written), outputs);

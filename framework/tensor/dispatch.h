@@ -33,7 +33,7 @@ enum class Effect : uint8_t {
 /// What a kernel sees of one mesh position.
 class KernelCall {
  public:
-  KernelCall(std::span<const ValuePtr> inputs, std::span<const std::shared_ptr<Value>> outputs,
+  KernelCall(std::span<const Value* const> inputs, std::span<const std::shared_ptr<Value>> outputs,
              const Mesh& mesh, size_t piece)
       : inputs_(inputs), outputs_(outputs), mesh_(mesh), piece_(piece) {}
 
@@ -42,7 +42,9 @@ class KernelCall {
 
   [[nodiscard]] const Strided& in(size_t i) const { return inputs_[i]->pieces[piece_]; }
   /// Null if that input was left out.
-  [[nodiscard]] const Strided* optional_in(size_t i) const { return inputs_[i] ? &in(i) : nullptr; }
+  [[nodiscard]] const Strided* optional_in(size_t i) const {
+    return inputs_[i] != nullptr ? &in(i) : nullptr;
+  }
   /// A view's kernel finds the shape here, and assigns the rest.
   [[nodiscard]] Strided& out(size_t i = 0) const { return outputs_[i]->pieces[piece_]; }
 
@@ -56,7 +58,7 @@ class KernelCall {
   [[nodiscard]] GlobalIndex global_index(const Layout& layout, const Shape& strides) const;
 
  private:
-  std::span<const ValuePtr> inputs_;
+  std::span<const Value* const> inputs_;
   std::span<const std::shared_ptr<Value>> outputs_;
   const Mesh& mesh_;
   size_t piece_;

@@ -34,22 +34,18 @@ struct Map {
   std::string_view name;
   const Elementwise* op;
   DType result, compute;
-  Numbers numbers;
+  Numbers numbers = Numbers();
 
   void rule(Rule& rule) const {
-    Shape shape;
-    for (const Rule::Input& input : rule.inputs) {
-      if (input.layout == nullptr || input.layout->shape == shape) continue;
-      shape = shape.empty() ? input.layout->shape : broadcast_shapes(shape, input.layout->shape);
-    }
-    const Factors dims = rule.factors_of(shape);
-    Rule::Output& output = rule.output(result, dims, shape);
-    output.differentiable = op->da.of != nullptr || op->db.of != nullptr;
+    rule.element_by_element(result).differentiable = op->da.of != nullptr || op->db.of != nullptr;
+    uint32_t spoilt = 0;  // A bit for each group that has a member which is no summand.
     for (size_t i = 0; i < rule.inputs.size(); ++i) {
-      rule.broadcast_input(i, dims, linear(rule, i));
-      if (!output.laid_like && shape.size() > 1 && rule.has(i) && rule.shape(i) == shape) {
-        output.laid_like = i;
-      }
+      const Linear group = rule.inputs[i].linear = op->derivative(i).linear;
+      if (group != Linear::no && !is_summand(rule, i)) spoilt |= bit(static_cast<size_t>(group));
+    }
+    for (size_t i = 0; spoilt != 0 && i < rule.inputs.size(); ++i) {
+      Linear& group = rule.inputs[i].linear;
+      if ((spoilt & bit(static_cast<size_t>(group))) != 0) group = Linear::no;
     }
   }
 
@@ -57,14 +53,6 @@ struct Map {
   [[nodiscard]] bool is_summand(const Rule& rule, size_t i) const {
     if (numbers.has(i)) return numbers[i].as<double>() == 0;
     return rule.dtype(i) == result || is_floating_point(rule.dtype(i));
-  }
-
-  [[nodiscard]] Linear linear(const Rule& rule, size_t input) const {
-    const Linear group = op->derivative(input).linear;
-    for (size_t i = 0; group != Linear::no && i < rule.inputs.size(); ++i) {
-      if (op->derivative(i).linear == group && !is_summand(rule, i)) return Linear::no;
-    }
-    return group;
   }
 
   void kernel(const KernelCall& call) const {
@@ -109,6 +97,12 @@ struct MapInPlace {
   }
 };
 
+// A number that may itself be the result must not wrap around.
+bool may_give_an_operand(Formula formula) {
+  return formula == Formula::where || formula == Formula::maximum || formula == Formula::minimum ||
+         formula == Formula::remainder;
+}
+
 // The dtype that the operands meet in.
 DType common_type(const Elementwise& op, OperandList operands) {
   const DType promoted = result_type(operands.subspan(op.typing == Typing::choice ? 1 : 0));
@@ -127,34 +121,26 @@ DType common_type(const Elementwise& op, OperandList operands) {
 }  // namespace
 
 DType result_type(OperandList operands) {
-  std::array<std::optional<DType>, 3> by_priority;  // Of tensors, 0-d tensors and numbers.
+  // Boolean is what promotion starts from.
+  DType arrays = DType::boolean, zero_d = DType::boolean, numbers = DType::boolean;
   for (const Operand* operand : operands) {
-    size_t priority = 2;
-    DType dtype = DType::float32;
     if (const std::optional<Scalar>& number = operand->number()) {
-      if (number->dtype() != DType::float64) dtype = number->dtype();
+      numbers = promote(numbers, std::min(number->dtype(), DType::float32));
     } else {
       const Layout& layout = layout_of(operand->tensor());
-      priority = layout.shape.empty() ? 1 : 0;
-      dtype = layout.dtype;
+      DType& promoted = layout.shape.empty() ? zero_d : arrays;
+      promoted = promote(promoted, layout.dtype);
     }
-    by_priority[priority] = promote(by_priority[priority].value_or(dtype), dtype);
   }
-  std::optional<DType> result;
-  for (const std::optional<DType>& dtype : by_priority) {
-    if (dtype && (!result || category(*dtype) > category(*result))) result = dtype;
-  }
-  return result.value_or(DType::float32);
+  const DType tensors = category(zero_d) > category(arrays) ? zero_d : arrays;
+  return category(numbers) > category(tensors) ? numbers : tensors;
 }
 
 Tensor map(const Elementwise& op, OperandList operands) {
   const OpScope scope(op.name);
   const DType common = common_type(op, operands);
   const bool is_predicate = op.typing == Typing::predicate;
-  // A number that may itself be the result must not wrap around.
-  const bool chooses = op.formula == Formula::where || op.formula == Formula::maximum ||
-                       op.formula == Formula::minimum || op.formula == Formula::remainder;
-  Numbers numbers;
+  Map call{op.name, &op, is_predicate ? DType::boolean : common, compute_type(common)};
   std::array<const Tensor*, kMaxArity> inputs{};
   SmallVector<Tensor, kMaxArity> rounded;
   // Kernels convert straight to the compute type, which would skip a rounding to 16 bits.
@@ -162,14 +148,13 @@ Tensor map(const Elementwise& op, OperandList operands) {
   for (size_t i = 0; i < operands.size(); ++i) {
     inputs[i] = &operands[i]->tensor();
     if (const std::optional<Scalar>& number = operands[i]->number()) {
-      if (chooses && !is_floating_point(common)) check_fits(*number, common);
-      numbers.set(i, rounds && is_predicate ? rounded_to(common, *number) : *number);
+      if (!is_floating_point(common) && may_give_an_operand(op.formula))
+        check_fits(*number, common);
+      call.numbers.set(i, rounds && is_predicate ? rounded_to(common, *number) : *number);
     } else if (rounds && !converts_exactly(inputs[i]->dtype(), common)) {
       inputs[i] = &rounded.emplace_back(inputs[i]->to(common));
     }
   }
-  const Map call{op.name, &op, is_predicate ? DType::boolean : common, compute_type(common),
-                 numbers};
   return run(call, Inputs(inputs.data(), operands.size()));
 }
 

@@ -42,7 +42,8 @@ struct Elementwise {
   Derivative da = {}, db = {}, dc = {};  // With none, the result has no gradient.
 
   [[nodiscard]] const Derivative& derivative(size_t operand) const {
-    return *std::array{&da, &db, &dc, &kNoDerivative}[operand];
+    if (operand < 2) return operand == 0 ? da : db;
+    return operand == 2 ? dc : kNoDerivative;
   }
 };
 

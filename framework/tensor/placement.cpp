@@ -15,19 +15,19 @@ std::string describe_with_mesh(const Layout& layout) {
 }
 
 // A tensor on one CPU device may join those on any mesh or GPU.
-const Mesh& mesh_of_op(const Rule& rule, const Values& operands) {
+const Mesh& mesh_of_op(const Rule& rule, const Operands& operands) {
   const Value* leader = nullptr;
-  for (const ValuePtr& operand : operands) {
-    if (operand &&
+  for (const Value* operand : operands) {
+    if (operand != nullptr &&
         (leader == nullptr || (leader->mesh().is_bare_cpu() && !operand->mesh().is_bare_cpu()))) {
-      leader = operand.get();
+      leader = operand;
     }
   }
   if (leader == nullptr) return *rule.preferred.value_or(Mapping{&Mesh::of(cpu())}).mesh;
   const Mesh& mesh = leader->mesh();
   if (thread_state.tracer != nullptr) return mesh;  // The plan will move them anyway.
-  for (const ValuePtr& operand : operands) {
-    if (!operand || &operand->mesh() == &mesh) continue;
+  for (const Value* operand : operands) {
+    if (operand == nullptr || &operand->mesh() == &mesh) continue;
     if (!operand->mesh().is_bare_cpu() || mesh.is_bare_cpu()) {
       fail<ShardingError>("the operands are on different devices: {} and {}; move one with to()",
                           describe_with_mesh(leader->layout), describe_with_mesh(operand->layout));
@@ -36,9 +36,9 @@ const Mesh& mesh_of_op(const Rule& rule, const Values& operands) {
   return rule.written > 0 ? operands[0]->mesh() : mesh;
 }
 
-bool all_have(const Values& operands, const Mapping& mapping) {
-  return std::ranges::all_of(operands, [&](const ValuePtr& operand) {
-    return !operand || operand->layout.mapping == mapping;
+bool all_have(const Operands& operands, const Mapping& mapping) {
+  return std::ranges::all_of(operands, [&](const Value* operand) {
+    return operand == nullptr || operand->layout.mapping == mapping;
   });
 }
 
@@ -61,11 +61,11 @@ ValuePtr as_reduced(const ValuePtr& value) {
 }
 
 // Operands that match element by element and are split alike have nothing to choose.
-bool is_split_alike(const Rule& rule, const Values& operands) {
+bool is_split_alike(const Rule& rule, const Operands& operands) {
   if (rule.outputs.size() != 1) return false;
   const Mapping& mapping = operands[0]->layout.mapping;
   for (size_t i = 0; i < operands.size(); ++i) {
-    const Value* operand = operands[i].get();
+    const Value* operand = operands[i];
     if (operand == nullptr) continue;
     if (operand->layout.shape != rule.outputs[0].shape ||
         rule.inputs[i].factors != rule.outputs[0].factors || operand->storage->storage_axes != 0) {
@@ -187,54 +187,65 @@ ValuePtr move_implicitly(const Tensor& input, const ValuePtr& value, const Mappi
 }
 
 [[gnu::noinline]] Placed place_as_asked(const Rule& rule, const Mapping& target,
-                                        const Tensor& input, ValuePtr& operand) {
-  if (thread_state.tracer == nullptr) {
-    // The result can be written to, so it is never shared with a remembered copy.
-    const ValuePtr copy = remembered_as(*operand, target);
-    operand = move_operand(input, copy ? copy : as_reduced(operand), target, Sharing::never);
-  }
-  return all_on(target, rule);
+                                        const Tensor& input, const Value*& operand) {
+  Placed placed = all_on(target, rule);
+  if (thread_state.tracer != nullptr) return placed;
+  // The result can be written to, so it is never shared with a remembered copy.
+  const ValuePtr copy = remembered_as(*operand, target);
+  const ValuePtr source = copy ? copy : as_reduced(value_of(input));
+  operand = placed.operands.emplace_back(move_operand(input, source, target, Sharing::never)).get();
+  return placed;
 }
 
-[[gnu::noinline]] Placed place_by_choice(Rule& rule, Effect effect, Inputs inputs,
-                                         Values& operands) {
-  const Mesh& mesh = mesh_of_op(rule, operands);
-  if (rule.preferred && rule.preferred->mesh != &mesh) rule.preferred.reset();
-  const Mapping wish = rule.preferred.value_or(Mapping{&mesh});
-  if (operands.empty() || (wish.is_replicated() && all_have(operands, wish)))
-    return all_on(wish, rule);
+void move_to_choice(const Rule& rule, Effect effect, Inputs inputs, Placed& placed) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    ValuePtr& operand = placed.operands[i];
+    const Mapping& target = placed.choice.inputs[i];
+    if (!operand || operand->layout.mapping == target) continue;
+    if (i < rule.written) {
+      fail<ShardingError>("cannot write to both {} and {}", describe(rule.layout(0)),
+                          describe(rule.layout(i)));
+    }
+    operand = move_implicitly(*inputs[i], operand, target, effect);
+  }
+}
 
+Placed place_on(const Mesh& mesh, const Rule& rule, Effect effect, Inputs inputs) {
   const bool gathers_storage = effect == Effect::compute && rule.written == 0 && !is_update(rule);
+  Placed placed(mesh);
   SmallVector<Whereabouts, 4> found;
-  for (ValuePtr& operand : operands) {
+  for (const Tensor* input : inputs) {
+    ValuePtr& operand = placed.operands.emplace_back(input->defined() ? value_of(*input) : nullptr);
     if (operand && !operand->layout.mapping.is_whole_or_split()) {
       check_known(operand->layout);
       operand = as_reduced(operand);
     }
     found.push_back(operand ? whereabouts(*operand, mesh, gathers_storage) : Whereabouts{{&mesh}});
   }
-  Placed placed(mesh);
   placed.choice = choose(rule, mesh, found);
   if (thread_state.tracer != nullptr) return placed;
   if (thread_state.reshard_mode != ReshardMode::silent) {
-    report_implicit_collectives(rule, effect, operands, found, placed.choice);
+    report_implicit_collectives(rule, effect, placed.operands, found, placed.choice);
   }
-  for (size_t i = 0; i < operands.size(); ++i) {
-    const Mapping& target = placed.choice.inputs[i];
-    if (!operands[i] || operands[i]->layout.mapping == target) continue;
-    if (i < rule.written) {
-      fail<ShardingError>("cannot write to both {} and {}", describe(rule.layout(0)),
-                          describe(rule.layout(i)));
-    }
-    operands[i] = move_implicitly(*inputs[i], operands[i], target, effect);
-  }
+  move_to_choice(rule, effect, inputs, placed);
+  return placed;
+}
+
+[[gnu::noinline]] Placed place_by_choice(Rule& rule, Effect effect, Inputs inputs,
+                                         Operands& operands) {
+  const Mesh& mesh = mesh_of_op(rule, operands);
+  if (rule.preferred && rule.preferred->mesh != &mesh) rule.preferred.reset();
+  const Mapping wish = rule.preferred.value_or(Mapping{&mesh});
+  const bool in_place = operands.empty() || (wish.is_replicated() && all_have(operands, wish));
+  Placed placed = in_place ? all_on(wish, rule) : place_on(mesh, rule, effect, inputs);
+  for (size_t i = 0; i < placed.operands.size(); ++i) operands[i] = placed.operands[i].get();
   return placed;
 }
 
 }  // namespace
 
-Placed place_operands(Rule& rule, Effect effect, Inputs inputs, Values& operands) {
-  if (!rule.preferred && !operands.empty() && operands[0]) {
+Placed place_operands(Rule& rule, Effect effect, Inputs inputs, Operands& operands) {
+  if (!rule.preferred && !operands.empty() && operands[0] != nullptr) {
     const Mapping& mapping = operands[0]->layout.mapping;
     if (rule.keeps_layout || (all_have(operands, mapping) &&
                               (mapping.is_replicated() || is_split_alike(rule, operands)))) {

@@ -6,6 +6,8 @@
 
 namespace shardgrad::detail {
 
+/// What the kernel reads, borrowed from the inputs or from `Placed`. Null for one that is left out.
+using Operands = SmallVector<const Value*, 4>;
 using Values = SmallVector<ValuePtr, 4>;
 
 struct Placed {
@@ -13,9 +15,11 @@ struct Placed {
 
   const Mesh* mesh;
   Choice choice;
+  /// Owns the operands, unless they were all in place, which spares a small op the counting.
+  Values operands;
 };
 
-/// Replaces each of `operands`, the values of `inputs`, by the value that the kernel should see.
-Placed place_operands(Rule& rule, Effect effect, Inputs inputs, Values& operands);
+/// Points each of `operands`, the values of `inputs`, to the value that the kernel should see.
+Placed place_operands(Rule& rule, Effect effect, Inputs inputs, Operands& operands);
 
 }  // namespace shardgrad::detail

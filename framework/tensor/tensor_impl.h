@@ -18,11 +18,19 @@ struct TensorImpl {
   bool requires_grad = false;
   uint64_t made_in_call;  // See ThreadState::call; 0 if it was made outside any op.
 
-  std::mutex mutex;                // Guards those below.
-  std::shared_ptr<Vertex> vertex;  // Made when it is first needed.
+  /// Made when it is first needed, under the mutex, and never replaced.
+  std::shared_ptr<Vertex> vertex;
+  std::atomic<bool> has_vertex = false;
+
+  std::mutex mutex;  // Guards those below.
   Tensor grad;
   Tensor narrow_cast;  // See `shared_cast`.
   uint64_t cast_version = 0;
+
+  void set_vertex(std::shared_ptr<Vertex> made) {
+    vertex = std::move(made);
+    has_vertex.store(true, std::memory_order_release);
+  }
 
   static Tensor make(ValuePtr data);
   /// ValueError if the tensor is undefined.

@@ -22,6 +22,15 @@ Strided Value::as_one_array() const {
           whole_strides ? *whole_strides : row_major_strides(layout.shape)};
 }
 
+Shape Value::memory_order() const {
+  const auto order_of = [](const Strided& array) {
+    return array.is_contiguous() ? Shape() : array.memory_order();
+  };
+  if (whole_strides) return order_of(as_one_array());
+  // Not by split pieces, whose strides differ from one process to the next.
+  return layout.mapping.is_replicated() && !pieces.empty() ? order_of(pieces[0]) : Shape();
+}
+
 bool Value::is_contiguous() const {
   return std::ranges::all_of(pieces, &Strided::is_contiguous) &&
          (!whole_strides || as_one_array().is_contiguous());
@@ -57,36 +66,36 @@ void Value::remember(const ValuePtr& copy) const {
 }
 
 std::shared_ptr<Value> shape_only(const Layout& layout) {
-  auto value = make_recycled<Value>(layout);
+  auto value = make_recycled<Value>(layout.dtype, layout.shape, layout.mapping);
   value->storage = make_recycled<Storage>();
   return value;
 }
 
-std::shared_ptr<Value> allocate(const Layout& layout, const Shape& memory_order) {
-  std::shared_ptr<Value> value = shape_only(layout);
-  const Mesh& mesh = value->mesh();
+std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& mapping,
+                                const Shape& memory_order) {
+  auto value = make_recycled<Value>(dtype, shape, mapping);
+  Storage& storage = *(value->storage = make_recycled<Storage>());
+  const Mesh& mesh = *mapping.mesh;
+  const bool is_whole = mapping.is_replicated();
   for (size_t i = 0; i < mesh.local_positions.size(); ++i) {
     Strided& piece = value->pieces.emplace_default();
-    piece.dtype = layout.dtype;
-    piece.strides = piece.shape = layout.local_shape(mesh.local_positions[i]);
     piece.device = &mesh.device_of(i);
-    int64_t stride = 1;
-    for (int64_t inner = piece.rank() - 1; inner >= 0; --inner) {
-      const int64_t dim = memory_order.empty() ? inner : memory_order[inner];
-      piece.strides[dim] = stride;
-      stride *= std::max<int64_t>(piece.shape[dim], 1);
-    }
-    piece.data = value->storage->blocks.emplace_back(*piece.device, piece.bytes()).data();
+    piece.dtype = dtype;
+    piece.shape = shape;
+    if (!is_whole) cut_to_piece(piece.shape, mapping, mesh.local_positions[i]);
+    piece.set_dense_strides(memory_order);
+    piece.data = storage.blocks.emplace_back(*piece.device, piece.bytes()).data();
   }
-  if (!memory_order.empty() && !layout.mapping.is_replicated()) {
-    value->whole_strides = std::make_unique<Shape>(permuted(
-        row_major_strides(permuted(layout.shape, memory_order)), inverse_order(memory_order)));
+  if (!memory_order.empty() && !is_whole) {
+    Strided whole{.shape = shape};
+    whole.set_dense_strides(memory_order);
+    value->whole_strides = std::make_unique<Shape>(whole.strides);
   }
   return value;
 }
 
 std::shared_ptr<Value> view_of(const Value& base, const Layout& layout) {
-  auto view = make_recycled<Value>(layout);
+  auto view = make_recycled<Value>(layout.dtype, layout.shape, layout.mapping);
   view->storage = base.storage;
   view->read_only = base.read_only;
   view->origin = base.origin;

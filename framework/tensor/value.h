@@ -21,6 +21,9 @@ struct Storage {
   std::atomic<bool> is_parameter = false;
   /// A bit for each mesh axis that splits it only to save memory, as `fully_shard` asks.
   std::atomic<uint8_t> storage_axes = 0;
+
+  /// Whether its memory may be another storage's.
+  [[nodiscard]] bool may_borrow() const { return lender || exposed; }
 };
 
 struct Value;
@@ -28,8 +31,7 @@ using ValuePtr = std::shared_ptr<const Value>;
 
 /// Its description never changes once it is shared, though its elements may.
 struct Value {
-  // NOLINTNEXTLINE(modernize-pass-by-value): a move costs as much as a copy.
-  explicit Value(const Layout& description) : layout(description) {}
+  Value(DType dtype, const Shape& shape, const Mapping& mapping) : layout{dtype, shape, mapping} {}
 
   Layout layout;
   /// One for each of the mesh's local positions; none for a value that has only a shape.
@@ -48,6 +50,8 @@ struct Value {
   [[nodiscard]] int64_t local_bytes() const;
   /// The array that this would be on one device, with no memory behind it.
   [[nodiscard]] Strided as_one_array() const;
+  /// The order of that array's dimensions in memory, outermost first; empty if it is row-major.
+  [[nodiscard]] Shape memory_order() const;
   /// Row-major, both as pieces and as one array.
   [[nodiscard]] bool is_contiguous() const;
   /// Whether two of its elements share memory, as an expanded tensor's do.
@@ -68,7 +72,11 @@ struct Value {
 };
 
 /// Uninitialised. `memory_order` is outermost first, or empty for row-major.
-std::shared_ptr<Value> allocate(const Layout& layout, const Shape& memory_order = {});
+std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& mapping,
+                                const Shape& memory_order);
+inline std::shared_ptr<Value> allocate(const Layout& layout) {
+  return allocate(layout.dtype, layout.shape, layout.mapping, {});
+}
 
 /// A value with no pieces, for running ops on shapes alone.
 std::shared_ptr<Value> shape_only(const Layout& layout);
