@@ -4,6 +4,7 @@
 #include <shardgrad/framework/creation.h>
 
 #include <algorithm>
+#include <memory_resource>
 #include <unordered_map>
 
 #include "backends/api/scoped.h"
@@ -15,13 +16,30 @@ namespace shardgrad {
 namespace detail {
 namespace {
 
+// The vertices that a pass can hold without the heap.
+constexpr size_t kSmallGraph = 32;
+
 // The gradient of one vertex, as it builds up.
 struct Slot {
+  explicit Slot(Vertex* of) : vertex(of) {}
+
+  Vertex* vertex;
   SmallVector<Tensor, 1> sums;  // One for each layout in which a part has arrived.
   int64_t awaited = 0;          // The parts that are still to come.
-  bool wanted = false;          // The caller gets this gradient.
-  bool useful = false;          // It is wanted, or leads to one that is.
+  bool reached = false;
+  bool wanted = false;  // The caller gets this gradient.
+  bool useful = false;  // It is wanted, or leads to one that is.
   Tensor result;
+};
+
+// A node that must run, and the slots on its two sides. Null stands for a gradient that is not
+// needed.
+struct Step {
+  explicit Step(const std::shared_ptr<Node>* of) : node(of) {}
+
+  const std::shared_ptr<Node>* node;
+  SmallVector<Slot*, 3> inputs;
+  SmallVector<Slot*, 1> outputs;
 };
 
 // A gradient that its receiver may write to without surprising anyone.
@@ -65,14 +83,18 @@ bool passes_partials(const Node& node, const Vertex& output) {
          numel(input->vertex->layout.shape) <= numel(output.layout.shape);
 }
 
-// Moves each of the sums once, and adds them up.
-Tensor settle(const Vertex& vertex, Slot& slot, bool may_stay_partial) {
+// Moves each of the sums once, and adds them up. `next` is the node that will read the total.
+Tensor settle(Slot& slot, const Node* next) {
+  const Vertex& vertex = *slot.vertex;
   Tensor total;
   for (Tensor& sum : slot.sums) {
-    const Mapping target = destination(vertex, layout_of(sum).mapping, may_stay_partial);
-    Tensor moved = sum.take().to(Plain::wrap(target));
-    if (total.defined()) accumulate(moved, total);
-    total = std::move(moved);
+    const Mapping& arrived = layout_of(sum).mapping;
+    if (arrived != vertex.layout.mapping || !arrived.is_whole_or_split()) {
+      const bool may_stay_partial = next != nullptr && passes_partials(*next, vertex);
+      sum = sum.to(Plain::wrap(destination(vertex, arrived, may_stay_partial)));
+    }
+    if (total.defined()) accumulate(sum, total);
+    total = sum.take();
   }
   slot.sums.clear();
   return total;
@@ -86,102 +108,106 @@ class Pass {
     uint64_t earliest = to_leaves_ ? 0 : UINT64_MAX;
     for (size_t i = 0; inputs != nullptr && i < inputs->size(); ++i) {
       const std::shared_ptr<Vertex>& vertex = inputs_.emplace_back(vertex_of((*inputs)[i]));
-      slots_[vertex.get()].wanted = true;
+      slot_of(*vertex).wanted = true;
       earliest = std::min(earliest, vertex->producer ? vertex->producer->sequence : 0);
     }
     for (const Tensor& output : outputs) roots_.push_back(vertex_of(output));
-    find_nodes(earliest);
-    keep_useful_nodes();
+    plan_steps(find_nodes(earliest));
   }
 
   void run(const Tensors& output_grads) {
-    for (const std::shared_ptr<Node>* node : nodes_) (*node)->check_saved();
+    for (const Step& step : steps_) (*step.node)->check_saved();
     const Scoped grad_mode(thread_state.grad_enabled, options_.create_graph);
     const Scoped autocast(thread_state.autocast, std::nullopt);
     const Scoped reshard_mode(thread_state.reshard_mode, ReshardMode::silent);
-    for (size_t i = 0; i < roots_.size(); ++i) receive(*roots_[i], output_grads[i]);
-    for (size_t i = nodes_.size(); i-- > 0;) run_node(*nodes_[i]);
+    for (size_t i = 0; i < roots_.size(); ++i) receive(slot_of(*roots_[i]), output_grads[i]);
+    for (size_t i = steps_.size(); i-- > 0;) run_step(steps_[i]);
     const OpScope scope("backward");
-    buckets_.finish([&](Vertex& leaf, Tensor gradient) { deliver(leaf, std::move(gradient)); });
+    buckets_.finish(
+        [&](Vertex& leaf, Tensor gradient) { deliver(slot_of(leaf), std::move(gradient)); });
   }
 
-  [[nodiscard]] const Tensor& result(size_t input) { return slots_[inputs_[input].get()].result; }
+  [[nodiscard]] const Tensor& result(size_t input) { return slot_of(*inputs_[input]).result; }
 
  private:
-  // Nodes made before `earliest` cannot depend on a wanted tensor.
-  void find_nodes(uint64_t earliest) {
-    std::vector<Vertex*> stack;
-    const auto reach = [&](Vertex* vertex) {
-      Slot& slot = slots_[vertex];
-      if (slot.awaited++ == 0) stack.push_back(vertex);
-      slot.wanted = slot.wanted || (to_leaves_ && !vertex->producer);
-      slot.useful = slot.wanted;
+  using Nodes = SmallVector<const std::shared_ptr<Node>*, kSmallGraph>;
+
+  Slot& slot_of(Vertex& vertex) { return slots_.try_emplace(&vertex, &vertex).first->second; }
+
+  // In the order in which they were made. Those before `earliest` cannot depend on a wanted tensor.
+  Nodes find_nodes(uint64_t earliest) {
+    Nodes nodes;
+    SmallVector<Vertex*, kSmallGraph> stack;
+    const auto reach = [&](Vertex& vertex) {
+      Slot& slot = slot_of(vertex);
+      if (std::exchange(slot.reached, true)) return;
+      stack.push_back(&vertex);
+      slot.useful = slot.wanted = slot.wanted || (to_leaves_ && !vertex.producer);
     };
-    for (const std::shared_ptr<Vertex>& root : roots_) reach(root.get());
+    for (const std::shared_ptr<Vertex>& root : roots_) reach(*root);
     while (!stack.empty()) {
       const std::shared_ptr<Node>& node = stack.back()->producer;
       stack.pop_back();
       if (!node || node->sequence <= earliest) continue;
-      nodes_.push_back(&node);
+      nodes.push_back(&node);
       for (const Node::Input& input : node->inputs) {
-        if (input.needs_grad) reach(input.vertex.get());
+        if (input.needs_grad) reach(*input.vertex);
       }
     }
-    const auto sequence = [](const std::shared_ptr<Node>* node) { return (*node)->sequence; };
-    std::ranges::sort(nodes_, {}, sequence);
-    nodes_.erase(std::ranges::unique(nodes_, {}, sequence).begin(), nodes_.end());
+    std::ranges::sort(nodes, {},
+                      [](const std::shared_ptr<Node>* node) { return (*node)->sequence; });
+    return nodes;
   }
 
-  void keep_useful_nodes() {
-    for (auto& [vertex, slot] : slots_) slot.awaited = 0;
-    for (const std::shared_ptr<Vertex>& root : roots_) ++slots_[root.get()].awaited;
-    std::erase_if(nodes_, [&](const std::shared_ptr<Node>* node) {
+  // Keeps the nodes that lead to a wanted gradient, and counts the parts that each slot will get.
+  void plan_steps(const Nodes& nodes) {
+    for (const std::shared_ptr<Vertex>& root : roots_) ++slot_of(*root).awaited;
+    steps_.reserve(nodes.size());
+    const Node* previous = nullptr;  // A node is found once for each of its outputs.
+    for (const std::shared_ptr<Node>* node : nodes) {
+      if (std::exchange(previous, node->get()) == node->get()) continue;
+      Step& step = steps_.emplace_back(node);
       bool useful = false;
       for (const Node::Input& input : (*node)->inputs) {
-        if (!is_needed(input)) continue;
+        Slot* slot = input.needs_grad ? &slot_of(*input.vertex) : nullptr;
+        if (step.inputs.emplace_back(slot != nullptr && slot->useful ? slot : nullptr) == nullptr)
+          continue;
         useful = true;
-        ++slots_[input.vertex.get()].awaited;
+        ++slot->awaited;
+      }
+      if (!useful) {
+        steps_.pop_back();
+        continue;
       }
       for (const std::weak_ptr<Vertex>& output : (*node)->outputs) {
-        if (Slot* slot = find_slot(output.lock().get())) slot->useful = slot->useful || useful;
+        const auto found = slots_.find(output.lock().get());
+        Slot* slot = step.outputs.emplace_back(found == slots_.end() ? nullptr : &found->second);
+        if (slot != nullptr) slot->useful = true;
       }
-      return !useful;
-    });
-  }
-
-  Slot* find_slot(const Vertex* vertex) {
-    const auto found = slots_.find(vertex);
-    return found == slots_.end() ? nullptr : &found->second;
-  }
-
-  bool is_needed(const Node::Input& input) {
-    return input.needs_grad && slots_[input.vertex.get()].useful;
-  }
-
-  void run_node(const std::shared_ptr<Node>& node) {
-    SmallVector<Tensor, 3> input_grads = gradients_of(node);
-    const bool keeps_graph = options_.retain_graph || options_.create_graph;
-    if (!keeps_graph && thread_state.tracer == nullptr) node->free_saved();
-    for (size_t i = 0; i < input_grads.size(); ++i) {
-      if (is_needed(node->inputs[i])) receive(*node->inputs[i].vertex, input_grads[i].take());
     }
   }
 
-  SmallVector<Tensor, 3> gradients_of(const std::shared_ptr<Node>& node) {
-    const std::string name = node->name + " backward";
-    const OpScope scope(name);
+  void run_step(const Step& step) {
+    SmallVector<Tensor, 3> input_grads = gradients_of(step);
+    const bool keeps_graph = options_.retain_graph || options_.create_graph;
+    if (!keeps_graph && thread_state.tracer == nullptr) (*step.node)->free_saved();
+    for (size_t i = 0; i < input_grads.size(); ++i) {
+      if (step.inputs[i] != nullptr) receive(*step.inputs[i], input_grads[i].take());
+    }
+  }
+
+  SmallVector<Tensor, 3> gradients_of(const Step& step) {
+    const std::shared_ptr<Node>& node = *step.node;
+    const OpScope scope(name_.assign(node->name).append(" backward"));
     SmallVector<Tensor, 3> output_grads;
-    for (const std::weak_ptr<Vertex>& link : node->outputs) {
-      const std::shared_ptr<Vertex> output = link.lock();
-      Slot* slot = find_slot(output.get());
-      output_grads.push_back(
-          slot != nullptr ? settle(*output, *slot, passes_partials(*node, *output)) : Tensor());
+    for (Slot* slot : step.outputs) {
+      output_grads.push_back(slot != nullptr ? settle(*slot, node.get()) : Tensor());
     }
     if (std::ranges::none_of(output_grads, &Tensor::defined)) {
       return SmallVector<Tensor, 3>(node->inputs.size());
     }
     Needs needs;
-    for (const Node::Input& input : node->inputs) needs.push_back(is_needed(input));
+    for (const Slot* slot : step.inputs) needs.push_back(slot != nullptr);
     node->check_saved();  // Again, since a custom gradient may have written to something.
     Backward backward(node, needs, std::move(output_grads));
     node->gradient(backward);
@@ -189,14 +215,15 @@ class Pass {
     for (size_t i = 0; i < grads.size(); ++i) {
       if (!needs[i] || !grads[i].defined()) continue;
       const Layout& input = node->inputs[i].vertex->layout;
+      const Layout& given = layout_of(grads[i]);
+      if (given.shape == input.shape && given.dtype == input.dtype) continue;
       grads[i] = sum_to(grads[i], input.shape, input.dtype);
     }
     return grads;
   }
 
-  void receive(Vertex& vertex, Tensor part) {
+  void receive(Slot& slot, Tensor part) {
     const OpScope scope("backward");
-    Slot& slot = slots_[&vertex];
     if (part.defined()) {
       Tensor* sum = std::ranges::find(slot.sums, layout_of(part).mapping,
                                       [](const Tensor& t) { return layout_of(t).mapping; });
@@ -209,34 +236,38 @@ class Pass {
         accumulate(*sum, part);
       }
     }
-    if (--slot.awaited == 0 && slot.wanted && !slot.sums.empty()) complete(vertex, slot);
+    if (--slot.awaited == 0 && slot.wanted && !slot.sums.empty()) complete(slot);
   }
 
-  void complete(Vertex& vertex, Slot& slot) {
+  void complete(Slot& slot) {
+    Vertex& vertex = *slot.vertex;
     if (!vertex.producer && !options_.create_graph && slot.sums.size() == 1 &&
         GradientBuckets::suits(layout_of(slot.sums[0]).mapping, vertex.layout.mapping.reduced())) {
       buckets_.add(vertex, owned(slot.sums[0].take()));
       slot.sums.clear();
       return;
     }
-    Tensor total = settle(vertex, slot, false);
+    Tensor total = settle(slot, nullptr);
     if (vertex.producer) slot.sums.push_back(total);
-    deliver(vertex, owned(std::move(total)));
+    deliver(slot, owned(std::move(total)));
   }
 
-  void deliver(Vertex& vertex, Tensor gradient) {
+  void deliver(Slot& slot, Tensor gradient) const {
     if (to_leaves_) {
-      add_to_grad(vertex, std::move(gradient));
+      add_to_grad(*slot.vertex, std::move(gradient));
     } else {
-      slots_[&vertex].result = std::move(gradient);
+      slot.result = std::move(gradient);
     }
   }
 
   BackwardOptions options_;
   bool to_leaves_;
-  std::vector<std::shared_ptr<Vertex>> roots_, inputs_;  // These keep the graph alive.
-  std::vector<const std::shared_ptr<Node>*> nodes_;      // In the order in which they were made.
-  std::unordered_map<const Vertex*, Slot> slots_;
+  SmallVector<std::shared_ptr<Vertex>, 1> roots_, inputs_;  // These keep the graph alive.
+  std::array<std::byte, kSmallGraph * 256> buffer_;
+  std::pmr::monotonic_buffer_resource memory_{buffer_.data(), buffer_.size()};
+  std::pmr::unordered_map<const Vertex*, Slot> slots_{kSmallGraph, &memory_};
+  std::pmr::vector<Step> steps_{&memory_};
+  std::string name_;  // Of the step that is running.
   GradientBuckets buckets_;
 };
 
