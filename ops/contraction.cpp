@@ -1,7 +1,5 @@
 #include "ops/contraction.h"
 
-#include <algorithm>
-
 namespace shardgrad::detail {
 namespace {
 
@@ -21,26 +19,61 @@ struct Roles {
   Shape batch, m, n, k;
 };
 
-// An array with its dimensions in the order (batch..., rows..., columns...), and the shape in
-// which it is a batch of matrices.
-struct Matrices {
+// A piece as a batch of matrices: itself if its strides allow, and else a row-major copy.
+class Matrices {
+ public:
   Matrices(const Strided& piece, const Shape& labels, const Shape& batch, const Shape& rows,
-           const Shape& columns) {
-    Shape order;
-    const auto take = [&](int64_t label) {
-      order.push_back(find_label(labels, label));
-      return piece.shape[order[-1]];
-    };
-    for (const int64_t label : batch) shape.push_back(take(label));
-    for (const Shape* group : {&rows, &columns}) {
-      shape.push_back(1);
-      for (const int64_t label : *group) shape[-1] *= take(label);
+           const Shape& columns)
+      : piece_(piece), labels_(labels), array_{piece.device, piece.data, piece.dtype} {
+    for (const int64_t& label : batch) add_dim({&label, 1});
+    const bool rows_merge = add_dim({rows.begin(), rows.end()});
+    const bool columns_merge = add_dim({columns.begin(), columns.end()});
+    if (array_.shape[-2] == 1) array_.strides[-2] = array_.shape[-1] * array_.strides[-1];
+    if (rows_merge && columns_merge) return;
+
+    for (const int64_t label : concat(concat(batch, rows), columns)) {
+      order_.push_back(find_label(labels, label));
     }
-    array = piece.permuted(order);
+    memory_ = Block(*piece.device, piece.bytes());
+    array_.data = memory_.data();
+    array_.set_dense_strides({});
   }
 
-  Strided array;
-  Shape shape;
+  const Strided& operator*() const { return array_; }
+
+  [[nodiscard]] const Strided& read() const {
+    if (!order_.empty()) copy(unmerged(), piece_.permuted(order_));
+    return array_;
+  }
+  void write_back() const {
+    if (!order_.empty()) copy(piece_.permuted(order_), unmerged());
+  }
+
+ private:
+  // One dimension for all these labels. False if their elements are not evenly spaced.
+  bool add_dim(std::span<const int64_t> group) {
+    int64_t size = 1;
+    int64_t stride = 1;
+    bool is_even = true;
+    for (size_t i = group.size(); i-- > 0;) {
+      const int64_t dim = find_label(labels_, group[i]);
+      if (piece_.shape[dim] == 1) continue;
+      if (size == 1) stride = piece_.strides[dim];
+      is_even = is_even && piece_.strides[dim] == stride * size;
+      size *= piece_.shape[dim];
+    }
+    array_.shape.push_back(size);
+    array_.strides.push_back(stride);
+    return is_even;
+  }
+
+  [[nodiscard]] Strided unmerged() const { return array_.viewed(permuted(piece_.shape, order_)); }
+
+  const Strided& piece_;
+  const Shape& labels_;
+  Strided array_;
+  Shape order_;  // Of the piece's dimensions in the copy, if there is one.
+  Block memory_;
 };
 
 // Inputs: a, b and the bias. Leading dimensions are merged only inside the kernel, on each piece,
@@ -73,15 +106,8 @@ struct Contract {
     const Matrices a(call.in(0), labels.a, roles.batch, roles.m, roles.k);
     const Matrices b(call.in(1), labels.b, roles.batch, roles.k, roles.n);
     const Matrices out(call.out(), labels.out, roles.batch, roles.m, roles.n);
-    const auto multiply = [&](const Strided& result) {
-      call.backend().gemm(result, *Reshaped(a.array, a.shape), *Reshaped(b.array, b.shape),
-                          call.optional_in(2));
-    };
-    if (const std::optional<Strided> direct = out.array.reshaped(out.shape))
-      return multiply(*direct);
-    const Scratch result(call.device(), out.array.dtype, out.array.shape);
-    multiply(result->viewed(out.shape));
-    copy(out.array, *result);
+    call.backend().gemm(*out, a.read(), b.read(), call.optional_in(2));
+    out.write_back();
   }
 
   static Saves saves(const Needs& needs) { return {bit(0, needs[1]) | bit(1, needs[0])}; }
@@ -107,11 +133,6 @@ DimSet summed_dims(const Shape& operand, const Shape& result) {
 }
 
 }  // namespace
-
-int64_t find_label(const Shape& labels, int64_t label) {
-  const int64_t* found = std::ranges::find(labels, label);
-  return found == labels.end() ? -1 : found - labels.begin();
-}
 
 Tensor contract(const Contraction& labels, const Tensor& a, const Tensor& b, const Tensor& bias) {
   const Tensor left = autocast_narrow(a);

@@ -17,6 +17,11 @@ Tensor contract(const Contraction& labels, const Tensor& a, const Tensor& b,
                 const Tensor& bias = {});
 
 /// The index of a label in a list, or -1.
-int64_t find_label(const Shape& labels, int64_t label);
+inline int64_t find_label(const Shape& labels, int64_t label) {
+  for (int64_t index = 0; index < rank(labels); ++index) {
+    if (labels[index] == label) return index;
+  }
+  return -1;
+}
 
 }  // namespace shardgrad::detail
