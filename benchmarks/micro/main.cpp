@@ -6,6 +6,8 @@
 
 #include <array>
 #include <cstdio>
+#include <ctime>
+#include <thread>
 
 #include "baselines.h"
 #include "measure.h"
@@ -44,7 +46,7 @@ struct Operands {
 
 void our_gemm(State& state, const Operands& operands) {
   const Tensor a = operands.left(), b = operands.right();
-  report_flops(state, operands.flops, time_calls(state, [&] { return matmul(a, b); }));
+  measure_flops(state, operands.flops, calls_of([&] { return matmul(a, b); }));
 }
 
 // Each thread keeps to its own rows and never waits for the others, which favours Eigen a little.
@@ -58,15 +60,11 @@ void eigen_gemm(State& state, const Operands& operands) {
                         operands.b.unsafe_ptr<float>(),
                         c.unsafe_ptr<float>()};
   const int threads = num_threads();
-  const int64_t calls = state.max_iterations;
-  double seconds = 0;
-  while (state.KeepRunningBatch(calls)) {
-    seconds = time_threads(threads, [&](int thread) {
-      const int64_t first = product.m * thread / threads, end = product.m * (thread + 1) / threads;
-      for (int64_t i = 0; i < calls; ++i) eigen_product(product, first, end - first);
-    });
-  }
-  report_flops(state, operands.flops, seconds / static_cast<double>(calls));
+  const auto multiply_rows = [&](int thread) {
+    const int64_t first = product.m * thread / threads, end = product.m * (thread + 1) / threads;
+    eigen_product(product, first, end - first);
+  };
+  measure_flops(state, operands.flops, on_each_thread(multiply_rows));
   if (!allclose(ours, c, 1e-3, 1e-2)) state.SkipWithError("Eigen's product and ours differ");
 }
 
@@ -93,14 +91,14 @@ void add_layer(const std::string& name, int threads, double forward_flops,
                const std::function<Tensors()>& make_inputs, const Layer& layer) {
   add_benchmark(name + "/forward", threads, [=](State& state) {
     const Tensors inputs = make_inputs();
-    report_flops(state, forward_flops, time_calls(state, [&] { return layer(inputs); }));
+    measure_flops(state, forward_flops, calls_of([&] { return layer(inputs); }));
   });
   add_benchmark(name + "/and_backward", threads, [=](State& state) {
     Tensors inputs = make_inputs();
     const Tensor upstream = sin(layer(inputs));  // Dense, and laid out like the result.
     for (Tensor& input : inputs) input.set_requires_grad();
     const auto both = [&] { return grad({layer(inputs)}, inputs, {upstream}); };
-    report_flops(state, 3 * forward_flops, time_calls(state, both));
+    measure_flops(state, 3 * forward_flops, calls_of(both));
   });
 }
 
@@ -165,8 +163,8 @@ void add_passes(int threads) {
     for (const Shape& shape : {Shape{512, 512}, Shape{4096, 4096}}) {  // In the cache, and not.
       add_benchmark(pass.name + "/" + size_text(shape), threads, [=](State& state) {
         const Tensor x = randn(shape), y = randn(shape);
-        const double seconds = time_calls(state, [&] { return pass.op(x, y); });
-        report_traffic(state, x.numel() * 4 * pass.tensors, seconds);
+        measure_traffic(state, x.numel() * 4 * pass.tensors,
+                        calls_of([&] { return pass.op(x, y); }));
       });
     }
   }
@@ -188,7 +186,7 @@ void add_collectives(int threads) {
         const DeviceMesh mesh = cpu_mesh({{"x", 2}});
         const DeviceMapping from(mesh, {move.from}), to(mesh, {move.to});
         const Tensor x = randn(shape).to(from);
-        const double seconds = time_calls(state, [&] { return x.to(to); });
+        const double seconds = run_loop(state, calls_of([&] { return x.to(to); }));
         state.counters["GB/s"] = 4.0 * x.numel() / seconds / 1e9;
       });
     }
@@ -200,13 +198,28 @@ void add_small_ops(int threads) {
   const auto add_case = [threads](const std::string& name, const TensorOptions& options) {
     const auto body = [options](State& state) {
       const Tensor x = randn({8}, options), y = randn({8}, options);
-      time_calls(state, [&] { return x + y; });
+      run_loop(state, calls_of([&] { return x + y; }));
     };
     add_benchmark("small_add/" + name, threads, body, benchmark::kNanosecond);
   };
   add_case("plain", {});
   add_case("recorded", {.requires_grad = true});
   add_case("split", {.on = {cpu_mesh({{"x", 2}}), {Sharded{0}}}});
+}
+
+// The share of a core that the process uses in the tenth of a second after a threaded op.
+void add_idle_pool(int threads) {
+  add_benchmark("idle_pool", threads, [](State& state) {
+    const Tensor x = ones({1024, 1024});
+    std::clock_t used = 0;
+    const double seconds = run_loop(state, calls_of([&] {
+                                      benchmark::DoNotOptimize(x + x);
+                                      const std::clock_t before = std::clock();
+                                      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+                                      return used = std::clock() - before;
+                                    }));
+    state.counters["cpu%"] = 100.0 * static_cast<double>(used) / CLOCKS_PER_SEC / seconds;
+  });
 }
 
 }  // namespace
@@ -222,15 +235,12 @@ int main(int argc, char** argv) {
   }
   benchmark::AddCustomContext("Eigen and the FMA peak", "compiled with -mavx2 -mfma");
 #endif
-  for (const int threads : {1, 2}) {
-    benchmark::AddCustomContext("FMA peak in GFLOPS, threads:" + std::to_string(threads),
-                                std::to_string(peak_flops_per_second(threads) / 1e9));
-  }
   for (const auto add_group : {add_gemms, add_convolutions, add_attentions, add_passes}) {
     for (const int threads : {1, 2}) add_group(threads);
   }
   add_collectives(2);
   add_small_ops(2);
+  add_idle_pool(2);
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
 }

@@ -3,9 +3,8 @@
 #include <shardgrad/shardgrad.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
-#include <limits>
-#include <map>
 #include <thread>
 
 #include "baselines.h"
@@ -13,32 +12,23 @@
 namespace micro {
 namespace {
 
-double least_seconds(int threads, const std::function<void(int)>& work) {
-  constexpr int kTries = 10;
-  double least = std::numeric_limits<double>::infinity();
-  for (int i = 0; i < kTries; ++i) least = std::min(least, time_threads(threads, work));
-  return least;
-}
+constexpr int kTurns = 9;
+constexpr double kTurnSeconds = 0.01;  // So that starting threads does not count.
 
-// The buffers are tensors' so that both sides have the same alignment and the same kind of pages.
-double memcpy_seconds(int64_t bytes, int threads) {
-  static std::map<std::pair<int64_t, int>, double> measured;
-  double& seconds = measured[{bytes, threads}];
-  if (seconds > 0) return seconds;
-
-  const int64_t floats = bytes / 4 / threads;
-  const shardgrad::Tensor source = shardgrad::rand({threads, floats}), target = source.clone();
-  const int64_t repeats = 1 + (int64_t{128} << 20) / bytes;  // Starting threads must not count.
-  const auto copy = [&](int thread) {
-    const float* from = source.unsafe_ptr<float>() + thread * floats;
-    float* to = target.unsafe_ptr<float>() + thread * floats;
-    for (int64_t i = 0; i < repeats; ++i) {
-      std::memcpy(to, from, floats * sizeof(float));
-      benchmark::ClobberMemory();
-    }
+// The time of a call of `work`, which is about `seconds`, over that of a call of `baseline`.
+double time_ratio(const Timed& work, double seconds, const Timed& baseline) {
+  const auto calls_in_turn = [](double each) {
+    return 1 + static_cast<int64_t>(kTurnSeconds / each);
   };
-  seconds = least_seconds(threads, copy) / static_cast<double>(repeats);
-  return seconds;
+  const auto each = [](const Timed& timed, int64_t calls) {
+    return timed(calls) / static_cast<double>(calls);
+  };
+  const int64_t calls = calls_in_turn(seconds);
+  const int64_t baseline_calls = calls_in_turn(each(baseline, calls_in_turn(baseline(1))));
+  std::array<double, kTurns> ratios{};
+  for (double& ratio : ratios) ratio = each(work, calls) / each(baseline, baseline_calls);
+  std::ranges::sort(ratios);
+  return ratios[kTurns / 2];
 }
 
 }  // namespace
@@ -53,33 +43,51 @@ void add_benchmark(const std::string& name, int threads, const std::function<voi
   benchmark::RegisterBenchmark(full_name.c_str(), run)->UseRealTime()->Unit(unit);
 }
 
-double time_threads(int threads, const std::function<void(int)>& work) {
-  const Clock::time_point start = Clock::now();
-  std::vector<std::jthread> others;
-  for (int thread = 1; thread < threads; ++thread) others.emplace_back(work, thread);
-  work(0);
-  others.clear();
-  return seconds_since(start);
+Timed on_each_thread(const std::function<void(int)>& work) {
+  return [work](int64_t calls) {
+    const auto repeat = [&](int thread) {
+      for (int64_t i = 0; i < calls; ++i) work(thread);
+    };
+    const Clock::time_point start = Clock::now();
+    std::vector<std::jthread> others;
+    for (int thread = 1; thread < shardgrad::num_threads(); ++thread)
+      others.emplace_back(repeat, thread);
+    repeat(0);
+    others.clear();
+    return seconds_since(start);
+  };
 }
 
-double peak_flops_per_second(int threads) {
-  static std::map<int, double> measured;
-  double& peak = measured[threads];
-  if (peak == 0) {
-    const double flops = threads * run_multiply_adds();
-    peak = flops / least_seconds(threads, [](int) { run_multiply_adds(); });
-  }
-  return peak;
+double run_loop(State& state, const Timed& work) {
+  work(1);
+  const int64_t calls = state.max_iterations;
+  double seconds = 0;
+  while (state.KeepRunningBatch(calls)) seconds = work(calls);
+  return seconds / static_cast<double>(calls);
 }
 
-void report_flops(State& state, double flops, double seconds) {
+void measure_flops(State& state, double flops, const Timed& work) {
+  const double seconds = run_loop(state, work);
+  const double baseline_flops = shardgrad::num_threads() * run_multiply_adds();
+  const Timed baseline = on_each_thread([](int) { run_multiply_adds(); });
   state.counters["GFLOPS"] = flops / seconds / 1e9;
-  state.counters["peak%"] = 100 * flops / seconds / peak_flops_per_second(shardgrad::num_threads());
+  state.counters["peak%"] = 100 * flops / baseline_flops / time_ratio(work, seconds, baseline);
 }
 
-void report_traffic(State& state, int64_t bytes, double seconds) {
+void measure_traffic(State& state, int64_t bytes, const Timed& work) {
+  const double seconds = run_loop(state, work);
+  // The buffers are tensors' so that both sides have the same alignment and the same kind of pages.
+  const int threads = shardgrad::num_threads();
+  const int64_t floats = bytes / 8 / threads;
+  const shardgrad::Tensor source = shardgrad::ones({threads, floats}), target = source.clone();
+  const float* from = source.unsafe_ptr<float>();
+  auto* to = target.unsafe_ptr<float>();
+  const Timed baseline = on_each_thread([=](int thread) {
+    std::memcpy(to + thread * floats, from + thread * floats, floats * sizeof(float));
+    benchmark::ClobberMemory();
+  });
   state.counters["GB/s"] = static_cast<double>(bytes) / seconds / 1e9;
-  state.counters["x_memcpy"] = seconds / memcpy_seconds(bytes / 2, shardgrad::num_threads());
+  state.counters["x_memcpy"] = time_ratio(work, seconds, baseline);
 }
 
 }  // namespace micro

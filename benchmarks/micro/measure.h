@@ -20,26 +20,32 @@ inline double seconds_since(Clock::time_point start) {
 void add_benchmark(const std::string& name, int threads, const std::function<void(State&)>& body,
                    benchmark::TimeUnit unit = benchmark::kMicrosecond);
 
-/// The benchmark's loop, after one call to fill the memory pool. Gives the seconds for each call.
+/// Does some work a number of times, and gives the seconds taken in all.
+using Timed = std::function<double(int64_t calls)>;
+
 template <class Work>
-double time_calls(State& state, const Work& work) {
-  benchmark::DoNotOptimize(work());
-  const Clock::time_point start = Clock::now();
-  for ([[maybe_unused]] auto iteration : state) benchmark::DoNotOptimize(work());
-  return seconds_since(start) / static_cast<double>(state.iterations());
+Timed calls_of(Work work) {
+  return [work](int64_t calls) {
+    const Clock::time_point start = Clock::now();
+    for (int64_t i = 0; i < calls; ++i) benchmark::DoNotOptimize(work());
+    return seconds_since(start);
+  };
 }
 
-/// Calls work(0), work(1), ... at once, each on a thread of its own, and gives the seconds taken.
-double time_threads(int threads, const std::function<void(int)>& work);
+/// The benchmark's loop, after one call to fill the memory pool. Gives the seconds for each call.
+double run_loop(State& state, const Timed& work);
 
-/// The best of several tries, measured when it is first asked for.
-double peak_flops_per_second(int threads);
+/// A call is work(0), work(1), ... at once, on as many threads as the library has.
+Timed on_each_thread(const std::function<void(int)>& work);
 
-/// Sets the counters GFLOPS and peak%.
-void report_flops(State& state, double flops, double seconds);
+// These two run the loop. They then run the work and a baseline in turns, on as many threads, and
+// report the median of the ratios, which holds on a machine whose speed drifts.
 
-/// Sets the counters GB/s and x_memcpy: the time over that of a memcpy, on as many threads, that
-/// reads and writes as many `bytes` in all.
-void report_traffic(State& state, int64_t bytes, double seconds);
+/// Sets the counters GFLOPS, and peak% against a loop of FMAs.
+void measure_flops(State& state, double flops, const Timed& work);
+
+/// Sets the counters GB/s, and x_memcpy: the time over that of a memcpy that reads and writes as
+/// many `bytes` in all.
+void measure_traffic(State& state, int64_t bytes, const Timed& work);
 
 }  // namespace micro
