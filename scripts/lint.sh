@@ -18,6 +18,13 @@ git ls-files -z '*.py' | xargs -0 "$tools/bin/ruff" check
 git ls-files -z '*.py' ':!tests' | xargs -0 "$tools/bin/mypy"
 
 # The libtorch peer needs libtorch's headers, which only the benchmarks fetch.
-git ls-files -z '*.cpp' ':!benchmarks/peers' |
+left_out=(':!benchmarks/peers')
+# The build leaves out the sources whose headers, CUDA's, NCCL's or MPI's, it does not find.
+for file in $(git ls-files {backends,tests}/{cuda,mpi}/'*.cpp' ':!*/no_*'); do
+  grep -qF "/$file\"" "$build/compile_commands.json" && continue
+  echo "Not linted, since this build does not compile it: $file"
+  left_out+=(":!$file")
+done
+git ls-files -z '*.cpp' "${left_out[@]}" |
   xargs -0 -n 1 -P "$(nproc)" clang-tidy-19 -p "$build" --quiet 2>&1 |
   { grep -v '^[0-9]* warnings\? generated\.$' || true; }
