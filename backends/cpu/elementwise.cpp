@@ -76,18 +76,32 @@ bool lies_alike(const Strided& a, const Strided& b) {
 // kernel, and for a small op setting up a walk would cost more than that.
 template <class T>
 bool map_as_one_row(const Strided& out, const Expression& expression) {
-  if (out.dtype != dtype_of<T>() || !out.is_contiguous()) return false;
+  const FormulaKernels<T>& kernels = formula_kernels<T>();
+  const auto kernel = kernels.map[static_cast<size_t>(expression.formula)];
+  if (kernel == nullptr || out.dtype != dtype_of<T>() || !out.is_contiguous()) return false;
+  const int64_t size = out.numel();
   const size_t count = arity(expression.formula);
+  std::array<const T*, kMaxArity> rows{};
+  std::array<BlockView<T>, kMaxArity> repeated;
   for (size_t i = 0; i < count; ++i) {
-    const Strided* array = expression.terms[i].array;
-    if (array == nullptr || !lies_alike(*array, out)) return false;
+    const Term& term = expression.terms[i];
+    if (term.array != nullptr && lies_alike(*term.array, out)) {
+      rows[i] = term.array->as<T>();
+    } else if (size == 0 || size > kBlock || (term.array != nullptr && term.array->numel() != 1)) {
+      return false;
+    } else {
+      rows[i] = term.array != nullptr ? repeated[i].read(*term.array, 0, 0, size)
+                                      : repeated[i].repeat(term.number, size);
+    }
   }
-  const auto kernel = formula_kernels<T>().map[static_cast<size_t>(expression.formula)];
-  if (kernel == nullptr) return false;
-  parallel_ranges(out.numel(), kTaskElements, [&](int64_t begin, int64_t end) {
-    std::array<const T*, kMaxArity> operands;
-    for (size_t i = 0; i < count; ++i) operands[i] = expression.terms[i].array->as<T>() + begin;
-    kernel(out.as<T>() + begin, operands.data(), end - begin);
+  if (size <= kTaskElements) {
+    kernel(out.as<T>(), rows.data(), size);
+    return true;
+  }
+  parallel_ranges(size, kTaskElements, [&](int64_t begin, int64_t end) {
+    std::array<const T*, kMaxArity> parts{};
+    for (size_t i = 0; i < count; ++i) parts[i] = rows[i] + begin;
+    kernel(out.as<T>() + begin, parts.data(), end - begin);
   });
   return true;
 }
@@ -137,7 +151,16 @@ template <class T>
 void adam_as(const Loop::Arrays& arrays, const AdamStep& step) {
   const AdamFactors<T> factors = factors_of<T>(step);
   const auto kernel = row_kernels<T>().adam;
-  const Loop loop(arrays[0]->shape, arrays, 0);
+  const Strided& parameter = *arrays[0];
+  const auto is_alike = [&](size_t i) { return lies_alike(*arrays[i], parameter); };
+  if (parameter.dtype == dtype_of<T>() && parameter.is_contiguous() && is_alike(1) && is_alike(2) &&
+      is_alike(3)) {
+    return parallel_ranges(parameter.numel(), kTaskElements, [&](int64_t begin, int64_t end) {
+      const auto row = [&](size_t i) { return arrays[i]->as<T>() + begin; };
+      kernel(row(0), row(1), row(2), row(3), factors, end - begin);
+    });
+  }
+  const Loop loop(parameter.shape, arrays, 0);
   const Loop::Offsets& steps = loop.inner().strides;
   parallel_ranges(loop.count(), kTaskElements, [&](int64_t begin, int64_t end) {
     std::array<BlockView<T>, 4> views;

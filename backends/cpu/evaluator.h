@@ -32,6 +32,13 @@ class BlockView {
     return values;
   }
 
+  T* repeat(Scalar number, int64_t count) {
+    const bool may_overflow = std::is_integral_v<T> && number.dtype() == DType::float64;
+    const T value = (may_overflow ? rounded_to(DType::int64, number) : number).template as<T>();
+    formula_kernels<T>().fill(buffer(), value, count);
+    return buffer();
+  }
+
   void write(const Strided& array, int64_t offset, int64_t step, int64_t count) {
     if (place(array, offset, step) != buffer()) return;
     converter(array.dtype, dtype_of<T>())(array.at(offset), step, buffer(), 1, count);
@@ -54,8 +61,7 @@ class Evaluator {
     if (kernel_ == nullptr) fail<ValueError>("this operation needs floating-point numbers");
     for (size_t i = 0; i < arity(expression.formula); ++i) {
       if (expression.terms[i].array != nullptr) continue;
-      formula_kernels<T>().fill(views_[i].buffer(), value_of(expression.terms[i].number),
-                                std::min(row.size, kBlock));
+      views_[i].repeat(expression.terms[i].number, std::min(row.size, kBlock));
     }
   }
 
@@ -73,11 +79,6 @@ class Evaluator {
   }
 
  private:
-  static T value_of(Scalar number) {
-    const bool may_overflow = std::is_integral_v<T> && number.dtype() == DType::float64;
-    return (may_overflow ? rounded_to(DType::int64, number) : number).template as<T>();
-  }
-
   const T* read(size_t term, const Loop::Offsets& offsets, int64_t count) {
     const Strided* array = expression_.terms[term].array;
     if (array == nullptr) return views_[term].buffer();

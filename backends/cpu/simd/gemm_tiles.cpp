@@ -143,8 +143,21 @@ struct Strip {
   Panels b;
   Rows<float> c;
   Rows<const float> start;
+  bool prefetches = true;
   const float* next_a = nullptr;  // The next strip's rows, to fetch a little with each tile.
 };
+
+// The CPU foresees neither a tile of c nor the next strip's rows of a.
+template <int64_t kRows>
+HWY_INLINE void prefetch_around(const Strip& strip, int64_t column) {
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < kRows; ++i) __builtin_prefetch(strip.c[i] + column + kTileColumns - 1, 1);
+  if (strip.next_a == nullptr || column >= strip.k) return;
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < kRows; ++i) {
+    __builtin_prefetch(strip.next_a + i * strip.a.row_stride + column, 0, 2);
+  }
+}
 
 // The last vector of each row has `last_count` columns of c, but is whole in b.
 template <int64_t kRows, int64_t kVectors>
@@ -152,7 +165,6 @@ HWY_INLINE void multiply_tile(const Strip& strip, int64_t column, int64_t last_c
   std::array<std::array<Floats, kVectors>, kRows> sums;
 #pragma GCC unroll 8
   for (int64_t i = 0; i < kRows; ++i) {
-    __builtin_prefetch(strip.c[i] + column + kVectors * kLanes - 1, 1);
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kVectors; ++v) sums[i][v] = 0;
   }
@@ -169,16 +181,23 @@ HWY_INLINE void multiply_tile(const Strip& strip, int64_t column, int64_t last_c
       }
     }
   }
-  const Rows<float> c = strip.c;  // Copies, which the stores below cannot alias.
-  const Rows<const float> start = strip.start;
+
+  const auto place = [&](int64_t v) {
+    return Place<Floats>{v * kLanes, v + 1 == kVectors ? last_count : kLanes};
+  };
+  if (strip.start.data != nullptr) {
+    const Rows<const float> start{strip.start.data + column, strip.start.stride};
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) sums[i][v] = sums[i][v] + place(v).load(start[i]);
+    }
+  }
+  const Rows<float> c{strip.c.data + column, strip.c.stride};  // The stores cannot alias a copy.
 #pragma GCC unroll 8
   for (int64_t i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-    for (int64_t v = 0; v < kVectors; ++v) {
-      const Place<Floats> at{column + v * kLanes, v + 1 == kVectors ? last_count : kLanes};
-      if (start.data != nullptr) sums[i][v] = sums[i][v] + at.load(start[i]);
-      at.store(c[i], sums[i][v]);
-    }
+    for (int64_t v = 0; v < kVectors; ++v) place(v).store(c[i], sums[i][v]);
   }
 }
 
@@ -195,11 +214,7 @@ template <int64_t kRows>
 void multiply_strip(const Strip& strip) {
   int64_t column = 0;
   for (; column + kTileColumns <= strip.n; column += kTileColumns) {
-    if (strip.next_a != nullptr && column < strip.k) {
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < kRows; ++i)
-        __builtin_prefetch(strip.next_a + i * strip.a.row_stride + column, 0, 2);
-    }
+    if (strip.prefetches) prefetch_around<kRows>(strip, column);
     multiply_tile<kRows, kTileVectors>(strip, column, kLanes);
   }
   if (column < strip.n) multiply_edge<kRows>(strip, column);
@@ -228,7 +243,7 @@ void multiply_block(const Product<float>& block) {
   const bool a_in_place =
       a.row_stride != 1 || n <= kTileColumns || k * std::abs(a.column_stride) <= kL1Floats;
   float* const packed_a = space + kBlockFloats;
-  const bool fetches_a = a.column_stride == 1 && m * k > kL1Floats;
+  const bool prefetches = m * std::max(n, k) > kL1Floats;
   for (int64_t i = 0, height = 0; i < m; i += height) {
     const int64_t left = m - i;
     height = std::min(kTileRows, left);
@@ -239,8 +254,10 @@ void multiply_block(const Product<float>& block) {
       if (i % kBlockRows == 0) pack_a(packed_a, rows, std::min(kBlockRows, left), k);
       rows = {packed_a + i % kBlockRows * packed_depth(k), 1, kTileRows};
     }
-    const float* next_a = fetches_a && left >= 2 * height ? a.from(i + height, 0).data : nullptr;
-    kStrips[height - 1]({n, k, rows, panels, {c[i], c.stride}, part_of(start, i, 0), next_a});
+    const float* next_a =
+        a.column_stride == 1 && left >= 2 * height ? a.from(i + height, 0).data : nullptr;
+    kStrips[height - 1](
+        {n, k, rows, panels, {c[i], c.stride}, part_of(start, i, 0), prefetches, next_a});
   }
 }
 
