@@ -11,7 +11,8 @@
 namespace shardgrad::detail {
 namespace {
 
-constexpr int64_t kTaskMultiplies = int64_t{1} << 18;
+constexpr int64_t kTaskMultiplies = int64_t{1} << 17;
+constexpr int64_t kFewRows = 256, kNarrowestPart = 64;
 
 template <class T>
 using Kernel = void (*)(const Product<T>&);
@@ -93,7 +94,14 @@ PartSize plan_parts(const Product<T>& product, int64_t batch) {
   if (work < 2 * kTaskMultiplies) return {product.m, product.n};
   const int64_t threads = available_threads();
   if (batch % threads == 0 || batch >= 4 * threads) return {product.m, product.n};
-  return part_size(product.m, product.n, std::min<double>(threads, work / kTaskMultiplies));
+  const auto most = static_cast<int64_t>(std::min(4.0 * threads, work / kTaskMultiplies));
+  // Parts that share a few unpacked rows of a repeat nothing, so there can be spare ones for
+  // whichever thread is ahead.
+  const int64_t narrow = std::min(most, product.n / kNarrowestPart) / threads * threads;
+  if (narrow > threads && product.m <= kFewRows && product.a.column_stride == 1) {
+    return {product.m, round_up(ceil_div(product.n, narrow), gemm_kernels().tile_columns)};
+  }
+  return part_size(product.m, product.n, std::min(threads, most));
 }
 
 template <class T>

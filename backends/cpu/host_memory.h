@@ -10,8 +10,10 @@ namespace shardgrad::detail {
 
 inline constexpr int64_t kHugePage = int64_t{2} << 20;
 
-/// Aligned memory for `std::free`, in huge pages if it fills one. Null if there is no room.
+/// Aligned memory for `std::free`, in huge pages if it nearly fills one. Null if there is no room.
 inline std::byte* allocate_host(int64_t bytes) noexcept {
+  const int64_t unfilled = (kHugePage - bytes % kHugePage) % kHugePage;
+  if (unfilled <= kHugePage / 4) bytes += unfilled;
   const bool huge = bytes >= kHugePage;
   void* memory = nullptr;
   if (posix_memalign(&memory, huge ? kHugePage : LocalDevice::kAlignment, bytes) != 0) {
