@@ -5,6 +5,7 @@
 
 #define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_AVX3 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 #define HWY_DISABLE_PCLMUL_AES
+#define HWY_IS_DEBUG_BUILD 0  // Its assertions call into libhwy, and we use only its headers.
 
 #include <array>
 #include <cstddef>
