@@ -32,14 +32,14 @@ for target in "${targets[@]}"; do
   echo "$target"
   if time (
     ulimit -S -t "$seconds"
-    exec "$program" --target="$target" -dict="$run/dictionary" -artifact_prefix="$run/" \
+    "$program" --target="$target" -dict="$run/dictionary" -artifact_prefix="$run/" \
       -max_len=4096 -rss_limit_mb=1024 -malloc_limit_mb=64 -timeout=600 -report_slow_units=600 \
       -print_final_stats=1 -print_funcs=0 "$run/corpus" &>"$run/log"
   ); then
     awk '$3 == "cov:" { edges = $4 } /^stat::number_of_executed/ { inputs = $2 }
          /^stat::peak_rss/ { print "  " inputs " inputs, " edges " edges, " $2 " MB at most" }' "$run/log"
   else
-    tail -n 60 "$run/log"
+    grep -v '^#[0-9]' "$run/log" | tail -n 80
     echo "To run that input again: $program --target=$target FILE"
     status=1
   fi

@@ -104,7 +104,8 @@ class Problem {
 
  private:
   void add_term(const std::string& subscripts, std::string_view& choices) {
-    const size_t ellipsis_rank = (take_byte(choices) + 1) % 4;
+    const size_t room = kMostDimensions + 1 - std::min(subscripts.size(), kMostDimensions + 1);
+    const size_t ellipsis_rank = std::min<size_t>((take_byte(choices) + 1) % 4, room);
     if (subscripts.find(kEllipsis) != std::string::npos) {
       ellipsis_rank_ = std::max(ellipsis_rank_, ellipsis_rank);
     }
