@@ -4,7 +4,9 @@ function(shardgrad_configure target)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wno-missing-field-initializers>"
     # g++ 12 reports an impossible overlap in "literal" + std::string.
-    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>")
+    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>"
+    # clang 19 reports a deprecated call inside libstdc++ 12's stable_sort.
+    "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-deprecated-declarations>")
 endfunction()
 
 # Lets a target include the private headers, as "backends/api/backend.h".
