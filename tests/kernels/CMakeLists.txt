@@ -1,5 +1,10 @@
 # The CPU back end and its tests, without the rest of the library: a quick first build for another
 # processor. scripts/check_aarch64.sh uses it.
+find_package(doctest QUIET)
+if(NOT doctest_FOUND)
+  return()
+endif()
+
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS
      ${PROJECT_SOURCE_DIR}/backends/api/*.cpp ${PROJECT_SOURCE_DIR}/backends/cpu/*.cpp)
 shardgrad_add_library(shardgrad_kernels kernels STATIC EXCLUDE_FROM_ALL ${kernel_sources})
