@@ -11,7 +11,7 @@ namespace {
 
 template <Formula formula, class... Operands>
 Tensor test(std::string_view name, const Operands&... operands) {
-  static const Elementwise op{name, formula, Typing::predicate};
+  const Elementwise op{name, formula, Typing::predicate};  // No graph will point to it.
   return map(op, operands...);
 }
 

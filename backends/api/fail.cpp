@@ -3,24 +3,25 @@
 #include <cstdio>
 #include <mutex>
 
+#include "backends/api/spin_lock.h"
+
 namespace shardgrad {
 namespace {
 
-struct Warnings {
-  std::mutex mutex;
-  std::function<void(std::string_view)> handler;
-};
+using Handler = std::function<void(std::string_view)>;
 
-Warnings& warnings() {
-  static auto* const instance = new Warnings;  // Never destroyed: a static's destructor may warn.
+constinit detail::ProcessLock handler_lock;
+
+Handler& warning_handler() {
+  static auto* const instance = new Handler;  // Never destroyed: a static's destructor may warn.
   return *instance;
 }
 
 }  // namespace
 
 void set_warning_handler(std::function<void(std::string_view)> handler) {
-  const std::lock_guard lock(warnings().mutex);
-  warnings().handler.swap(handler);
+  const std::lock_guard lock(handler_lock);
+  warning_handler().swap(handler);
 }
 
 std::string detail::with_op_name(const std::string& message) {
@@ -28,8 +29,8 @@ std::string detail::with_op_name(const std::string& message) {
 }
 
 void detail::warn(const std::string& message) {
-  std::unique_lock lock(warnings().mutex);
-  const auto handler = warnings().handler;
+  std::unique_lock lock(handler_lock);
+  const auto handler = warning_handler();
   lock.unlock();  // The handler may call the library.
   if (handler) {
     handler(message);

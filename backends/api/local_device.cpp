@@ -6,6 +6,11 @@
 #include "backends/api/backend.h"
 #include "backends/api/fail.h"
 #include "backends/api/process_group.h"
+#include "backends/api/sanitizers.h"
+
+#ifdef SHARDGRAD_ASAN
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace shardgrad {
 namespace detail {
@@ -29,13 +34,26 @@ SizeClass size_class(int64_t bytes) {
 constexpr int64_t kSmallCache = int64_t{64} << 20;
 constexpr int64_t kLargestBlock = int64_t{1} << 56;
 
+// Under AddressSanitizer the pool must hide no error. So host blocks are never used twice, and
+// free ones and the slack at the end of each are out of bounds.
+bool is_watched(const Backend& backend) { return kAddressSanitizer && backend.is_host(); }
+
+void forbid([[maybe_unused]] const std::byte* memory, [[maybe_unused]] int64_t bytes) {
+#ifdef SHARDGRAD_ASAN
+  __asan_poison_memory_region(memory, bytes);
+#endif
+}
+
 }  // namespace
 
 std::byte* LocalDevice::allocate(int64_t bytes) {
-  if (bytes > kLargestBlock) fail<OutOfMemory>("{} cannot hold {} bytes", handle(), bytes);
+  const auto refuses = refuses_allocation.load(std::memory_order_relaxed);
+  if (bytes > kLargestBlock || (refuses != nullptr && refuses())) {
+    fail<OutOfMemory>("{} cannot hold {} bytes", handle(), bytes);
+  }
   const SizeClass size = size_class(bytes);
   {
-    const SpinLock::Hold hold(lock_);
+    const ProcessLock::Hold hold(lock_);
     if (bytes > limit_ - stats_.live_bytes) {
       fail<OutOfMemory>("{} bytes more on {} would pass its limit of {}, with {} in use", bytes,
                         handle(), limit_, stats_.live_bytes);
@@ -47,7 +65,8 @@ std::byte* LocalDevice::allocate(int64_t bytes) {
       list.pop_back();
       stats_.cached_bytes -= size.capacity;
       stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
-      return memory;
+      if (!is_watched(backend_)) return memory;
+      backend_.free(index_, memory);
     }
   }
   return allocate_fresh(bytes, size.capacity);
@@ -58,7 +77,7 @@ std::byte* LocalDevice::allocate_fresh(int64_t bytes, int64_t capacity) {
   bool cache_too_large = false;
   {
     // A program whose shapes keep changing would otherwise fill every size class.
-    const SpinLock::Hold hold(lock_);
+    const ProcessLock::Hold hold(lock_);
     cache_too_large = stats_.cached_bytes > std::max(kSmallCache, 2 * highest_peak_) ||
                       stats_.cached_bytes > limit_ - stats_.live_bytes;
   }
@@ -67,7 +86,7 @@ std::byte* LocalDevice::allocate_fresh(int64_t bytes, int64_t capacity) {
     release_cache();
     memory = backend_.allocate(index_, capacity);
   }
-  const SpinLock::Hold hold(lock_);
+  const ProcessLock::Hold hold(lock_);
   if (memory == nullptr) {
     stats_.live_bytes -= bytes;
     fail<OutOfMemory>("{} has no room for {} bytes more, with {} in use", handle(), bytes,
@@ -75,12 +94,14 @@ std::byte* LocalDevice::allocate_fresh(int64_t bytes, int64_t capacity) {
   }
   stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
   highest_peak_ = std::max(highest_peak_, stats_.peak_bytes);
+  if (is_watched(backend_)) forbid(memory + bytes, capacity - bytes);
   return memory;
 }
 
 void LocalDevice::free(std::byte* memory, int64_t bytes) noexcept {
   const SizeClass size = size_class(bytes);
-  const SpinLock::Hold hold(lock_);
+  if (is_watched(backend_)) forbid(memory, size.capacity);
+  const ProcessLock::Hold hold(lock_);
   stats_.live_bytes -= bytes;
   try {
     free_lists_[size.index].push_back(memory);
@@ -91,17 +112,17 @@ void LocalDevice::free(std::byte* memory, int64_t bytes) noexcept {
 }
 
 MemoryStats LocalDevice::stats() {
-  const SpinLock::Hold hold(lock_);
+  const ProcessLock::Hold hold(lock_);
   return stats_;
 }
 
 void LocalDevice::reset_peak() {
-  const SpinLock::Hold hold(lock_);
+  const ProcessLock::Hold hold(lock_);
   stats_.peak_bytes = stats_.live_bytes;
 }
 
 void LocalDevice::release_cache() {
-  const SpinLock::Hold hold(lock_);
+  const ProcessLock::Hold hold(lock_);
   for (std::vector<std::byte*>& list : free_lists_) {
     for (std::byte* memory : list) backend_.free(index_, memory);
     list.clear();
@@ -111,7 +132,7 @@ void LocalDevice::release_cache() {
 
 void LocalDevice::set_limit(std::optional<int64_t> bytes) {
   if (bytes.value_or(0) < 0) fail<ValueError>("set_memory_limit: the limit is negative");
-  const SpinLock::Hold hold(lock_);
+  const ProcessLock::Hold hold(lock_);
   limit_ = bytes.value_or(INT64_MAX);
 }
 

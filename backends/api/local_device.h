@@ -12,6 +12,9 @@ namespace shardgrad::detail {
 
 class Backend;
 
+/// For tests: while it is set, each allocation on any device asks it, and fails if it says so.
+inline constinit std::atomic<bool (*)()> refuses_allocation = nullptr;
+
 /// One device of this process: its back end and its pool of memory. Made once, never destroyed.
 class LocalDevice {
  public:
@@ -39,7 +42,7 @@ class LocalDevice {
 
   Backend& backend_;
   int index_;
-  SpinLock lock_;
+  ProcessLock lock_;
   std::vector<std::vector<std::byte*>> free_lists_;  // By size class.
   MemoryStats stats_{};
   int64_t highest_peak_ = 0;  // Unlike stats_.peak_bytes, never reset.

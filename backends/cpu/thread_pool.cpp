@@ -184,8 +184,8 @@ Pool& pool() {
   Pool* existing = current_pool;
   if (existing != nullptr) return *existing;
   // A forked child has none of the workers, and their locks may be held: it starts afresh.
-  [[maybe_unused]] static const int registered =
-      pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+  static constinit pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] { pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; }); });
   auto fresh = std::make_unique<Pool>();
   return current_pool.compare_exchange_strong(existing, fresh.get()) ? *fresh.release() : *existing;
 }

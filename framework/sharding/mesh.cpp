@@ -74,9 +74,9 @@ const Mesh& Mesh::intern(std::vector<Device> devices, Shape shape, std::vector<s
   size_t hash = std::hash<std::string>()(names[0]);
   for (const Device device : devices) hash = hash * 31 + device.index();
 
-  static std::mutex mutex;
+  static constinit ProcessLock lock;
+  const ProcessLock::Hold hold(lock);
   static auto* const meshes = new std::unordered_multimap<size_t, const Mesh*>;
-  const std::lock_guard lock(mutex);
   for (auto [entry, end] = meshes->equal_range(hash); entry != end; ++entry) {
     const Mesh& mesh = *entry->second;
     if (mesh.devices == devices && mesh.shape == shape && mesh.names == names) return mesh;
@@ -115,7 +115,7 @@ size_t Mesh::piece_at(int64_t position) const {
 }
 
 const std::vector<Mesh::Group>& Mesh::groups(size_t axis) const {
-  const std::lock_guard lock(groups_mutex_);
+  const ProcessLock::Hold hold(groups_lock_);
   if (!groups_[axis].empty()) return groups_[axis];
   std::vector<Group> groups;
   for (int64_t first = 0; first < size(); ++first) {

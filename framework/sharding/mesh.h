@@ -4,9 +4,9 @@
 #include <shardgrad/framework/mesh.h>
 
 #include <memory>
-#include <mutex>
 
 #include "backends/api/communicator.h"
+#include "backends/api/spin_lock.h"
 
 namespace shardgrad::detail {
 
@@ -61,7 +61,7 @@ class Mesh {
   DeviceMesh handle_{this};
   Shape strides_;
   bool is_bare_device_;
-  mutable std::mutex groups_mutex_;
+  mutable ProcessLock groups_lock_;
   mutable std::array<std::vector<Group>, kMaxMeshAxes> groups_;
 };
 

@@ -1,7 +1,5 @@
 #include "framework/tensor/random.h"
 
-#include <mutex>
-
 #include "backends/api/dtypes.h"
 #include "backends/api/scoped.h"
 #include "framework/tensor/creation.h"
@@ -10,7 +8,7 @@ namespace shardgrad {
 namespace detail {
 namespace {
 
-std::mutex generator_mutex;
+constinit ProcessLock generator_lock;
 
 Generator& process_generator() {
   static Generator generator(0);
@@ -47,18 +45,18 @@ Tensor sample_floats(std::string_view name, Distribution::Kind kind, const Shape
 }  // namespace
 
 Draw GeneratorState::get() {
-  const std::lock_guard lock(generator_mutex);
+  const ProcessLock::Hold hold(generator_lock);
   return of(current_generator());
 }
 
 void GeneratorState::set(Draw next) {
-  const std::lock_guard lock(generator_mutex);
+  const ProcessLock::Hold hold(generator_lock);
   current_generator().seed_ = next.seed;
   current_generator().draws_ = next.number;
 }
 
 Draw GeneratorState::advance() {
-  const std::lock_guard lock(generator_mutex);
+  const ProcessLock::Hold hold(generator_lock);
   Generator& generator = current_generator();
   return {generator.seed_, generator.draws_++};
 }
@@ -91,7 +89,7 @@ Tensor bernoulli(const Shape& shape, double probability, Draw draw, const Tensor
 using namespace detail;
 
 void manual_seed(uint64_t seed) {
-  const std::lock_guard lock(generator_mutex);
+  const ProcessLock::Hold hold(generator_lock);
   process_generator() = Generator(seed);
 }
 

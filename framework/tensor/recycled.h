@@ -3,6 +3,8 @@
 #include <memory>
 #include <utility>
 
+#include "backends/api/sanitizers.h"
+
 namespace shardgrad::detail {
 
 /// An allocator for the few small objects that every op makes. Each thread keeps some freed ones of
@@ -33,11 +35,7 @@ class Recycler {
   bool operator==(const Recycler&) const = default;
 
  private:
-#ifdef __SANITIZE_ADDRESS__
-  static constexpr int kKept = 0;  // So that a use after free is seen.
-#else
-  static constexpr int kKept = 64;
-#endif
+  static constexpr int kKept = kAddressSanitizer ? 0 : 64;  // So that a use after free is seen.
 
   struct Spare {
     Spare* next;

@@ -22,7 +22,7 @@ struct TensorImpl {
   std::shared_ptr<Vertex> vertex;
   std::atomic<bool> has_vertex = false;
 
-  std::mutex mutex;  // Guards those below.
+  SpinLock mutex;  // Guards those below.
   Tensor grad;
   Tensor narrow_cast;  // See `shared_cast`.
   uint64_t cast_version = 0;

@@ -1,5 +1,10 @@
 // Devices and their pools. Each test has a device that no other uses.
+#include "backends/api/sanitizers.h"
 #include "tests/backends/arrays.h"
+
+#ifdef SHARDGRAD_ASAN
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace shardgrad::detail::test {
 
@@ -27,11 +32,23 @@ TEST_CASE("blocks are aligned, counted and reused") {
     CHECK(memory_stats(device).live_bytes == 0);
     CHECK(memory_stats(device).peak_bytes == bytes);
     CHECK(memory_stats(device).cached_bytes >= bytes);
-    CHECK(Block(LocalDevice::of(device), bytes).data() == address);
+    if (!kAddressSanitizer) CHECK(Block(LocalDevice::of(device), bytes).data() == address);
     release_cached_memory(device);
     CHECK(memory_stats(device).cached_bytes == 0);
   }
 }
+
+#ifdef SHARDGRAD_ASAN
+TEST_CASE("AddressSanitizer sees through the pool") {
+  LocalDevice& device = LocalDevice::of(cpu(103));
+  std::byte* first = device.allocate(100);
+  CHECK(__asan_region_is_poisoned(first, 128) == first + 100);
+  device.free(first, 100);
+  CHECK(__asan_address_is_poisoned(first));
+  const Block second(device, 100);
+  CHECK(__asan_address_is_poisoned(first));
+}
+#endif
 
 TEST_CASE("a refused allocation changes nothing") {
   const Device device = cpu(102);

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "backends/api/fail.h"
+#include "backends/api/sanitizers.h"
 #include "backends/api/scoped.h"
 #include "tests/backends/arrays.h"
 
@@ -87,7 +88,8 @@ TEST_CASE("nested and concurrent jobs all finish") {
   CHECK(correct == 3 * 200 * 4);
 }
 
-TEST_CASE("a forked child starts a pool of its own") {
+// ThreadSanitizer does not let a child start threads.
+TEST_CASE("a forked child starts a pool of its own" * doctest::skip(kThreadSanitizer)) {
   const ScopedThreads threads(2);
   run_together(2, [](int64_t) {});
   const pid_t child = fork();

@@ -3,9 +3,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "backends/api/sanitizers.h"
 #include "tests/cuda/stand_in/machine.h"
 
-#if defined(__SANITIZE_ADDRESS__)
+#ifdef SHARDGRAD_ASAN
 #include <sanitizer/common_interface_defs.h>
 #endif
 
@@ -66,7 +67,7 @@ void Fiber::start() {
 }
 
 void Fiber::arrive() {
-#if defined(__SANITIZE_ADDRESS__)
+#ifdef SHARDGRAD_ASAN
   __sanitizer_finish_switch_fiber(sanitizer_state_, &leaving->stack_, &leaving->stack_bytes_);
 #endif
 }
@@ -74,7 +75,7 @@ void Fiber::arrive() {
 void Fiber::switch_to(Fiber& next) {
   leaving = this;
   arriving = &next;
-#if defined(__SANITIZE_ADDRESS__)
+#ifdef SHARDGRAD_ASAN
   __sanitizer_start_switch_fiber(&sanitizer_state_, next.stack_, next.stack_bytes_);
 #endif
 #if defined(__x86_64__)
