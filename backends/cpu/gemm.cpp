@@ -4,6 +4,7 @@
 
 #include "backends/api/lane.h"
 #include "backends/api/loop.h"
+#include "backends/api/on_host.h"
 #include "backends/api/staged.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/thread_pool.h"
@@ -31,7 +32,8 @@ void write_start(const Product<T>& product) {
 
 void multiply_doubles(const Product<double>& product) {
   write_start(product);
-  add_product_by_eigen(product);
+  // Eigen may need a copy of an operand.
+  on_host(std::max(product.m, product.n) * product.k, [&] { add_product_by_eigen(product); });
 }
 
 void multiply_integers(const Product<int64_t>& product) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backends/api/on_host.h"
 #include "framework/autograd/graph.h"
 #include "framework/tensor/basic_ops.h"
 #include "framework/tensor/reshard.h"
@@ -98,6 +99,7 @@ int64_t Tensor::numel() const { return detail::numel(shape_of(*this)); }
 int64_t Tensor::size(int64_t dim) const {
   const Shape& shape = shape_of(*this);
   if (dim < -rank(shape) || dim >= rank(shape)) {
+    const OpScope scope("size");
     fail<IndexError>("dimension {} is out of range for shape {}", dim, shape);
   }
   return shape[dim];
@@ -116,6 +118,11 @@ Shape Tensor::strides() const {
   const OpScope scope("strides");
   static_cast<void>(device());
   return readable(value_of(*this))->pieces[0].strides;
+}
+
+void Tensor::make_room(void* vector, void (*reserve)(void*, size_t)) const {
+  const OpScope scope("to_vector");
+  on_host(numel(), [&] { reserve(vector, numel()); });
 }
 
 void Tensor::read(void* values, DType dtype, bool only_one) const {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/api/on_host.h"
 #include "backends/api/philox.h"
 #include "backends/api/shapes.h"
 #include "framework/tensor/tensor_impl.h"
@@ -42,12 +43,18 @@ Tensors select_rows(const Tensors& columns, std::span<const int64_t> rows) {
   return batch;
 }
 
+std::vector<int64_t> row_numbers(int64_t first, int64_t count) {
+  const OpScope scope("Loader");
+  std::vector<int64_t> rows = on_host(count, [&] { return std::vector<int64_t>(count); });
+  std::iota(rows.begin(), rows.end(), first);
+  return rows;
+}
+
 // Fisher-Yates. It uses blocks that no tensor reaches, so the order is unrelated to the tensors
 // that the same seed draws.
 std::vector<int64_t> shuffled(int64_t rows, uint64_t seed, int64_t epoch) {
   constexpr uint64_t kFirstBlock = uint64_t{1} << 63U;
-  std::vector<int64_t> order(rows);
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int64_t> order = row_numbers(0, rows);
   for (size_t i = 1; i < order.size(); ++i) {
     const RandomWords words = philox({seed, static_cast<uint64_t>(epoch)}, kFirstBlock + i);
     std::swap(order[i], order[wide_word(words, 0) % (i + 1)]);
@@ -89,13 +96,11 @@ void Loader::seek(Position position) {
 
 Tensors Loader::next() {
   const int64_t first = position_.batch * options_.batch_size;
-  std::vector<int64_t> rows(std::min(options_.batch_size, rows_ - first));
+  std::vector<int64_t> rows = row_numbers(first, std::min(options_.batch_size, rows_ - first));
   if (options_.shuffle) {
     if (order_epoch_ != position_.epoch) order_ = shuffled(rows_, options_.seed, position_.epoch);
     order_epoch_ = position_.epoch;
     std::copy_n(order_.begin() + first, rows.size(), rows.begin());
-  } else {
-    std::iota(rows.begin(), rows.end(), first);
   }
   const Mapping& on = Plain::of(options_.on);
   Tensors batch;

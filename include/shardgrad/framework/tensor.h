@@ -113,12 +113,15 @@ class Tensor {
   [[nodiscard]] std::vector<T> to_vector() const {
     using Carrier = detail::Carrier<T>;
     using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, Carrier>;
-    std::vector<Stored> values(static_cast<size_t>(numel()));
+    std::vector<Stored> values = room_for_elements<Stored>();
+    values.resize(static_cast<size_t>(numel()));
     read(values.data(), detail::dtype_of<Carrier>(), false);
     if constexpr (std::is_same_v<Stored, T>) {
       return values;
     } else {
-      return std::vector<T>(values.begin(), values.end());
+      std::vector<T> converted = room_for_elements<T>();
+      for (const Stored value : values) converted.push_back(static_cast<T>(value));
+      return converted;
     }
   }
   /// That mesh position's piece, detached and read-only.
@@ -158,6 +161,14 @@ class Tensor {
   [[nodiscard]] UnsafeSlice window() const;
   void check_dtype(DType dtype) const;
   void read(void* values, DType dtype, bool only_one) const;
+  /// Calls `reserve(vector, numel())`; OutOfMemory if the host has no room.
+  void make_room(void* vector, void (*reserve)(void*, size_t)) const;
+  template <class T>
+  [[nodiscard]] std::vector<T> room_for_elements() const {
+    std::vector<T> values;
+    make_room(&values, [](void* to, size_t n) { static_cast<std::vector<T>*>(to)->reserve(n); });
+    return values;
+  }
 
   std::shared_ptr<detail::TensorImpl> impl_;
 };
