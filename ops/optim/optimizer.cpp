@@ -86,6 +86,12 @@ Layout layout_beside(const Tensor& saved, const Layout& parameter, DType dtype) 
   return {dtype, saved.shape(), Plain::of(mapping_beside(saved, parameter))};
 }
 
+Tensors zeros_beside(const Tensor& parameter, size_t count) {
+  Tensors made(count);
+  for (Tensor& tensor : made) tensor = zeros_like(parameter);
+  return made;
+}
+
 ParameterState read_state(Entries& entries, size_t index, const ParameterState& old,
                           const std::optional<std::vector<std::string>>& built_in, MakeState make) {
   const Tensor none;
@@ -183,14 +189,13 @@ ParameterState& OptimizerState::of(const Tensor& parameter) {
 
 void OptimizerState::make_built_in(ParameterState& state) const {
   if (!built_in || state.built_in.size() == built_in->size()) return;
-  Tensors made(built_in->size());
-  for (Tensor& tensor : made) tensor = zeros_like(state.parameter);
-  state.built_in = std::move(made);
+  state.built_in = zeros_beside(state.parameter, built_in->size());
 }
 
 SmallVector<Update, 16> OptimizerState::prepare_step(std::span<const optim::ParamGroup> groups) {
   SmallVector<Update, 16> updates;
   if (thread_state.tracer != nullptr) return updates;
+  std::vector<std::pair<ParameterState*, Tensors>> made;  // Kept only if all of it can be made.
   for (const optim::ParamGroup& group : groups) {
     check_rate("lr", group.lr);
     check_rate("weight_decay", group.weight_decay);
@@ -203,10 +208,13 @@ SmallVector<Update, 16> OptimizerState::prepare_step(std::span<const optim::Para
       }
       ParameterState& state = of(parameter);
       state.follow_parameter();
-      make_built_in(state);
+      if (built_in && state.built_in.size() != built_in->size()) {
+        made.emplace_back(&state, zeros_beside(parameter, built_in->size()));
+      }
       updates.push_back({&group, &state, std::move(grad)});
     }
   }
+  for (auto& [state, tensors] : made) state->built_in = std::move(tensors);
   return updates;
 }
 
