@@ -10,8 +10,8 @@ target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
 # Tests are many and run briefly, so they are compiled for build time.
 target_compile_options(test_support PUBLIC -O0)
 
-# One program for each room: tests/<room>/*.cpp.
-foreach(room backends framework ops viz)
+# One program for each room: tests/<room>/*.cpp. Those of `threads` use all the rooms at once.
+foreach(room backends framework ops threads viz)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${room}/*.cpp)
   if(NOT sources)
     continue()

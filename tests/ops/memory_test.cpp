@@ -1,73 +1,23 @@
 // What training promises about memory and repeatability, on small forms of the benchmark's models.
-#include <cstring>
+#include "tests/support/training_run.h"
 
-#include "common/styles.h"
-#include "tests/support/tensors.h"
-
-using namespace examples;
+using namespace testing;
 
 namespace {
 
-// Takes one step on a fresh batch, and gives the loss.
-using Step = std::function<Tensor()>;
+const Recipe kCases[] = {{"tiny"},
+                         {"mlp"},
+                         {"cnn"},
+                         {"gpt"},
+                         {"mlp", "data"},
+                         {"gpt", "tensor"},
+                         {"gpt", "vocabulary"},
+                         {"gpt", "fsdp"}};
 
-struct Case {
-  std::string workload, style;
-};
-
-const Case kCases[] = {{"tiny", "none"}, {"mlp", "none"},   {"cnn", "none"},       {"gpt", "none"},
-                       {"mlp", "data"},  {"gpt", "tensor"}, {"gpt", "vocabulary"}, {"gpt", "fsdp"}};
-
-class Training {
- public:
-  Training(const Case& which, int64_t batch)
-      : parallelism_(Parallelism::from_flags("", which.style)) {
-    manual_seed(0);
-    if (which.workload == "tiny") {
-      start(Tiny(), [=] { return Tensors{randn({batch, 16}), randn({batch, 1})}; });
-    } else if (which.workload == "gpt") {
-      start(Gpt({.vocabulary = 256, .sequence = 32, .width = 64, .layers = 2}),
-            [=] { return Tensors{randint(0, 256, {batch, 32}), randint(0, 256, {batch, 32})}; });
-    } else {
-      const auto draw = [=] { return Tensors{randn({batch, 1, 28, 28}), randint(0, 10, {batch})}; };
-      which.workload == "mlp" ? start(Mlp(64), draw) : start(Cnn(8), draw);
-    }
-  }
-
-  /// Gives the last loss.
-  Tensor run(int steps) {
-    for (int i = 1; i < steps; ++i) step_();
-    return step_().detach();
-  }
-
-  Tensors parameters;
-
- private:
-  template <class Model>
-  void start(Model made, const std::function<Tensors()>& draw) {
-    const auto model = std::make_shared<Model>(std::move(made));
-    parallelism_.place(*model);
-    parameters = model->parameters();
-    step_ = [model, draw, on = parallelism_.batch_mapping(),
-             optimizer = std::make_shared<optim::AdamW>(parameters)] {
-      optimizer->zero_grad();
-      const Tensors batch = draw();
-      Tensor loss = model->loss(batch[0].to(on), batch[1].to(on));
-      loss.backward();
-      optimizer->step();
-      return loss;
-    };
-  }
-
-  Parallelism parallelism_;
-  Step step_;
-};
-
-struct Threads {
-  explicit Threads(int count) { set_num_threads(count); }
-  ~Threads() { set_num_threads(before); }
-  int before = num_threads();
-};
+Recipe with_batch(Recipe recipe, int64_t batch) {
+  recipe.batch = batch;
+  return recipe;
+}
 
 MemoryStats on_both_devices() {
   const MemoryStats a = memory_stats(cpu(0)), b = memory_stats(cpu(1));
@@ -91,7 +41,7 @@ TEST_CASE("memory stays flat over 1,000 steps, and all of it comes back") {
   forget_earlier_use();
   const int64_t before = on_both_devices().live_bytes;
   {
-    Training training({"mlp", "none"}, 16);
+    TrainingRun training({"mlp"});
     training.run(3);
     const MemoryStats warm = on_both_devices();
     REQUIRE(warm.live_bytes > before);
@@ -106,10 +56,10 @@ TEST_CASE("memory stays flat over 1,000 steps, and all of it comes back") {
 // On one thread: with more, how many kernels' working spaces overlap depends on the scheduler.
 TEST_CASE("after warm-up, a step takes no tensor memory from the system") {
   const Threads threads(1);
-  for (const Case& which : kCases) {
-    INFO(which.workload, ", ", which.style);
+  for (const Recipe& which : kCases) {
+    INFO(which.model, ", ", which.style);
     forget_earlier_use();
-    Training training(which, 16);
+    TrainingRun training(which);
     training.run(3);
     const int64_t warm = held_bytes();
     for (int step = 0; step < 5; ++step) {
@@ -121,19 +71,19 @@ TEST_CASE("after warm-up, a step takes no tensor memory from the system") {
 
 TEST_CASE("ten times the batch takes at most 11 times the memory") {
   // What lasts from step to step is left out, or the weights would hide the growth.
-  const auto working_bytes = [](const Case& which, int64_t batch) {
-    Training training(which, batch);
+  const auto working_bytes = [](const Recipe& which, int64_t batch) {
+    TrainingRun training(with_batch(which, batch));
     training.run(1);
-    for (const Tensor& parameter : training.parameters) parameter.set_grad({});
+    for (const Tensor& parameter : training.parameters()) parameter.set_grad({});
     forget_earlier_use();
     const int64_t lasting = on_both_devices().live_bytes;
     training.run(1);
     return on_both_devices().peak_bytes - lasting;
   };
   const Threads threads(1);
-  for (const Case& which : kCases) {
-    INFO(which.workload, ", ", which.style);
-    const int64_t batch = which.workload == "gpt" ? 6 : 50;
+  for (const Recipe& which : kCases) {
+    INFO(which.model, ", ", which.style);
+    const int64_t batch = which.model == "gpt" ? 6 : 50;
     const int64_t small = working_bytes(which, batch), large = working_bytes(which, 10 * batch);
     CHECK(large > small);
     CHECK(large <= 11 * small);
@@ -141,23 +91,17 @@ TEST_CASE("ten times the batch takes at most 11 times the memory") {
 }
 
 TEST_CASE("training gives the same bits on every run with as many threads") {
-  const auto trained = [](const Case& which) {
-    Training training(which, which.workload == "gpt" ? 18 : 130);  // Enough to share among threads.
-    std::vector<float> values{training.run(3).item<float>()};
-    for (const Tensor& parameter : training.parameters) {
-      const std::vector<float> more = parameter.to_vector<float>();
-      values.insert(values.end(), more.begin(), more.end());
-    }
-    return values;
+  const auto trained = [](const Recipe& which) {
+    // Enough to share among threads.
+    TrainingRun training(with_batch(which, which.model == "gpt" ? 18 : 130));
+    CHECK(training.run(3).item<float>() > 0);  // So no NaN.
+    return training.snapshot();
   };
   for (const int count : {1, 2}) {
     const Threads threads(count);
-    for (const Case& which : kCases) {
-      INFO(which.workload, ", ", which.style, ", threads: ", count);
-      const std::vector<float> first = trained(which), second = trained(which);
-      REQUIRE(first.size() == second.size());
-      CHECK(first[0] > 0);  // The loss, so no NaN.
-      CHECK(std::memcmp(first.data(), second.data(), first.size() * sizeof(float)) == 0);
+    for (const Recipe& which : kCases) {
+      INFO(which.model, ", ", which.style, ", threads: ", count);
+      CHECK(trained(which) == trained(which));
     }
   }
 }

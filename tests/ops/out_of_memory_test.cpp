@@ -1,0 +1,115 @@
+// Running out of memory: at each allocation of a training step in turn, and on the host.
+#include "backends/api/local_device.h"
+#include "backends/api/sanitizers.h"
+#include "tests/support/training_run.h"
+
+using namespace testing;
+
+namespace {
+
+std::atomic<int64_t> allocations_left = 0;
+
+// Whether one step finishes when it may allocate only so often, kernels' working space included.
+bool step_fits(TrainingRun& training, int64_t allocations) {
+  allocations_left = allocations;
+  detail::refuses_allocation = [] { return allocations_left-- <= 0; };
+  struct Reset {
+    ~Reset() { detail::refuses_allocation = nullptr; }
+  } const reset;
+  try {
+    training.run(1);
+  } catch (const OutOfMemory&) {
+    return false;
+  }
+  CHECK(allocations_left >= 0);  // No refusal was swallowed.
+  return true;
+}
+
+int64_t live_bytes() {
+  int64_t bytes = 0;
+  for (int device = 0; device < 4; ++device) bytes += memory_stats(cpu(device)).live_bytes;
+  return bytes;
+}
+
+// Each failure is followed by another try. After so many failures, the try is left to finish.
+void fail_each_allocation(const Recipe& recipe, int failures_in_a_row) {
+  const Threads threads(2);
+  for (const int steps_before : {0, 1}) {
+    std::optional<TrainingRun> training;
+    const auto start_again = [&] {
+      training.emplace(recipe);
+      if (steps_before > 0) training->run(steps_before);
+      training->optimizer().zero_grad();
+    };
+    start_again();
+    const int64_t bytes_before = live_bytes();
+    const TrainingRun::Snapshot before = training->snapshot();
+    training->run(1);
+    const TrainingRun::Snapshot after = training->snapshot();
+    REQUIRE(before != after);
+
+    start_again();
+    int64_t allowed = 0;
+    while (!step_fits(*training, allowed)) {
+      INFO(to_string(recipe), ", step ", steps_before, ", allocation ", allowed);
+      training->optimizer().zero_grad();
+      REQUIRE(live_bytes() == bytes_before);
+      REQUIRE(training->snapshot() == before);
+      if (++allowed % failures_in_a_row != 0) continue;
+      training->run(1);
+      REQUIRE(training->snapshot() == after);
+      start_again();
+    }
+    INFO(to_string(recipe), ", step ", steps_before);
+    CHECK(allowed > 20);
+    CHECK(training->snapshot() == after);
+  }
+}
+
+Recipe small(const char* model, const char* style, const char* optimizer, bool clips) {
+  return {model, style, "", optimizer, 8, 3, clips};
+}
+
+}  // namespace
+
+TEST_CASE("an MLP's step can run out of memory anywhere, with any optimizer") {
+  for (const char* optimizer : {"SGD", "momentum", "Adam", "AdamW"}) {
+    fail_each_allocation(small("tiny", "none", optimizer, true), 1);
+    fail_each_allocation(small("tiny", "data", optimizer, false), 4);
+  }
+  fail_each_allocation(small("mlp", "tensor", "momentum", true), 16);
+  Recipe on_four = small("tiny", "fsdp,tensor", "AdamW", true);
+  on_four.mesh = "dp=2,tp=2";
+  fail_each_allocation(on_four, 16);
+}
+
+// The batch is large enough for convolutions to take their working space in the pool's tasks.
+TEST_CASE("a CNN's step can run out of memory anywhere") {
+  fail_each_allocation(small("cnn", "none", "momentum", true), 16);
+  fail_each_allocation(small("cnn", "data", "SGD", false), 32);
+}
+
+TEST_CASE("a GPT's step can run out of memory anywhere") {
+  Recipe recomputed = small("gpt", "none", "AdamW", true);
+  recomputed.recomputes = true;
+  fail_each_allocation(recomputed, 32);
+  fail_each_allocation(small("gpt", "sequence", "Adam", true), 64);
+  fail_each_allocation(small("gpt", "fsdp", "momentum", false), 64);
+}
+
+// A sanitizer's operator new ends the program instead of throwing.
+TEST_CASE("the host's memory runs out with the same error" *
+          doctest::skip(detail::kAddressSanitizer || detail::kThreadSanitizer)) {
+  for (const int64_t count : {int64_t{1} << 50, (int64_t{1} << 60) - 1}) {
+    const Tensor huge = expand(ones({}, {.dtype = DType::float64}), {count});
+    CHECK_ERROR(OutOfMemory, huge.to_vector<float>(), "to_vector: ", "no room");
+    CHECK_ERROR(OutOfMemory, huge.to_vector<bool>(), "to_vector: ", "no room");
+    CHECK_ERROR(OutOfMemory, huge.to_vector<long double>(), "to_vector: ", "no room");
+    CHECK_ERROR(OutOfMemory, matmul(huge, huge), "matmul: ");
+  }
+  const auto fetch = [](std::span<const int64_t>) { return Tensors(); };
+  for (const int64_t rows : {int64_t{1} << 50, INT64_MAX}) {
+    CHECK_ERROR(OutOfMemory, data::Loader(rows, fetch, {.shuffle = true}).begin(), "Loader: ");
+    CHECK_ERROR(OutOfMemory, data::Loader(rows, fetch, {.batch_size = rows}).begin(), "Loader: ");
+  }
+}
