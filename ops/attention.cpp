@@ -213,7 +213,9 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   const int64_t heads = heads_of(qs) == 1 ? key_heads : heads_of(qs);
   const bool has_heads = std::max({rank(qs), rank(ks), rank(vs)}) > 2;
   const Shape rows = concat(has_heads ? concat(batch, {heads}) : batch, {qs[-2]});
-  const Tensor mask = prepared_mask(options.mask, batch, concat(rows, {ks[-2]}));
+  const Shape scores = concat(rows, {ks[-2]});
+  check_shape(scores);  // They are never all in memory, but they are numbered.
+  const Tensor mask = prepared_mask(options.mask, batch, scores);
 
   const Tensor out = run(Attend{settings_for(options, qs[-1], ks[-2])}, as_4d(q, batch, heads),
                          as_4d(k, batch, key_heads), as_4d(v, batch, key_heads), mask);

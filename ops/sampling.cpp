@@ -61,10 +61,11 @@ Tensor dropout(const Tensor& x, double p, bool training) {
 
 Tensor randperm(int64_t n, const TensorOptions& options) {
   const OpScope scope("randperm");
-  const Tensor keys = randint(0, INT64_MAX, {n}, {.on = options.on.mesh()});
-  if (n > 0 && rounded_to(options.dtype.value_or(DType::int64), n - 1).as<int64_t>() != n - 1) {
-    fail<ValueError>("{} does not fit in {}", n - 1, options.dtype.value_or(DType::int64));
+  const DType dtype = options.dtype.value_or(DType::int64);
+  if (n > 0 && rounded_to(dtype, n - 1).as<long double>() != static_cast<long double>(n - 1)) {
+    fail<ValueError>("{} does not fit in {}", n - 1, dtype);
   }
+  const Tensor keys = randint(0, INT64_MAX, {n}, {.on = options.on.mesh()});
   return finish_creation(sort(keys).indices, options);
 }
 

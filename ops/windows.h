@@ -27,7 +27,8 @@ inline Pair per_side(std::string_view what, const Dims& given, int64_t least, si
 inline Shape window_grid(const Window& window, const Shape& image) {
   Shape grid;
   for (int64_t side = 0; side < 2; ++side) {
-    const int64_t reach = checked_mul(window.dilation[side], window.kernel[side] - 1) + 1;
+    const int64_t reach =
+        checked_add(checked_mul(window.dilation[side], window.kernel[side] - 1), 1);
     const int64_t padded = image[side - 2] + 2 * window.padding[side];
     if (padded < reach || image[side - 2] == 0) {
       fail<ValueError>("a window of {} does not fit in a side of {} with padding {}, in shape {}",

@@ -1,6 +1,7 @@
 #include <shardgrad/framework/layout.h>
 
 #include "backends/api/fail.h"
+#include "backends/api/scoped.h"
 #include "framework/sharding/mapping.h"
 
 namespace shardgrad {
@@ -87,6 +88,7 @@ std::vector<Placement> DeviceMapping::placements() const {
 }
 
 TensorLayout::TensorLayout(DType dtype, Shape global_shape, DeviceMapping mapping) {
+  const Scoped op(current_op, current_op.empty() ? "TensorLayout" : current_op);
   check_shape(global_shape);
   const Mapping fit = fitted(Plain::of(mapping), global_shape);
   layout_ = {dtype, std::move(global_shape), fit};

@@ -13,6 +13,8 @@ namespace {
 // NumPy's defaults: past so many elements, each dimension shows only so many at each end.
 constexpr int64_t kMostShown = 1000;
 constexpr int64_t kEdge = 3;
+// With many dimensions even the ends are too many, so the outer ones show only their first entry.
+constexpr int64_t kMostCells = 10'000;
 constexpr size_t kLineWidth = 80;
 constexpr std::string_view kOpening = "Tensor(";
 
@@ -24,6 +26,10 @@ class Printer {
 
   std::string print() {
     if (numel(shape_) == 0) return "[]";
+    for (int64_t dim = rank(shape_) - 1, cells = 1; dim >= 0 && first_only_ == 0; --dim) {
+      cells *= shown(dim);
+      if (cells > kMostCells) first_only_ = dim + 1;
+    }
     collect(0);
     for (const std::string& cell : cells_) width_ = std::max(width_, cell.size());
     write(0);
@@ -33,6 +39,10 @@ class Printer {
  private:
   [[nodiscard]] bool skips(int64_t dim) const {
     return numel(shape_) > kMostShown && shape_[dim] > 2 * kEdge;
+  }
+  [[nodiscard]] int64_t shown(int64_t dim) const {
+    if (dim < first_only_) return 1;
+    return skips(dim) ? 2 * kEdge : shape_[dim];
   }
 
   template <class T>
@@ -54,9 +64,8 @@ class Printer {
 
   void collect(int64_t dim) {
     if (dim == rank(shape_)) return cells_.push_back(cell());
-    for (int64_t i = 0; i < shape_[dim]; ++i) {
-      if (i == kEdge && skips(dim)) i = shape_[dim] - kEdge;
-      index_[dim] = i;
+    for (int64_t i = 0; i < shown(dim); ++i) {
+      index_[dim] = i < kEdge ? i : i + shape_[dim] - shown(dim);
       collect(dim + 1);
     }
   }
@@ -81,7 +90,7 @@ class Printer {
       return;
     }
     text_ += '[';
-    for (int64_t i = 0; i < (skips(dim) ? 2 * kEdge : shape_[dim]); ++i) {
+    for (int64_t i = 0; i < shown(dim); ++i) {
       if (i > 0) separate(dim);
       if (i == kEdge && skips(dim)) {
         text_ += "...";
@@ -89,12 +98,14 @@ class Printer {
       }
       write(dim + 1);
     }
+    if (dim < first_only_ && shape_[dim] > 1) text_ += ", ...";
     text_ += ']';
   }
 
   const Value& value_;
   const Shape& shape_;
   Shape index_;
+  int64_t first_only_ = 0;  // The number of such outer dimensions.
   std::vector<std::string> cells_;
   size_t next_cell_ = 0, width_ = 0;
   std::string text_;

@@ -34,8 +34,8 @@ Tensor initial_weight(std::string_view layer, const Shape& shape) {
   return initial(layer, shape, shape);
 }
 
-Tensor initial_bias(bool wanted, int64_t outputs, const Tensor& weight) {
-  return wanted ? initial("bias", {outputs}, weight.shape()) : Tensor();
+Tensor initial_bias(std::string_view layer, bool wanted, int64_t outputs, const Tensor& weight) {
+  return wanted ? initial(layer, {outputs}, weight.shape()) : Tensor();
 }
 
 Tensor initial_gain(std::string_view layer, int64_t width, double eps) {
@@ -74,6 +74,12 @@ Tensor initial_projections(int64_t width, int64_t heads) {
   return init::xavier_uniform(zeros({checked_mul(3, width), width}));
 }
 
+// The scope is brief, so that the graph names the layer's ops and not the layer.
+const Shape& input_shape(std::string_view layer, const Tensor& x) {
+  const OpScope scope(layer);
+  return shape_of(x);
+}
+
 double probability(std::string_view what, double p) {
   if (std::isnan(p) || p < 0 || p > 1) fail<ValueError>("{} must be from 0 to 1, not {}", what, p);
   return p;
@@ -83,14 +89,14 @@ double probability(std::string_view what, double p) {
 
 Linear::Linear(int64_t in, int64_t out, bool bias)
     : weight(add_parameter("weight", initial_weight("Linear", {out, in}))),
-      bias(add_parameter("bias", initial_bias(bias, out, weight))) {}
+      bias(add_parameter("bias", initial_bias("Linear", bias, out, weight))) {}
 
 Tensor Linear::operator()(const Tensor& x) const { return linear(x, weight, bias); }
 
 Conv1d::Conv1d(int64_t in, int64_t out, const Dims& kernel, const ConvOptions& options, bool bias)
     : weight(
           add_parameter("weight", initial_filters("Conv1d", out, in, kernel, 1, options.groups))),
-      bias(add_parameter("bias", initial_bias(bias, out, weight))),
+      bias(add_parameter("bias", initial_bias("Conv1d", bias, out, weight))),
       options_(options) {}
 
 Tensor Conv1d::operator()(const Tensor& x) const { return conv1d(x, weight, bias, options_); }
@@ -98,7 +104,7 @@ Tensor Conv1d::operator()(const Tensor& x) const { return conv1d(x, weight, bias
 Conv2d::Conv2d(int64_t in, int64_t out, const Dims& kernel, const ConvOptions& options, bool bias)
     : weight(
           add_parameter("weight", initial_filters("Conv2d", out, in, kernel, 2, options.groups))),
-      bias(add_parameter("bias", initial_bias(bias, out, weight))),
+      bias(add_parameter("bias", initial_bias("Conv2d", bias, out, weight))),
       options_(options) {}
 
 Tensor Conv2d::operator()(const Tensor& x) const { return conv2d(x, weight, bias, options_); }
@@ -107,7 +113,7 @@ ConvTranspose2d::ConvTranspose2d(int64_t in, int64_t out, const Dims& kernel,
                                  const ConvOptions& options, bool bias, Dims output_padding)
     : weight(add_parameter("weight",
                            initial_filters("ConvTranspose2d", in, out, kernel, 2, options.groups))),
-      bias(add_parameter("bias", initial_bias(bias, out, weight))),
+      bias(add_parameter("bias", initial_bias("ConvTranspose2d", bias, out, weight))),
       options_(options),
       output_padding_(std::move(output_padding)) {}
 
@@ -173,7 +179,7 @@ BatchNorm1d::BatchNorm1d(int64_t channels, double eps, double momentum)
     : BatchNorm(channels, eps, momentum) {}
 
 Tensor BatchNorm1d::operator()(const Tensor& x) {
-  if (x.dim() != 2 && x.dim() != 3) {
+  if (const int64_t dims = rank(input_shape("BatchNorm1d", x)); dims != 2 && dims != 3) {
     fail<ValueError>("BatchNorm1d: needs (batch, channels) or (batch, channels, length), not {}",
                      x.shape());
   }
@@ -184,7 +190,7 @@ BatchNorm2d::BatchNorm2d(int64_t channels, double eps, double momentum)
     : BatchNorm(channels, eps, momentum) {}
 
 Tensor BatchNorm2d::operator()(const Tensor& x) {
-  if (x.dim() != 4) {
+  if (rank(input_shape("BatchNorm2d", x)) != 4) {
     fail<ValueError>("BatchNorm2d: needs (batch, channels, height, width), not {}", x.shape());
   }
   return normalize(x);
@@ -209,7 +215,7 @@ Tensor MultiheadAttention::operator()(const Tensor& query, const Tensor& key, co
   const Tensors weights = chunk(in_proj_weight, 3);
   const Tensors biases = in_proj_bias.defined() ? chunk(in_proj_bias, 3) : Tensors(3);
   const auto heads_of = [&](const Tensor& x, int64_t part) {
-    if (x.dim() != 3 || x.size(2) != width) {
+    if (rank(input_shape("MultiheadAttention", x)) != 3 || x.size(2) != width) {
       fail<ValueError>("MultiheadAttention: needs (batch, sequence, {}), not {}", width, x.shape());
     }
     const Tensor projected = linear(x, weights[part], biases[part]);

@@ -51,7 +51,7 @@ const std::vector<OpCase>& op_cases() {
     OP(squeeze(x[0]), {3, 1, 4}), OP(unsqueeze(x[0], 1), {3, 4}), OP(permute(x[0], {2, 0, 1}), {2, 3, 4}),
     OP(transpose(x[0], 0, 1), {3, 4}), OP(expand(x[0], {2, -1, 4}), {3, 1}), OP(repeat(x[0], {2, 1, 3}), {3, 2}),
     OP(narrow(x[0], 1, 1, 3), {3, 5}), OP(select(x[0], 0, -1), {3, 5}), OP(x[0](1, Slice{0, 5, 2}), {3, 5, 2}),
-    OP(split(x[0], {1, 0, 4}, 1)[2], {3, 5}), OP(chunk(x[0], 2)[1], {5, 3}),
+    OP(split(x[0], {1, 0, 4}, 1)[2], {3, 5}), OP(chunk(x[0], 2).back(), {5, 3}),
     OP(cat(x, 1), {3, 2}, {3, 0}, {3, 3}), OP(stack(x, 1), {3, 2}, {3, 2}),
     OP(flip(x[0], {0, 2}), {3, 2, 4}), OP(roll(x[0], -7, 1), {3, 5}), OP(pad(x[0], {1, 2, -1, 1}, 0.5), {3, 4}),
     OP(tril(x[0], 1), {2, 4, 5}), OP(triu(x[0], -1), {4, 5}),
