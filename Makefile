@@ -1,7 +1,7 @@
 # Each target installs the system packages that it lacks, builds what it needs, and runs it.
 BUILD := build/release
 
-.PHONY: demo test lint embedding fuzz bench gpu-check clean
+.PHONY: demo test test-large sanitize lint embedding fuzz bench gpu-check clean
 
 # make demo ARGS="--devices 3 --parallel tensor"
 demo:
@@ -15,6 +15,21 @@ test:
 	cmake --preset release
 	cmake --build --preset release
 	ctest --preset release
+
+# The tests of tensors past 2^31 elements. They need 5 GB of memory.
+test-large:
+	scripts/install_packages.sh build test
+	cmake --preset release
+	cmake --build --preset release --target test_ops
+	$(BUILD)/tests/test_ops --no-skip --test-suite=large
+
+# For one of the two: make sanitize SANITIZERS=tsan. ARGS go to ctest. See docs/safety.md.
+SANITIZERS ?= asan tsan
+sanitize:
+	scripts/install_packages.sh build test
+	set -e; for preset in $(SANITIZERS); do \
+	  cmake --preset $$preset; cmake --build --preset $$preset; ctest --preset $$preset $(ARGS); \
+	done
 
 lint:
 	scripts/install_packages.sh build test lint
