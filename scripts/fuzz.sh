@@ -30,12 +30,9 @@ for target in "${targets[@]}"; do
     exit 2
   fi
   echo "$target"
-  if time (
-    ulimit -S -t "$seconds"
-    "$program" --target="$target" -dict="$run/dictionary" -artifact_prefix="$run/" \
-      -max_len=4096 -rss_limit_mb=1024 -malloc_limit_mb=64 -timeout=600 -report_slow_units=600 \
-      -print_final_stats=1 -print_funcs=0 "$run/corpus" &>"$run/log"
-  ); then
+  if { time "$program" --target="$target" --cpu-seconds="$seconds" -dict="$run/dictionary" \
+    -artifact_prefix="$run/" -max_len=4096 -rss_limit_mb=1024 -malloc_limit_mb=64 -timeout=600 \
+    -report_slow_units=600 -print_final_stats=1 -print_funcs=0 "$run/corpus" &>"$run/log"; }; then
     awk '$3 == "cov:" { edges = $4 } /^stat::number_of_executed/ { inputs = $2 }
          /^stat::peak_rss/ { print "  " inputs " inputs, " edges " edges, " $2 " MB at most" }' "$run/log"
   else

@@ -2,6 +2,8 @@
 //
 //   fuzz --prepare=FOLDER               Writes FOLDER/NAME/{corpus, dictionary} for each target.
 //   fuzz --target=NAME [FLAGS] PATH...  Searches from a corpus, or runs the given inputs again.
+//
+// Among the flags, --cpu-seconds=N ends the search. libFuzzer's own limit counts waiting too.
 #include <csignal>
 #include <cstdio>
 #include <ctime>
@@ -16,6 +18,7 @@ namespace {
 constexpr std::clock_t kSlowInput = 2 * CLOCKS_PER_SEC;
 
 bool (*run_chosen)(std::string_view) = nullptr;
+std::optional<std::clock_t> stop_at;
 
 void prepare(const Target& target, const std::filesystem::path& folder) {
   std::filesystem::create_directories(folder / "corpus");
@@ -30,33 +33,37 @@ void prepare(const Target& target, const std::filesystem::path& folder) {
   }
 }
 
-void start(std::string_view flag) {
-  set_num_threads(1);
-  const std::string key = take_until(flag, "=");
+void read_flag(std::string_view value) {
+  const std::string key = take_until(value, "=");
+  if (key == "--cpu-seconds") stop_at = std::stol(std::string(value)) * CLOCKS_PER_SEC;
+  if (key == "--prepare") {
+    for (const Target& target : all_targets()) {
+      prepare(target, std::filesystem::path(value) / target.name);
+    }
+    std::exit(0);
+  }
+  if (key != "--target") return;
   for (const Target& target : all_targets()) {
-    if (key == "--prepare") prepare(target, std::filesystem::path(flag) / target.name);
-    if (key == "--target" && flag == target.name) run_chosen = target.run;
+    if (target.name == value) run_chosen = target.run;
   }
-  if (key == "--prepare") std::exit(0);
-  if (run_chosen == nullptr) {
-    std::fputs("The first argument must be --prepare=FOLDER, or --target= and a target.\n", stderr);
-    std::exit(2);
-  }
-  // When `ulimit -S -t` runs out, libFuzzer is asked to print its figures and stop.
-  std::signal(SIGXCPU, [](int) { std::raise(SIGUSR1); });
 }
 
 }  // namespace
 }  // namespace fuzz
 
 extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
-  fuzz::start(*argc > 1 ? (*argv)[1] : "");
-  return 0;
+  shardgrad::set_num_threads(1);
+  for (int i = 1; i < *argc; ++i) fuzz::read_flag((*argv)[i]);
+  if (fuzz::run_chosen != nullptr) return 0;
+  std::fputs("Give --prepare=FOLDER, or --target= and the name of a target.\n", stderr);
+  std::exit(2);
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::clock_t start = std::clock();
   fuzz::run_chosen({reinterpret_cast<const char*>(data), size});
   fuzz::require(std::clock() - start < fuzz::kSlowInput, "an input takes under two seconds");
+  // This signal asks libFuzzer to print its figures and stop.
+  if (fuzz::stop_at && start >= *fuzz::stop_at) std::raise(SIGUSR1);
   return 0;
 }

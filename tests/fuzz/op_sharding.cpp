@@ -106,8 +106,8 @@ Strings texts() {
           "{devices=[3,2]<=[2,3]T(1,0) last_tile_dim_replicate}",
           "{devices=[2,1,4]<=[8]}",
           "{devices=[2,2,2]0,1,2,3,5,4,7,6 last_tile_dims={manual, unreduced}}",
-          R"({replicated metadata={{}, {op_name="a\n\101\x41\u00e9" profile_type={1,2})"
-          R"( source_line=-3}}})"};
+          R"({replicated metadata={{}, {op_name="a\n\101\x41\u00e9" profile_type={1,2}}}})",
+          "{manual metadata={source_line=-3}}"};
 }
 
 }  // namespace
