@@ -1,6 +1,8 @@
 // The float32 matrix product on one thread. A tile of c stays in registers while k runs; the few
 // rows of a that it needs stay in L1, and a block of b, packed into panels as wide as the tile,
 // stays in L2.
+#include <pthread.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -353,19 +355,22 @@ const GemmKernels& gemm_kernels() {
 }
 
 float* packing_space() {
-  // A plain pointer stays valid to read when a later destructor multiplies matrices.
-  static constinit thread_local std::byte* space = nullptr;
-  struct Owner {
-    ~Owner() { std::free(std::exchange(space, nullptr)); }
-  };
+  // A key's value outlives the thread_local objects, whose destructors may multiply matrices.
+  static constinit pthread_key_t key{};
+  static constinit bool has_key = false;
+  static constinit pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] { has_key = pthread_key_create(&key, std::free) == 0; });
+  void* space = has_key ? pthread_getspecific(key) : nullptr;
   if (space == nullptr) {
     // Small pages lie anywhere, so that some of them would compete for the same sets of L2.
     static_assert(kPackingFloats * sizeof(float) <= kHugePage);
     space = allocate_host(kHugePage);
-    if (space == nullptr) fail<OutOfMemory>("there is no room to pack a matrix product");
-    static thread_local const Owner owner;
+    if (space == nullptr || !has_key || pthread_setspecific(key, space) != 0) {
+      std::free(space);
+      fail<OutOfMemory>("there is no room to pack a matrix product");
+    }
   }
-  return reinterpret_cast<float*>(space);
+  return static_cast<float*>(space);
 }
 
 }  // namespace shardgrad::detail
