@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <numeric>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "tests/cuda/stand_in/device_code.h"
@@ -129,6 +130,9 @@ struct Pair {
       ncclCommInitRank(&comms[rank], 2, id, rank);
     }
     ncclGroupEnd();
+  }
+  ~Pair() {
+    for (ncclComm_t comm : comms) ncclCommAbort(comm);
   }
   void each(const std::function<void(int, ncclComm_t, cudaStream_t)>& call) const {
     ncclGroupStart();
@@ -285,6 +289,7 @@ TEST_CASE("products are column-major, and a bad leading dimension is caught") {
   CHECK(product(CUBLAS_OP_T, 3) == Floats{50, 122, 68, 167});
   CHECK(last_words([&] { product(CUBLAS_OP_T, 2); }) == Contains("leading dimension"));
   CHECK(last_words([&] { product(CUBLAS_OP_N, 3); }) == Contains("past the end"));
+  cublasDestroy(handle);
 }
 
 TEST_CASE("collectives give NCCL's results") {
@@ -317,13 +322,13 @@ TEST_CASE("collectives that do not match are caught") {
 }
 
 TEST_CASE("a dead peer holds up a stream until the communicator is aborted") {
-  const Pair pair;
+  Pair pair;
   cudaStream_t stream = pair.gpus[0].stream;
   stand_in::set_peer(1, stand_in::Peer::silent);
   pair.all_reduce(4, 4);
   CHECK(cudaStreamQuery(stream) == cudaErrorNotReady);
   CHECK(last_words([&] { cudaStreamSynchronize(stream); }) == Contains("for ever"));
-  ncclCommAbort(pair.comms[0]);
+  ncclCommAbort(std::exchange(pair.comms[0], nullptr));
   CHECK(cudaStreamQuery(stream) == cudaSuccess);
   stand_in::set_peer(1, stand_in::Peer::alive);
 }
