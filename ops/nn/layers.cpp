@@ -13,6 +13,7 @@
 #include <cmath>
 
 #include "backends/api/shapes.h"
+#include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
 #include "ops/nn/members.h"
 
