@@ -35,9 +35,9 @@ int64_t live_bytes() {
 void fail_each_allocation(const Recipe& recipe, int failures_in_a_row) {
   const Threads threads(2);
   for (const int steps_before : {0, 1}) {
-    std::optional<TrainingRun> training;
+    std::unique_ptr<TrainingRun> training;
     const auto start_again = [&] {
-      training.emplace(recipe);
+      training = std::make_unique<TrainingRun>(recipe);
       if (steps_before > 0) training->run(steps_before);
       training->optimizer().zero_grad();
     };
