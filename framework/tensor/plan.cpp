@@ -30,7 +30,7 @@ class PlanTracer final : public Tracer {
   }
 
   uint64_t note(const Tensor& tensor) {
-    const std::shared_ptr<Vertex> vertex = vertex_of(tensor);
+    const std::shared_ptr<Vertex>& vertex = vertex_of(tensor);
     if (seen_.insert(vertex->id).second) {
       propagation_.add_tensor(vertex->id, layout_of(tensor));
       if (!TensorImpl::of(tensor)->value->pieces.empty()) plan_.read.push_back(vertex);

@@ -57,7 +57,7 @@ void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& g
 }
 
 void mark_as_parameter(Tensor& tensor) {
-  const std::shared_ptr<Vertex> vertex = vertex_of(tensor);
+  const std::shared_ptr<Vertex>& vertex = vertex_of(tensor);
   if (vertex->producer) {
     fail<AutogradError>("a parameter must be a leaf, but {} is a result of {}; detach() it",
                         describe(vertex->layout), escaped(vertex->producer->name));
@@ -76,13 +76,13 @@ Tensor::Tensor(const Shape& shape, Device device) : Tensor(shape, DType::float32
 
 uint64_t Tensor::id() const { return vertex_of(*this)->id; }
 std::optional<std::string> Tensor::name() const {
-  const std::shared_ptr<Vertex> vertex = vertex_of(*this);
+  const std::shared_ptr<Vertex>& vertex = vertex_of(*this);
   const std::lock_guard lock(impl_->mutex);
   return vertex->name;
 }
 
 Tensor& Tensor::set_name(std::string name) {
-  const std::shared_ptr<Vertex> vertex = vertex_of(*this);
+  const std::shared_ptr<Vertex>& vertex = vertex_of(*this);
   const std::lock_guard lock(impl_->mutex);
   vertex->name = std::move(name);
   return *this;
@@ -155,7 +155,7 @@ Tensor& Tensor::set_requires_grad(bool required) {
   if (!is_floating_point(dtype())) {
     fail<AutogradError>("only floats have gradients, not {}", describe(layout_of(*this)));
   }
-  const std::shared_ptr<Vertex> vertex = vertex_of(*this);
+  const std::shared_ptr<Vertex>& vertex = vertex_of(*this);
   if (vertex->producer) {
     fail<AutogradError>("this is a result of {}, not a leaf; use detach()",
                         escaped(vertex->producer->name));

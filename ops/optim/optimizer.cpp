@@ -266,7 +266,7 @@ void Optimizer::add_group(ParamGroup group) {
   }
   std::set<uint64_t> seen;
   std::erase_if(group.parameters, [&](const Tensor& parameter) {
-    const std::shared_ptr<Vertex> vertex = vertex_of(parameter);
+    const std::shared_ptr<Vertex>& vertex = vertex_of(parameter);
     if (vertex->producer) {
       fail<AutogradError>("can step only leaves, but {} is a result of {}",
                           describe(vertex->layout), escaped(vertex->producer->name));
