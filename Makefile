@@ -23,12 +23,14 @@ test-large:
 	cmake --build --preset release --target test_ops
 	$(BUILD)/tests/test_ops --no-skip --test-suite=large
 
-# For one of the two: make sanitize SANITIZERS=tsan. ARGS go to ctest. See docs/safety.md.
+# For a part: make sanitize SANITIZERS=asan ROOMS="backends ops". See docs/safety.md.
 SANITIZERS ?= asan tsan
 sanitize:
 	scripts/install_packages.sh build test
 	set -e; for preset in $(SANITIZERS); do \
-	  cmake --preset $$preset; cmake --build --preset $$preset; ctest --preset $$preset $(ARGS); \
+	  cmake --preset $$preset; \
+	  cmake --build --preset $$preset $(if $(ROOMS),--target $(ROOMS:%=test_%)); \
+	  ctest --preset $$preset $(if $(ROOMS),-R "^($$(echo $(ROOMS) | tr ' ' '|'))$$") $(ARGS); \
 	done
 
 lint:

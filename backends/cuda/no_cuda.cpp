@@ -8,7 +8,10 @@ namespace shardgrad {
 int gpu_count() { return 0; }
 
 Device gpu(int index) {
-  detail::fail<DeviceError>("gpu({}): this build of shardgrad has no CUDA back end", index);
+  detail::fail<DeviceError>(
+      "gpu({}): this build of shardgrad has no CUDA back end; configure it with "
+      "-DSHARDGRAD_CUDA=ON",
+      index);
 }
 
 }  // namespace shardgrad
