@@ -95,7 +95,7 @@ class Batch final : public Deferred {
   }
 
   void launch_on(cudaStream_t stream) override {
-    launch(update_many<T>, dim3(tensors_.first_block[count_]), dim3(kBlockThreads), 0, stream,
+    launch(update_many<T>, dim3(tensors_.first_block[count_]), dim3(kBlockThreads), stream,
            tensors_, factors_);
   }
 

@@ -24,7 +24,7 @@ void run_threads(const Strided& where, int64_t threads, void (*kernel)(Params...
   if (blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, "a launch of over 2^39 threads");
   const Stream stream = Context::of(where).stream();
   const OnDevice on(stream.device);
-  launch(kernel, dim3(blocks), dim3(block), 0, stream.handle, Params(args)...);
+  launch(kernel, dim3(blocks), dim3(block), stream.handle, Params(args)...);
   check(cudaGetLastError(), "a kernel launch");
 }
 

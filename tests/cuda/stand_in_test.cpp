@@ -20,7 +20,6 @@
 namespace {
 
 using doctest::Contains;
-using shardgrad::detail::cuda::dynamic_shared;
 using shardgrad::detail::cuda::launch;
 using Floats = std::vector<float>;
 
@@ -85,7 +84,7 @@ __global__ void fill(float* out, float value) {
 }
 
 __global__ void reverse(float* values, bool barrier) {
-  float* staged = dynamic_shared<float>();
+  __shared__ float staged[96];
   staged[threadIdx.x] = values[threadIdx.x];
   if (barrier) __syncthreads();
   values[threadIdx.x] = staged[blockDim.x - 1 - threadIdx.x];
@@ -161,7 +160,7 @@ TEST_CASE("every thread of a grid runs once, in both directions") {
   const Gpu gpu;
   for (int run = 0; run < 2; ++run) {
     float* out = gpu.allocate(720);
-    launch(number_threads, dim3(2, 3, 2), dim3(5, 4, 3), 0, gpu.stream, out);
+    launch(number_threads, dim3(2, 3, 2), dim3(5, 4, 3), gpu.stream, out);
     CHECK(gpu.download(out, 720) == counting(720));
   }
 }
@@ -169,19 +168,21 @@ TEST_CASE("every thread of a grid runs once, in both directions") {
 TEST_CASE("a shuffle gives NaN from a lane outside its mask") {
   const Gpu gpu;
   float* out = gpu.allocate(32);
-  launch(shuffle_in_halves, 1, 32, 0, gpu.stream, out, 5);
+  launch(shuffle_in_halves, 1, 32, gpu.stream, out, 5);
   const Floats got = gpu.download(out, 32);
   for (int lane = 0; lane < 32; ++lane) CHECK(got[lane] == (lane ^ 5));
-  launch(shuffle_in_halves, 1, 32, 0, gpu.stream, out, 16);
+  launch(shuffle_in_halves, 1, 32, gpu.stream, out, 16);
   CHECK(std::isnan(gpu.download(out, 1)[0]));
 }
 
 TEST_CASE("a missing barrier changes the result") {
   const Gpu gpu;
-  const Floats forward = counting(96), backward(forward.rbegin(), forward.rend());
+  Floats forward = counting(96);
   for (bool barrier : {true, true, false, false}) {
+    for (float& value : forward) value += 100;  // Shared memory still holds the last launch's.
+    const Floats backward(forward.rbegin(), forward.rend());
     float* values = gpu.upload(forward);
-    launch(reverse, 1, 96, 96 * sizeof(float), gpu.stream, values, barrier);
+    launch(reverse, 1, 96, gpu.stream, values, barrier);
     CHECK((gpu.download(values, 96) == backward) == barrier);
   }
 }
@@ -190,8 +191,7 @@ TEST_CASE("a thread that skips a shuffle or a barrier is caught") {
   const Gpu gpu;
   const auto sums = [&](unsigned leaver, unsigned late_leaver) {
     float* out = gpu.allocate(2);
-    launch(block_sums, 2, 1024, 0, gpu.stream, out, gpu.upload(counting(2048)), leaver,
-           late_leaver);
+    launch(block_sums, 2, 1024, gpu.stream, out, gpu.upload(counting(2048)), leaver, late_leaver);
     return gpu.download(out, 2);
   };
   CHECK(sums(~0U, ~0U) == Floats{523776, 523776 + 1024 * 1024});
@@ -203,7 +203,7 @@ TEST_CASE("overruns are caught") {
   const Gpu gpu;
   float* values = gpu.allocate(64);
   const auto fill_first = [&](int count) {
-    launch(fill, 1, count, 0, gpu.stream, values, 1);
+    launch(fill, 1, count, gpu.stream, values, 1);
     cudaStreamSynchronize(gpu.stream);
     stand_in::check_gaps();
   };
@@ -211,10 +211,6 @@ TEST_CASE("overruns are caught") {
   fill_first(64);
   CHECK(last_words([&] { fill_first(65); }) == Contains("past the end of an allocation"));
   CHECK(last_words([&] { (void)gpu.download(values, 65); }) == Contains("past the end of its"));
-  CHECK(last_words([&] {
-          launch(reverse, 1, 64, 63 * sizeof(float), gpu.stream, values, true);
-          cudaStreamSynchronize(gpu.stream);
-        }) == Contains("past the end of its dynamic shared memory"));
 }
 
 TEST_CASE("memory is out of reach of the host and of other devices") {
@@ -224,19 +220,18 @@ TEST_CASE("memory is out of reach of the host and of other devices") {
   REQUIRE(gpu.download(values, 1) == Floats{1});
   CHECK(last_words([&] { std::printf("%f", values[0]); }) == Contains("host code touched"));
   CHECK(last_words([&] {
-          launch(clear_through, 1, 1, 0, gpu.stream, Pointer{foreign});
+          launch(clear_through, 1, 1, gpu.stream, Pointer{foreign});
           cudaStreamSynchronize(gpu.stream);
         }) == Contains("another device's memory"));
   float on_host = 0;
-  CHECK(last_words([&] { launch(fill, 1, 1, 0, gpu.stream, &on_host, 1); }) ==
-        Contains("cannot use"));
+  CHECK(last_words([&] { launch(fill, 1, 1, gpu.stream, &on_host, 1); }) == Contains("cannot use"));
 }
 
 TEST_CASE("a missing wait for another stream changes the result") {
   const Gpu producer, consumer;
   for (bool waits : {true, false}) {
     float* values = producer.allocate(1);
-    launch(fill, 1, 1, 0, producer.stream, values, 7);
+    launch(fill, 1, 1, producer.stream, values, 7);
     cudaEvent_t filled = nullptr;
     cudaEventCreateWithFlags(&filled, cudaEventDisableTiming);
     cudaEventRecord(filled, producer.stream);
@@ -251,7 +246,7 @@ TEST_CASE("bad launches are caught") {
   float* values = gpu.allocate(8);
   const auto launching = [&](dim3 grid, dim3 block, cudaStream_t stream, int offset) {
     return last_words([&] {
-      launch(clear_four, grid, block, 0, stream, values + offset);
+      launch(clear_four, grid, block, stream, values + offset);
       cudaStreamSynchronize(stream);
     });
   };

@@ -23,10 +23,9 @@ namespace stand_in {
 inline constexpr int kWarp = 32;
 
 /// `thread` is called once for each thread, when the stream gets that far.
-void launch(const char* name, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
+void launch(const char* name, dim3 grid, dim3 block, cudaStream_t stream,
             std::function<void()> thread);
 void require_reachable(const volatile void* pointer);
-void* dynamic_shared();
 
 int lane();
 void meet_block();
@@ -57,8 +56,8 @@ namespace shardgrad::detail::cuda {
 
 /// As with <<<>>>, a failure is left for cudaGetLastError.
 template <class... Parameters, class... Args>
-void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
-            cudaStream_t stream, Args&&... args) {
+void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, cudaStream_t stream,
+            Args&&... args) {
   static_assert((std::is_trivially_copyable_v<Parameters> && ...), "arguments are copied as bytes");
   static_assert((sizeof(Parameters) + ... + 0) <= 32764, "the arguments are too large");
   [&, name = __PRETTY_FUNCTION__](Parameters... values) {
@@ -66,13 +65,8 @@ void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_
       if constexpr (std::is_pointer_v<T>) stand_in::require_reachable(value);
     };
     (check(values), ...);
-    stand_in::launch(name, grid, block, shared_bytes, stream, [=] { kernel(values...); });
+    stand_in::launch(name, grid, block, stream, [=] { kernel(values...); });
   }(std::forward<Args>(args)...);
-}
-
-template <class T>
-T* dynamic_shared() {
-  return static_cast<T*>(stand_in::dynamic_shared());
 }
 
 }  // namespace shardgrad::detail::cuda

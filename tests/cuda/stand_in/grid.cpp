@@ -15,9 +15,6 @@ namespace stand_in {
 namespace {
 
 constexpr int kMostThreads = 1024;
-constexpr size_t kMostSharedBytes = size_t{48} << 10;
-constexpr size_t kSharedGap = 1024;
-constexpr unsigned char kFresh = 0xFF, kPoison = 0xFB;
 
 /// Sets of lanes. One that exists and is in none of the others is running, or has returned.
 struct Warp {
@@ -42,9 +39,8 @@ uint3 unflatten(Index index, dim3 size) {
 
 class Grid {
  public:
-  void run(const std::function<void()>& body, size_t shared_bytes) {
+  void run(const std::function<void()>& body) {
     body_ = &body;
-    shared_bytes_ = shared_bytes;
     backwards_ = !backwards_;
     warp_count_ = static_cast<int>((volume(blockDim) + kWarp - 1) / kWarp);
     blocks_begun_ = 0;
@@ -55,7 +51,6 @@ class Grid {
   }
 
   [[nodiscard]] int lane() const { return current_ % kWarp; }
-  void* shared() { return shared_.data(); }
 
   void meet_block() {
     warp_->at_block_barrier |= 1U << lane();
@@ -82,18 +77,7 @@ class Grid {
       const unsigned exists = lanes >= kWarp ? ~0U : (1U << lanes) - 1;
       warps_[i] = {exists, exists, 0, 0};
     }
-    if (shared_bytes_ > 0) {
-      std::fill_n(shared_.begin(), shared_bytes_, kFresh);
-      std::fill_n(shared_.begin() + shared_bytes_, kSharedGap, kPoison);
-    }
     visit_warp(0);
-  }
-
-  void end_block() const {
-    if (shared_bytes_ == 0) return;
-    require(std::count(&shared_[shared_bytes_], &shared_[shared_bytes_] + kSharedGap, kPoison) ==
-                kSharedGap,
-            "a kernel wrote past the end of its dynamic shared memory");
   }
 
   void visit_warp(int turn) {
@@ -144,7 +128,6 @@ class Grid {
       } else if (turn_ + 1 < warp_count_) {
         visit_warp(turn_ + 1);
       } else if (!release_block()) {
-        end_block();
         if (blocks_begun_ == volume(gridDim)) return false;
         begin_block();
       }
@@ -174,14 +157,12 @@ class Grid {
   void switch_to(Fiber& next) { std::exchange(running_, &next)->switch_to(next); }
 
   const std::function<void()>* body_ = nullptr;
-  size_t shared_bytes_ = 0;
   bool backwards_ = true;
   uint64_t blocks_begun_ = 0;
   int warp_count_ = 0, turn_ = 0, first_thread_ = 0, current_ = 0;
   Warp* warp_ = nullptr;
   std::array<Warp, kMostThreads / kWarp> warps_{};
   std::array<Thread, kMostThreads> threads_{};
-  alignas(16) std::array<unsigned char, kMostSharedBytes + kSharedGap> shared_{};
 
   Fiber host_;
   Fiber* running_ = nullptr;
@@ -208,7 +189,7 @@ void Grid::work() {
 
 }  // namespace
 
-void launch(const char* name, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
+void launch(const char* name, dim3 grid, dim3 block, cudaStream_t stream,
             std::function<void()> thread) {
   const Call call("launch");
   if (call.fails()) {
@@ -219,12 +200,11 @@ void launch(const char* name, dim3 grid, dim3 block, size_t shared_bytes, cudaSt
   require(volume(grid) > 0 && volume(block) > 0, "the grid or the block is empty");
   require(grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535, "the grid is too large");
   require(volume(block) <= kMostThreads && block.z <= 64, "the block is too large");
-  require(shared_bytes <= kMostSharedBytes, "there is too much dynamic shared memory");
   require(device_of_stream(stream) == current_device(), "the stream's device is not current");
   enqueue(stream, {only(current_device()), [=, thread = std::move(thread)] {
                      gridDim = grid;
                      blockDim = block;
-                     the_grid().run(thread, shared_bytes);
+                     the_grid().run(thread);
                    }});
 }
 
@@ -235,7 +215,6 @@ void require_reachable(const volatile void* pointer) {
           "a kernel was given a pointer that its device cannot use");
 }
 
-void* dynamic_shared() { return the_grid().shared(); }
 int lane() { return the_grid().lane(); }
 void meet_block() { the_grid().meet_block(); }
 uint64_t meet_warp(unsigned mask, uint64_t bits, int source) {
