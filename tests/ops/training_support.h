@@ -26,6 +26,15 @@ inline void check_values(const Tensor& x, const Numbers& expected, double tolera
   }
 }
 
+/// The names and shapes in its state dict.
+inline std::string entries_of(const nn::Module& module) {
+  std::string text;
+  for (const auto& [name, value] : module.state_dict()) {
+    text += (text.empty() ? "" : " ") + name + to_string(value.shape());
+  }
+  return text;
+}
+
 inline DeviceMesh line_of(int64_t devices) { return cpu_mesh({{"x", devices}}); }
 inline DeviceMapping split_on(int64_t devices, int64_t dim = 0) {
   return {line_of(devices), {Sharded{dim}}};
