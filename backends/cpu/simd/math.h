@@ -143,24 +143,27 @@ HWY_INLINE Floats Floats::cos() const {
   return select(huge, lane_by_lane(*this, 0, [](float x, float) { return std::cos(x); }), result);
 }
 
+/// For |x| <= 87, which needs no branch.
+HWY_INLINE Floats expm1_in_range(Floats x) {
+  const ExpParts parts = exp_parts(x);
+  const Floats scale = power_of_two(parts.n);
+  return mul_add(parts.expm1_of_r, scale, scale - 1);
+}
+
 // e / (e + 2), for e = expm1(2x), which keeps its digits near zero.
 HWY_INLINE Floats Floats::tanh() const {
   const Floats x = select(abs() > 10, 10, abs());  // tanh(10) rounds to 1.
-  const ExpParts parts = exp_parts(x + x);
-  const Floats scale = power_of_two(parts.n);
-  const Floats e = mul_add(parts.expm1_of_r, scale, scale - 1);
+  const Floats e = expm1_in_range(x + x);
   return with_sign_of(e / (e + 2), *this);
 }
 
+// erf(x) = -expm1(log(erfc(x))), with a minimax fit of log(erfc(x)) / x.
 HWY_INLINE Floats Floats::erf() const {
   const Floats x = select(abs() > 4, 4, abs());  // erf(4) rounds to 1.
-  const Floats near =
-      x * polynomial(x * x, 7.889119721e-05, -8.020841333e-04, 5.189535345e-03, -2.685444459e-02,
-                     1.128360018e-01, -3.761262714e-01, 1.128379166);
-  const Floats log_of_rest =
-      polynomial(x, 1.542417097e-04, -2.639112578e-03, 2.063133921e-02, -1.006436448e-01,
-                 -6.409149624e-01, -1.125459934, -7.334576034e-04);
-  return with_sign_of(select(x < 1, near, 1 - log_of_rest.exp()), *this);
+  const Floats slope =
+      polynomial(x, -4.070272133e-05, 3.809615990e-04, -1.251633436e-03, -2.058770717e-04,
+                 1.932183385e-02, -1.028144531e-01, -6.366164902e-01, -1.128379208e+00);
+  return with_sign_of(expm1_in_range(x * slope), *this);
 }
 
 HWY_INLINE Floats Floats::atan2(Floats x) const {
