@@ -61,10 +61,7 @@ Tensor dropout(const Tensor& x, double p, bool training) {
 
 Tensor randperm(int64_t n, const TensorOptions& options) {
   const OpScope scope("randperm");
-  const DType dtype = options.dtype.value_or(DType::int64);
-  if (n > 0 && rounded_to(dtype, n - 1).as<long double>() != static_cast<long double>(n - 1)) {
-    fail<ValueError>("{} does not fit in {}", n - 1, dtype);
-  }
+  if (n > 0) check_exact(n - 1, options.dtype.value_or(DType::int64));
   const Tensor keys = randint(0, INT64_MAX, {n}, {.on = options.on.mesh()});
   return finish_creation(sort(keys).indices, options);
 }

@@ -124,13 +124,27 @@ Scalar rounded_to(DType dtype, Scalar value) {
   return round_trip<int64_t>(dtype, value);
 }
 
+void check_valid(DType dtype) {
+  if (static_cast<size_t>(dtype) >= kDTypes) {
+    fail<ValueError>("{} is not a DType", static_cast<int>(dtype));
+  }
+}
+
 void check_fits(Scalar value, DType dtype) {
+  check_valid(dtype);
   if (dtype == DType::boolean) return;
   const auto given = value.as<double>();
   const auto stored = rounded_to(dtype, value).as<double>();
   const bool fits = is_floating_point(dtype) ? std::isinf(stored) == std::isinf(given)
                                              : stored == std::trunc(given);
   if (!fits) fail<ValueError>("{} does not fit in {}", value, dtype);
+}
+
+void check_exact(int64_t value, DType dtype) {
+  check_valid(dtype);
+  if (rounded_to(dtype, value).as<long double>() != static_cast<long double>(value)) {
+    fail<ValueError>("{} does not fit in {}", value, dtype);
+  }
 }
 
 }  // namespace detail

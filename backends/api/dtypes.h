@@ -40,7 +40,12 @@ Converter converter(DType to, DType from);
 /// The value that an element of this dtype would hold.
 Scalar rounded_to(DType dtype, Scalar value);
 
+/// ValueError for a value that was cast to DType and is none of them.
+void check_valid(DType dtype);
+
 /// ValueError if the number is beyond the dtype's range.
 void check_fits(Scalar value, DType dtype);
+/// ValueError unless the dtype holds this integer without rounding it.
+void check_exact(int64_t value, DType dtype);
 
 }  // namespace shardgrad::detail

@@ -55,8 +55,4 @@ inline std::array<double, 2> standard_normals(const RandomWords& words) {
   return {radius * std::cos(angle), radius * std::sin(angle)};
 }
 
-inline double standard_normal(const RandomWords& words, unsigned half) {
-  return standard_normals(words)[half];
-}
-
 }  // namespace shardgrad::detail

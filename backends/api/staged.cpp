@@ -26,10 +26,7 @@ Shape order_for(const Strided& array, Layout layout) {
 Staged::Staged(const Strided& array, DType dtype, Layout layout, bool read) : original_(array) {
   if (array.dtype == dtype && lies_as(array, layout)) return;
   // What is broadcast stays so, if the layout allows it.
-  Strided distinct = array;
-  for (int64_t dim = 0; layout == Layout::any && dim < array.rank(); ++dim) {
-    if (array.strides[dim] == 0 && array.shape[dim] > 1) distinct.shape[dim] = 1;
-  }
+  const Strided distinct = layout == Layout::any ? array.without_repeats() : array;
   memory_ = Block(*array.device, checked_mul(distinct.numel(), element_size(dtype)));
   Strided dense{array.device, memory_.data(), dtype, distinct.shape};
   dense.set_dense_strides(order_for(distinct, layout));

@@ -55,10 +55,24 @@ Strided Strided::sliced(int64_t dim, int64_t start, int64_t count, int64_t step)
   return result;
 }
 
+Strided Strided::box(const Shape& start, const Shape& size) const {
+  Strided result = *this;
+  for (int64_t dim = 0; dim < rank(); ++dim) result = result.sliced(dim, start[dim], size[dim]);
+  return result;
+}
+
 Strided Strided::broadcast_to(const Shape& target) const {
   Strided result{device, data, dtype, target, filled(detail::rank(target), 0)};
   for (int64_t dim = -rank(); dim < 0; ++dim) {
     if (shape[dim] == target[dim]) result.strides[dim] = strides[dim];
+  }
+  return result;
+}
+
+Strided Strided::without_repeats() const {
+  Strided result = *this;
+  for (int64_t dim = 0; dim < rank(); ++dim) {
+    if (strides[dim] == 0 && shape[dim] > 1) result.shape[dim] = 1;
   }
   return result;
 }

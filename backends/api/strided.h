@@ -57,12 +57,22 @@ struct Strided {
   [[nodiscard]] Strided sliced(int64_t dim, Range range) const {
     return sliced(dim, range.start, range.stop - range.start);
   }
+  /// A slice of every dimension.
+  [[nodiscard]] Strided box(const Shape& start, const Shape& size) const;
   [[nodiscard]] Strided broadcast_to(const Shape& target) const;
+  /// With size 1 wherever it only repeats itself.
+  [[nodiscard]] Strided without_repeats() const;
   /// Nothing if the elements would have to move.
   [[nodiscard]] std::optional<Strided> reshaped(const Shape& target) const;
   /// Adds or drops dimensions of size 1, or reshapes a contiguous array: these always succeed.
   [[nodiscard]] Strided viewed(const Shape& target) const;
 };
+
+/// A row-major array in host memory.
+inline Strided host_array(void* data, DType dtype, const Shape& shape) {
+  return {&LocalDevice::of(cpu()), static_cast<std::byte*>(data), dtype, shape,
+          row_major_strides(shape)};
+}
 
 /// An uninitialised row-major array that lives while a kernel or a collective needs it.
 class Scratch {

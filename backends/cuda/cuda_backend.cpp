@@ -83,7 +83,7 @@ void move_bytes(const Strided& to, const Strided& from) {
 void transfer(const Strided& out, const Strided& in) {
   const Shape order = out.memory_order();
   const Strided to = out.permuted(order);
-  const Strided from = without_repeats(in.broadcast_to(out.shape).permuted(order));
+  const Strided from = in.broadcast_to(out.shape).permuted(order).without_repeats();
   const Staged packed = Staged::input(from, from.dtype, Staged::Layout::row_major);
   if (to.is_contiguous() && to.dtype == from.dtype && to.shape == from.shape) {
     return move_bytes(to, *packed);

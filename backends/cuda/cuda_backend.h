@@ -55,12 +55,4 @@ class CudaBackend final : public Backend {
             const Strided& grad, const AdamStep& step) override;
 };
 
-/// The array with size 1 wherever it only repeats itself.
-inline Strided without_repeats(Strided array) {
-  for (int64_t dim = 0; dim < array.rank(); ++dim) {
-    if (array.strides[dim] == 0 && array.shape[dim] > 1) array.shape[dim] = 1;
-  }
-  return array;
-}
-
 }  // namespace shardgrad::detail::cuda

@@ -40,7 +40,7 @@ class Operand {
  public:
   explicit Operand(const Strided& matrix) : array_(matrix) {
     if (suits_blas(matrix)) return;
-    Strided distinct = without_repeats(matrix);
+    Strided distinct = matrix.without_repeats();
     for (const int64_t dim : {-2, -1}) distinct.shape[dim] = matrix.shape[dim];
     array_ = *copy_.emplace(*matrix.device, matrix.dtype, distinct.shape);
     copy(array_, distinct);

@@ -109,7 +109,7 @@ void CudaBackend::scatter_add(const IndexedTable& table, const Strided& index, c
   const Strided values = staged->viewed(lined);
 
   // Lines that repeat, as those of an embedding's columns do, are sorted once.
-  const Strided distinct = without_repeats(index.broadcast_to(shape).permuted(dims));
+  const Strided distinct = index.broadcast_to(shape).permuted(dims).without_repeats();
   const Shape lines = sub_shape(distinct.shape, 0, rank(moving));
   const Scratch indices(*in.device, DType::int64, concat(lines, {length}));
   const Scratch order(*in.device, DType::int64, indices->shape);

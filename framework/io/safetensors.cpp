@@ -41,51 +41,10 @@ const StoredArray& SafetensorsReader::entry(const std::string& name) const {
 }
 
 Tensor SafetensorsReader::read(const std::string& name) const {
-  std::vector<Range> whole;
-  for (const int64_t size : entry(name).shape) whole.push_back({0, size});
-  return read(name, whole);
-}
-
-Tensor SafetensorsReader::read(const std::string& name, const std::vector<Range>& window) const {
   const StoredArray& array = entry(name);
-  bool fits = window.size() == array.shape.size();
-  Shape start, shape;
-  for (const Range& range : window) {
-    fits = fits && 0 <= range.start && range.start <= range.stop &&
-           range.stop <= array.shape[rank(shape)];
-    start.push_back(range.start);
-    shape.push_back(fits ? length(range) : 0);
-  }
-  if (!fits) {
-    fail<IndexError>("[{}] is no window of {}, of shape {}", join(window), in_quotes(name),
-                     array.shape);
-  }
-  const ValuePtr value = allocate({array.type->dtype, shape, Mapping{&Mesh::of(cpu())}});
-  read_array(value->pieces[0], start, file_, array);
+  const ValuePtr value = allocate({array.type->dtype, array.shape, Mapping{&Mesh::of(cpu())}});
+  read_array(value->pieces[0], filled(rank(array.shape), 0), file_, array);
   return TensorImpl::make(value);
-}
-
-SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
-                                     std::vector<NamedSpec> entries, const Metadata& metadata)
-    : file_(path), entries_(std::move(entries)) {
-  file_.write(safetensors_header(entries_, metadata));
-}
-
-void SafetensorsWriter::write(const Tensor& tensor) {
-  if (written_ == entries_.size()) fail<ValueError>("the header has only {} tensors", written_);
-  const auto& [name, spec] = entries_[written_];
-  if (tensor.spec() != spec) {
-    fail<ValueError>("the header has {} as {}, not {}", in_quotes(name), spec, tensor.spec());
-  }
-  write_array(file_, tensor);
-  ++written_;
-}
-
-void SafetensorsWriter::commit() {
-  if (written_ < entries_.size()) {
-    fail<ValueError>("the tensor {} was never written", in_quotes(entries_[written_].name));
-  }
-  file_.commit();
 }
 
 }  // namespace detail
@@ -100,11 +59,13 @@ void save_safetensors(const std::filesystem::path& path, const StateDict& tensor
     if (!tensor.defined()) fail<ValueError>("the tensor {} is undefined", in_quotes(name));
     entries.push_back({name, tensor.spec()});
   }
+  // Wider elements first keeps every tensor aligned.
   std::ranges::stable_sort(entries, std::greater(),
                            [](const NamedSpec& entry) { return element_size(entry.spec.dtype); });
-  SafetensorsWriter writer(path, entries, metadata);
-  for (const NamedSpec& entry : entries) writer.write(tensors.at(entry.name));
-  writer.commit();
+  AtomicFile file(path);
+  file.write(safetensors_header(entries, metadata));
+  for (const NamedSpec& entry : entries) write_array(file, tensors.at(entry.name));
+  file.commit();
 }
 
 StateDict load_safetensors(const std::filesystem::path& path) {

@@ -55,7 +55,7 @@ class Gatherer {
   // Each byte is zero in all processes but one, so a sum of words is the block, bit for bit.
   void gather(const Strided& block, const Shape& start) const {
     if (!communicates()) return read_window(block, start, value_);
-    const Strided words = on_host(block.data, DType::int64, {ceil_div(block.bytes(), kWord)});
+    const Strided words = host_array(block.data, DType::int64, {ceil_div(block.bytes(), kWord)});
     std::memset(words.data, 0, words.bytes());
     const std::vector<int64_t>& positions = value_.mesh().local_positions;
     for (size_t piece = 0; piece < positions.size(); ++piece) {
@@ -81,15 +81,13 @@ void read_pieces(const SafetensorsReader& reader, const NamedTensor& target, con
   for (size_t i = 0; i < value.pieces.size(); ++i) {
     const Strided& piece = value.pieces[i];
     const auto read_block = [&](const Shape& at, const Shape& size) {
-      Strided part = piece;
       Shape start = at;
       for (int64_t dim = 0; dim < piece.rank(); ++dim) {
-        part = part.sliced(dim, at[dim], size[dim]);
         start[dim] += value.layout.range(dim, value.mesh().local_positions[i]).start;
       }
-      const Strided block = on_host(buffer.data(), dtype, size);
+      const Strided block = host_array(buffer.data(), dtype, size);
       read_array(block, start, reader.file(), array);
-      if (keep) copy(part, block);
+      if (keep) copy(piece.box(at, size), block);
     };
     for_each_block(piece.shape, buffer.bytes() / element_size(dtype), read_block);
   }
@@ -135,7 +133,7 @@ void write_together(const std::filesystem::path& path, std::vector<NamedTensor> 
     const Layout& layout = value->layout;
     const Gatherer gatherer(*value);
     const auto write_block = [&](const Shape& start, const Shape& size) {
-      const Strided block = on_host(buffer.data(), layout.dtype, size);
+      const Strided block = host_array(buffer.data(), layout.dtype, size);
       if (file || gatherer.communicates()) gatherer.gather(block, start);
       processes.together([&] {
         if (file) file->write(block.data, block.bytes());

@@ -106,10 +106,6 @@ void for_each_block(const Shape& shape, int64_t limit,
   }
 }
 
-Strided on_host(std::byte* data, DType dtype, const Shape& shape) {
-  return {&LocalDevice::of(cpu()), data, dtype, shape, row_major_strides(shape)};
-}
-
 std::span<const StoredType> stored_types() { return kStoredTypes; }
 const StoredType& stored_type(DType dtype) { return kStoredTypes[static_cast<size_t>(dtype)]; }
 
@@ -130,16 +126,13 @@ void read_array(const Strided& out, const Shape& start, const InputFile& file,
   const Block buffer(LocalDevice::of(cpu()), in_place ? 0 : std::min(out.bytes(), kBlockBytes));
   const int64_t limit = kBlockBytes / element_size(out.dtype);
   for_each_block(out.shape, limit, [&](const Shape& at, const Shape& size) {
-    Strided target = out;
+    const Strided target = out.box(at, size);
     Shape first = start;
-    for (int64_t dim = 0; dim < out.rank(); ++dim) {
-      target = target.sliced(dim, at[dim], size[dim]);
-      first[dim] += at[dim];
-    }
+    for (int64_t dim = 0; dim < out.rank(); ++dim) first[dim] += at[dim];
     std::byte* const data = in_place ? target.data : buffer.data();
     read_box(data, first, size, file, array);
     decode(data, numel(size), array);
-    if (!in_place) copy(target, on_host(data, out.dtype, size));
+    if (!in_place) copy(target, host_array(data, out.dtype, size));
   });
 }
 
@@ -149,7 +142,7 @@ void write_array(AtomicFile& file, const Tensor& tensor) {
   const int64_t element = element_size(layout.dtype);
   const Block buffer(LocalDevice::of(cpu()), std::min(numel(layout.shape) * element, kBlockBytes));
   for_each_block(layout.shape, kBlockBytes / element, [&](const Shape& start, const Shape& size) {
-    const Strided block = on_host(buffer.data(), layout.dtype, size);
+    const Strided block = host_array(buffer.data(), layout.dtype, size);
     read_window(block, start, *value);
     file.write(block.data, block.bytes());
   });

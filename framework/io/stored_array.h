@@ -41,9 +41,6 @@ void check_stored_shape(const InputFile& file, std::string_view subject, const S
 void for_each_block(const Shape& shape, int64_t limit,
                     FunctionRef<void(const Shape& start, const Shape& size)> visit);
 
-/// A row-major array in host memory.
-Strided on_host(std::byte* data, DType dtype, const Shape& shape);
-
 /// Fills `out`, which has the array's dtype but any strides and device, with the elements from the
 /// index `start` on. Reads no other bytes, and needs a few megabytes at most.
 void read_array(const Strided& out, const Shape& start, const InputFile& file,

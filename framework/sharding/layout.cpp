@@ -1,5 +1,6 @@
 #include <shardgrad/framework/layout.h>
 
+#include "backends/api/dtypes.h"
 #include "backends/api/fail.h"
 #include "backends/api/scoped.h"
 #include "framework/sharding/mapping.h"
@@ -89,6 +90,7 @@ std::vector<Placement> DeviceMapping::placements() const {
 
 TensorLayout::TensorLayout(DType dtype, Shape global_shape, DeviceMapping mapping) {
   const Scoped op(current_op, current_op.empty() ? "TensorLayout" : current_op);
+  check_valid(dtype);
   check_shape(global_shape);
   const Mapping fit = fitted(Plain::of(mapping), global_shape);
   layout_ = {dtype, std::move(global_shape), fit};

@@ -117,11 +117,7 @@ struct Fill {
   }
   void kernel(const KernelCall& call) const {
     // Each element of an expanded tensor is written once, not by several threads at a time.
-    Strided target = call.in(0);
-    for (int64_t dim = 0; dim < target.rank(); ++dim) {
-      if (target.strides[dim] == 0 && target.shape[dim] > 1) target.shape[dim] = 1;
-    }
-    fill(target, value);
+    fill(call.in(0).without_repeats(), value);
   }
 };
 
@@ -200,6 +196,7 @@ Tensor Tensor::to(const DeviceMapping& mapping) const {
 
 Tensor Tensor::to(DType dtype) const {
   const OpScope scope("to");
+  check_valid(dtype);
   return dtype == this->dtype() ? *this : run(Cast{{}, dtype}, *this);
 }
 

@@ -56,6 +56,7 @@ Tensor create(std::string_view name, const Shape& shape, DType default_dtype,
   check_shape(shape);
   const Layout layout{options.dtype.value_or(default_dtype), shape,
                       fitted(Plain::of(options.on), shape).reduced()};
+  check_valid(layout.dtype);
   check_known(layout);
   return finish_creation(run(Create{name, layout, write}), options);
 }
@@ -81,8 +82,7 @@ Tensor copy_of(const void* values, size_t count, DType dtype, const Shape& shape
   if (static_cast<size_t>(numel(shape)) != count) {
     fail<ValueError>("shape {} needs {} values, but got {}", shape, numel(shape), count);
   }
-  const Strided host{&LocalDevice::of(cpu()), static_cast<std::byte*>(const_cast<void*>(values)),
-                     dtype, shape, row_major_strides(shape)};
+  const Strided host = host_array(const_cast<void*>(values), dtype, shape);
   return create("tensor", shape, dtype, options, [&](const KernelCall& call) {
     Strided part = host;
     for (int64_t dim = 0; dim < rank(shape); ++dim) {

@@ -114,11 +114,7 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOption
   const OpScope scope("randint");
   const DType dtype = options.dtype.value_or(DType::int64);
   if (low >= high) fail<ValueError>("there is no integer from {} up to {}", low, high);
-  for (const int64_t end : {low, high - 1}) {
-    if (rounded_to(dtype, end).as<long double>() != static_cast<long double>(end)) {
-      fail<ValueError>("{} does not fit in {}", end, dtype);
-    }
-  }
+  for (const int64_t end : {low, high - 1}) check_exact(end, dtype);
   return sample("randint", shape, dtype, options,
                 {Distribution::Kind::integer, draw_for(shape, options), low, high});
 }

@@ -129,9 +129,7 @@ void Tensor::read(void* values, DType dtype, bool only_one) const {
   const OpScope scope(only_one ? "item" : "to_vector");
   const Shape& shape = shape_of(*this);
   if (only_one && numel() != 1) fail<ValueError>("shape {} does not have one element", shape);
-  const Strided host{&LocalDevice::of(cpu()), static_cast<std::byte*>(values), dtype, shape,
-                     row_major_strides(shape)};
-  read_window(host, filled(rank(shape), 0), *readable(value_of(*this)));
+  read_window(host_array(values, dtype, shape), filled(rank(shape), 0), *readable(value_of(*this)));
 }
 
 Tensor Tensor::local(int64_t position) const {

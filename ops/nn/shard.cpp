@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backends/api/dtypes.h"
 #include "backends/api/scoped.h"
 #include "backends/api/shapes.h"
 #include "framework/sharding/mapping.h"
@@ -148,6 +149,7 @@ void Module::to(const DeviceMapping& mapping) {
 
 void Module::to(DType dtype) {
   const OpScope scope("to");
+  check_valid(dtype);
   if (!is_floating_point(dtype)) fail<ValueError>("a module needs a float dtype, not {}", dtype);
   std::vector<Placing> placings;
   for (const ModuleTensor& member : ModuleAccess::tensors_of(*this)) {

@@ -39,7 +39,7 @@ TEST_CASE("a random element depends on its global index alone") {
   check({uniform, draw}, DType::float64, [&](int64_t i) { return (wide(i) >> 11) * 0x1p-53; });
   check({integer, draw, -5, 11}, DType::int32, [&](int64_t i) { return (wide(i) >> 60) - 5.0; });
   check({normal, draw}, DType::float64,
-        [&](int64_t i) { return standard_normal(philox(draw, i / 2), i % 2); });
+        [&](int64_t i) { return standard_normals(philox(draw, i / 2))[i % 2]; });
   for (const double p : {0.0, 0.3, 1.0}) {
     check({bernoulli, draw, 0, 0, p}, DType::boolean,
           [&](int64_t i) { return word(i) * 0x1p-32 < p; });

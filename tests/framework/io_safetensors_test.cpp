@@ -178,11 +178,6 @@ TEST_SUITE("safetensors") {
     CHECK_THROWS_AS(save_safetensors(path, {}, {{"k", "\xC3"}}), ValueError);
     CHECK_THROWS_WITH_AS(save_safetensors(path, {{"w", Tensor()}}), Contains("'w'"), ValueError);
     CHECK_THROWS_AS(save_safetensors(path, {{"a", x}, {"b", unknown}}), ShardingError);
-    {
-      detail::SafetensorsWriter writer(path, {{"a", x.spec()}}, {});
-      CHECK_THROWS_AS(writer.write(ones({3})), ValueError);
-      CHECK_THROWS_AS(writer.commit(), ValueError);
-    }
     CHECK(folder.read("x") == "old");
     CHECK(folder.names().size() == 1);
   }
@@ -194,19 +189,18 @@ TEST_SUITE("safetensors") {
     const detail::SafetensorsReader reader(folder / "x");
     std::mt19937 random(1);
     for (int trial = 0; trial < 200; ++trial) {
-      std::vector<Range> window;
+      Shape start;
       Tensor expected = x;
       for (int64_t dim = 0; dim < 3; ++dim) {
-        const auto start = static_cast<int64_t>(random() % 2);
-        const auto count = static_cast<int64_t>(random() % (x.size(dim) - start + 1));
-        window.push_back({start, start + count});
-        expected = narrow(expected, dim, start, count);
+        start.push_back(static_cast<int64_t>(random() % 2));
+        const auto count = static_cast<int64_t>(random() % (x.size(dim) - start[dim] + 1));
+        expected = narrow(expected, dim, start[dim], count);
       }
-      CHECK(reader.read("x", window).shape() == expected.shape());
-      CHECK(reader.read("x", window).to_vector<int>() == expected.to_vector<int>());
+      std::vector<int64_t> values(expected.numel());
+      read_array(detail::host_array(values.data(), DType::int64, expected.shape()), start,
+                 reader.file(), reader.entry("x"));
+      CHECK(values == expected.to_vector<int64_t>());
     }
-    CHECK_THROWS_AS(static_cast<void>(reader.read("x", {{0, 2}, {0, 4}, {0, 4}})), IndexError);
-    CHECK_THROWS_AS(static_cast<void>(reader.read("x", {{0, 2}})), IndexError);
     CHECK_THROWS_AS(static_cast<void>(reader.read("y")), FormatError);
   }
 

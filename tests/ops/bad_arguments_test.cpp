@@ -233,6 +233,25 @@ TEST_CASE("any other integer is taken, or refused by name") {
         [](const Outcome& outcome, int64_t) { CHECK_NE(outcome.type, "other"); });
 }
 
+TEST_CASE("a number that is cast to DType and names none is a ValueError") {
+  for (const int number : {-1, 8, INT32_MAX}) {
+    const auto dtype = static_cast<DType>(number);
+    const TensorOptions options{.dtype = dtype};
+    CHECK_THROWS_WITH_AS((void)ones({2}).to(dtype),
+                         ("to: " + std::to_string(number) + " is not a DType").c_str(), ValueError);
+    CHECK_THROWS_AS(Tensor({2}, dtype), ValueError);
+    CHECK_THROWS_AS(TensorLayout(dtype, {2}, cpu()), ValueError);
+    CHECK_THROWS_AS((void)full({2}, 1, options), ValueError);
+    CHECK_THROWS_AS((void)tensor({1, 2}, {2}, options), ValueError);
+    CHECK_THROWS_AS((void)arange(0, 2, 1, options), ValueError);
+    CHECK_THROWS_AS((void)randn({2}, options), ValueError);
+    CHECK_THROWS_AS((void)randint(0, 2, {2}, options), ValueError);
+    CHECK_THROWS_AS((void)randperm(2, options), ValueError);
+    CHECK_THROWS_AS(nn::Linear(2, 2).to(dtype), ValueError);
+    CHECK_THROWS_AS(AutocastGuard{dtype}, ValueError);
+  }
+}
+
 TEST_CASE("a missing tensor or function is a ValueError") {
   sweep(kMissing, {0},
         [](const Outcome& outcome, int64_t) { CHECK_EQ(outcome.type, "ValueError"); });

@@ -128,8 +128,7 @@ class Parser {
     } else {
       in_.reject(
           "expected '}' or one of replicated, maximal, manual, unknown, unreduced, device, "
-          "devices, "
-          "last_tile_dim_replicate, last_tile_dims, shard_as, shard_like and metadata");
+          "devices, last_tile_dim_replicate, last_tile_dims, shard_as, shard_like and metadata");
     }
   }
 
