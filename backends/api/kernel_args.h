@@ -25,6 +25,14 @@ struct Expression {
   std::array<Term, kMaxArity> terms;
 };
 
+/// For a walk over an expression: the output, and then each operand, or null for a number.
+inline std::array<const Strided*, kMaxArity + 1> arrays_of(const Strided& out,
+                                                           const Expression& expression) {
+  std::array<const Strided*, kMaxArity + 1> arrays{&out};
+  for (size_t i = 0; i < arity(expression.formula); ++i) arrays[i + 1] = expression.terms[i].array;
+  return arrays;
+}
+
 /// Numbers the elements of a piece as they are numbered in the whole tensor.
 struct GlobalIndex {
   int64_t first = 0;

@@ -65,11 +65,11 @@ class Loop {
     for_each_row(begin, end, 1, [&](const Offsets& offsets, int64_t) { element(offsets); });
   }
 
- private:
   void advance(Offsets& offsets, size_t dim, int64_t steps) const {
     for (size_t a = 0; a < kMaxArrays; ++a) offsets[a] += steps * dims_[dim].strides[a];
   }
 
+ private:
   SmallVector<Dim, 4> dims_;
   int64_t count_ = 1;
 };

@@ -4,64 +4,10 @@
 #include "backends/api/lane.h"
 #include "backends/cpu/evaluator.h"
 #include "backends/cpu/thread_pool.h"
+#include "backends/cpu/tiling.h"
 
 namespace shardgrad::detail {
 namespace {
-
-constexpr int64_t kTile = 32;
-
-// The dimension of a copy along which the input lies closest together.
-size_t densest_input_dim(const Loop& loop) {
-  const auto spacing = [&](size_t dim) { return std::abs(loop.dims()[dim].strides[1]); };
-  size_t densest = 0;
-  for (size_t dim = 1; dim < loop.dims().size(); ++dim) {
-    if (spacing(dim) != 0 && spacing(dim) < spacing(densest)) densest = dim;
-  }
-  return densest;
-}
-
-// The two sides run along different dimensions, so go by tiles, whose cache lines are used up on
-// both sides before they are evicted.
-void copy_transposed(const Strided& out, const Strided& in, const Loop& loop, size_t input_dim) {
-  const Loop::Dim& along = loop.inner();
-  const Loop::Dim& across = loop.dims()[input_dim];
-  const int64_t height = std::min(across.size, kTile);
-  const int64_t width = std::min(along.size, kTile * kTile / height);
-  const int64_t tiles_along = ceil_div(along.size, width);
-  const int64_t tiles_across = ceil_div(across.size, height);
-  const int64_t tiles = loop.count() / (along.size * across.size) * tiles_along * tiles_across;
-  const bool plain_floats = out.dtype == DType::float32 && in.dtype == DType::float32 &&
-                            along.strides[0] == 1 && across.strides[1] == 1;
-  const Converter convert = converter(out.dtype, in.dtype);
-
-  const auto copy_tile = [&](int64_t tile) {
-    const int64_t column = tile % tiles_along * width;
-    const int64_t row = tile / tiles_along % tiles_across * height;
-    int64_t to = column * along.strides[0] + row * across.strides[0];
-    int64_t from = column * along.strides[1] + row * across.strides[1];
-    int64_t rest = tile / tiles_along / tiles_across;
-    for (size_t d = 1; rest > 0; ++d) {
-      if (d == input_dim) continue;
-      const Loop::Dim& dim = loop.dims()[d];
-      to += rest % dim.size * dim.strides[0];
-      from += rest % dim.size * dim.strides[1];
-      rest /= dim.size;
-    }
-    const int64_t columns = std::min(width, along.size - column);
-    const int64_t rows = std::min(height, across.size - row);
-    if (plain_floats) {
-      return gemm_kernels().transpose({out.as<float>() + to, across.strides[0]},
-                                      {in.as<float>() + from, along.strides[1]}, columns, rows);
-    }
-    for (int64_t i = 0; i < rows; ++i) {
-      convert(out.at(to + i * across.strides[0]), along.strides[0],
-              in.at(from + i * across.strides[1]), along.strides[1], columns);
-    }
-  };
-  parallel_ranges(tiles, grain_for(width * height), [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile) copy_tile(tile);
-  });
-}
 
 bool lies_alike(const Strided& a, const Strided& b) {
   if (a.dtype != b.dtype || a.rank() != b.rank()) return false;
@@ -106,16 +52,48 @@ bool map_as_one_row(const Strided& out, const Expression& expression) {
   return true;
 }
 
+// The operands that lie across the output's rows are first turned, into this thread's own space.
+template <class T>
+void map_by_tiles(const Strided& out, const Expression& expression, const Loop& loop,
+                  size_t across) {
+  // The padding keeps the rows of a tile out of each other's cache sets.
+  constexpr int64_t kHeight = 64, kArea = 65536 / sizeof(T), kPadding = 64 / sizeof(T);
+  static_assert(kMaxArity * (kArea + kHeight * kPadding) * sizeof(T) <= kPackingFloats * 4);
+  for_each_tile(loop, across, kHeight, kArea, [&](Tile tile) {
+    const Strided space{.data = reinterpret_cast<std::byte*>(packing_space()),
+                        .dtype = dtype_of<T>()};
+    const int64_t pitch = tile.columns.size + kPadding;
+    Expression turned = expression;
+    for (size_t i = 0; i < arity(expression.formula); ++i) {
+      if (densest_dim(loop, i + 1) != across) continue;
+      const Plane from = tile.plane(*expression.terms[i].array, i + 1);
+      turned.terms[i] = space;
+      tile.offsets[i + 1] = static_cast<int64_t>(i) * tile.rows.size * pitch;
+      tile.rows.strides[i + 1] = pitch;
+      tile.columns.strides[i + 1] = 1;
+      tile.copy(tile.plane(space, i + 1), from);
+    }
+    Evaluator<T> evaluator(turned, tile.columns);
+    for (int64_t row = 0; row < tile.rows.size; ++row) {
+      for (int64_t column = 0; column < tile.columns.size; column += kBlock) {
+        evaluator.evaluate_to(out, tile.offsets_at(row, column),
+                              std::min(kBlock, tile.columns.size - column));
+      }
+    }
+  });
+}
+
 template <class T>
 [[gnu::noinline]] void map_by_walk(const Strided& out, const Expression& expression) {
   const Loop loop(out.shape, arrays_of(out, expression), 0);
-  const int64_t step = loop.inner().strides[0];
+  for (size_t i = 1; i <= arity(expression.formula) && loop.count() > kTaskElements; ++i) {
+    const size_t across = densest_dim(loop, i);
+    if (across != 0) return map_by_tiles<T>(out, expression, loop, across);
+  }
   parallel_ranges(loop.count(), kTaskElements, [&](int64_t begin, int64_t end) {
     Evaluator<T> evaluator(expression, loop.inner());
-    BlockView<T> result;
     loop.for_each_row(begin, end, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
-      evaluator.evaluate_into(result.place(out, offsets[0], step), offsets, count);
-      result.write(out, offsets[0], step, count);
+      evaluator.evaluate_to(out, offsets, count);
     });
   });
 }
@@ -179,8 +157,9 @@ void adam_as(const Loop::Arrays& arrays, const AdamStep& step) {
 void CpuBackend::copy(const Strided& out, const Strided& in) {
   const Loop loop(out.shape, {&out, &in}, 0);
   if (loop.count() == 0) return;
-  if (const size_t dim = densest_input_dim(loop); dim != 0) {
-    return copy_transposed(out, in, loop, dim);
+  if (const size_t across = densest_dim(loop, 1); across != 0) {
+    return for_each_tile(loop, across, 32, 4096,
+                         [&](Tile tile) { tile.copy(tile.plane(out, 0), tile.plane(in, 1)); });
   }
   const Converter convert = converter(out.dtype, in.dtype);
   const Loop::Offsets& steps = loop.inner().strides;

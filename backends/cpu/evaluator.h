@@ -7,12 +7,6 @@
 
 namespace shardgrad::detail {
 
-/// The arrays of a walk that evaluates an expression: the output, and then the operands.
-inline Loop::Arrays arrays_of(const Strided& out, const Expression& expression) {
-  const auto& terms = expression.terms;
-  return {&out, terms[0].array, terms[1].array, terms[2].array, terms[3].array};
-}
-
 /// Up to kBlock elements of an array of any dtype and stride, seen as adjacent values of T.
 template <class T>
 class BlockView {
@@ -65,10 +59,11 @@ class Evaluator {
     }
   }
 
-  void evaluate_into(T* out, const Loop::Offsets& offsets, int64_t count) {
-    std::array<const T*, kMaxArity> operands;
-    for (size_t i = 0; i < arity(expression_.formula); ++i) operands[i] = read(i, offsets, count);
-    kernel_(out, operands.data(), count);
+  /// Writes the values to the walk's first array.
+  void evaluate_to(const Strided& out, const Loop::Offsets& offsets, int64_t count) {
+    BlockView<T> result;
+    evaluate_into(result.place(out, offsets[0], steps_[0]), offsets, count);
+    result.write(out, offsets[0], steps_[0], count);
   }
 
   /// The values, in `spare` unless they already lie somewhere.
@@ -79,6 +74,12 @@ class Evaluator {
   }
 
  private:
+  void evaluate_into(T* out, const Loop::Offsets& offsets, int64_t count) {
+    std::array<const T*, kMaxArity> operands;
+    for (size_t i = 0; i < arity(expression_.formula); ++i) operands[i] = read(i, offsets, count);
+    kernel_(out, operands.data(), count);
+  }
+
   const T* read(size_t term, const Loop::Offsets& offsets, int64_t count) {
     const Strided* array = expression_.terms[term].array;
     if (array == nullptr) return views_[term].buffer();

@@ -19,13 +19,6 @@ struct Formulas {
 #undef FORMULA
 };
 
-/// The arrays of a walk: the output first, then the expression's.
-inline Loop::Arrays arrays_of(const Strided& out, const Expression& expression) {
-  Loop::Arrays arrays{&out};
-  for (size_t i = 0; i < arity(expression.formula); ++i) arrays[i + 1] = expression.terms[i].array;
-  return arrays;
-}
-
 /// An expression that can be passed to a kernel.
 template <class T>
 class Evaluator {

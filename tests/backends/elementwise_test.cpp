@@ -89,6 +89,30 @@ TEST_CASE("map broadcasts and converts operands of any strides") {
   }
 }
 
+TEST_CASE("a large map takes operands that each lie in their own order") {
+  for (const Shape& shape :
+       {Shape{70, 1, 300}, Shape{2, 3, 5500}, Shape{3, 67, 90}, Shape{90, 70, 3}}) {
+    for (const DType dtype : kFloatTypes) {
+      for (const Order order : kOrders) {
+        const Array a = random_array(shape, dtype, order, 1);
+        const Array b = random_array(shape, DType::float32, Order::column_major, 2);
+        const Array c = random_array({shape[0], 1, shape[2]}, dtype, Order::column_major, 3);
+        const Values second = values_of(b), third = values_of(c.broadcast_to(shape));
+        Values expected = values_of(a);
+        for (size_t i = 0; i < expected.size(); ++i) {
+          expected[i] = (expected[i] - third[i]) * second[i] * 0.5;
+        }
+        const Expression expression{
+            Formula::softmax_backward, compute_type(dtype), {a, b, c, Scalar(0.5)}};
+        for (const Array& out : {Array(shape, dtype), a}) {
+          backend().map(out, expression);
+          CHECK_VALUES(out, expected);
+        }
+      }
+    }
+  }
+}
+
 TEST_CASE("a map writes nothing past the end of a row") {
   for_each_isa([] {
     for (int64_t count = 0; count < 35; ++count) {
@@ -114,7 +138,7 @@ TEST_CASE("integer formulas are exact, and refuse to divide by zero") {
 }
 
 TEST_CASE("copy goes between any two arrangements") {
-  for (const Shape& shape : {Shape{37, 70}, Shape{3, 9, 2, 21}, Shape{}, Shape{4, 0}}) {
+  for (const Shape& shape : {Shape{37, 170}, Shape{3, 9, 2, 21}, Shape{}, Shape{4, 0}}) {
     for_each_variant([&](DType dtype, Order order) {
       const Array in = random_array(shape, DType::float32, order);
       const Values expected = values_of(in);
