@@ -13,6 +13,8 @@ using Result = Convolution::Result;
 using Run = SlidingWindow::Run;
 
 constexpr int64_t kPatchElements = 32768;
+constexpr int64_t kLargestTile = 480;
+constexpr int64_t kManyWeights = 32768, kFewPixels = 1024;
 constexpr int64_t kMostPartialSums = 16;
 constexpr int64_t kMostPartialElements = int64_t{1} << 22;
 
@@ -33,29 +35,35 @@ class Convolver {
         channels_(x_.stride / groups_),
         filters_(y_.stride / groups_),
         patch_(slide_.taps() * channels_),
-        tile_(std::clamp<int64_t>(kPatchElements / patch_ / 48, 2, 10) * 48) {}
+        pixels_(images_ * slide_.output_pixels()),
+        shares_products_(patch_ * filters_ >= kManyWeights && pixels_ <= kFewPixels),
+        tile_(shares_products_
+                  ? kLargestTile
+                  : std::clamp<int64_t>(kPatchElements / patch_ / 48 * 48, 96, kLargestTile)) {}
 
   void compute_y(const T* weight, const T* bias) const {
-    parallel_ranges(images_ * slide_.output_pixels(), tile_, [&](int64_t begin, int64_t end) {
-      const Range pixels{begin, end};
-      if (is_depthwise()) return depthwise_y(pixels, weight, bias);
+    parallel_ranges(pixels_, grain(tile_, pixels_), [&](int64_t begin, int64_t end) {
       const Block space = patch_space();
-      for (int64_t group = 0; group < groups_; ++group) {
-        multiply<T>({end - begin,
-                     filters_,
-                     patch_,
-                     read_patches(space, pixels, group),
-                     weights_of(weight, group),
-                     outputs_of(begin, group),
-                     {bias == nullptr ? nullptr : bias + group * filters_, 0}});
-      }
+      for_each_tile({begin, end}, [&](Range tile) {
+        if (is_depthwise()) return depthwise_y(tile, weight, bias);
+        for (int64_t group = 0; group < groups_; ++group) {
+          multiply<T>({tile.stop - tile.start,
+                       filters_,
+                       patch_,
+                       read_patches(space, tile, group),
+                       weights_of(weight, group),
+                       outputs_of(tile.start, group),
+                       {bias == nullptr ? nullptr : bias + group * filters_, 0}});
+        }
+      });
     });
   }
 
   // Windows overlap, so a task has whole images to itself.
   void compute_x(const T* weight) const {
     const int64_t pixels = slide_.output_pixels();
-    parallel_ranges(images_, ceil_div(tile_, pixels), [&](int64_t begin, int64_t end) {
+    const int64_t each = grain(ceil_div(tile_, pixels), images_);
+    parallel_ranges(images_, each, [&](int64_t begin, int64_t end) {
       std::fill(x_[begin * slide_.image_pixels()], x_[end * slide_.image_pixels()], T{0});
       const Block space = patch_space();
       for_each_tile({begin * pixels, end * pixels}, [&](Range tile) {
@@ -72,15 +80,14 @@ class Convolver {
 
   // Each task sums over its own pixels, and then their sums are added in order.
   void compute_weight(T* weight) const {
-    const int64_t pixels = images_ * slide_.output_pixels();
     const int64_t size = patch_ * y_.stride;
     const int64_t most = std::clamp<int64_t>(kMostPartialElements / size, 2, kMostPartialSums);
-    const int64_t grain = std::max(tile_, ceil_div(pixels, most));
-    const int64_t others = ceil_div(pixels, grain) - 1;
+    const int64_t each = grain(std::max(tile_, ceil_div(pixels_, most)), pixels_);
+    const int64_t others = ceil_div(pixels_, each) - 1;
     const Scratch memory(device_, dtype_of<T>(), {others, size});
     const Rows<T> partial{memory->as<T>(), size};
-    parallel_ranges(pixels, grain, [&](int64_t begin, int64_t end) {
-      T* sum = begin == 0 ? weight : partial[begin / grain - 1];
+    parallel_ranges(pixels_, each, [&](int64_t begin, int64_t end) {
+      T* sum = begin == 0 ? weight : partial[begin / each - 1];
       std::fill_n(sum, size, T{0});
       const Block space = patch_space();
       for_each_tile({begin, end}, [&](Range tile) {
@@ -99,6 +106,12 @@ class Convolver {
   }
 
  private:
+  // Many weights and few pixels make poor tasks. One task then has all, and leaves the threads to
+  // its products.
+  [[nodiscard]] int64_t grain(int64_t usual, int64_t all) const {
+    return shares_products_ ? all : usual;
+  }
+
   void add_rows(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width) const {
     kernels_.combine_rows[static_cast<size_t>(Combine::sum)](to, from, rows, width);
   }
@@ -113,7 +126,7 @@ class Convolver {
   }
 
   [[nodiscard]] Block patch_space() const {
-    const int64_t rows = std::min(tile_, images_ * slide_.output_pixels());
+    const int64_t rows = std::min(tile_, pixels_);
     return {device_, is_depthwise() ? 0 : rows * patch_ * element_size(dtype_of<T>())};
   }
 
@@ -196,7 +209,9 @@ class Convolver {
   int64_t images_, groups_;
   int64_t channels_, filters_;  // Of one group.
   int64_t patch_;               // Elements in a patch.
-  int64_t tile_;                // Pixels at a time.
+  int64_t pixels_;              // Of all the outputs.
+  bool shares_products_;
+  int64_t tile_;  // Pixels at a time.
 };
 
 template <class T>

@@ -107,6 +107,27 @@ PartSize plan_parts(const Product<T>& product, int64_t batch) {
 }
 
 template <class T>
+int64_t count_parts(const Product<T>& whole, PartSize size) {
+  return ceil_div(whole.m, size.rows) * ceil_div(whole.n, size.columns);
+}
+
+template <class T>
+Product<T> part_of(Product<T> product, PartSize size, int64_t part) {
+  const int64_t across = ceil_div(product.n, size.columns);
+  const int64_t row = part / across * size.rows;
+  const int64_t column = part % across * size.columns;
+  product.m = std::min(size.rows, product.m - row);
+  product.n = std::min(size.columns, product.n - column);
+  product.c.data = product.c[row] + column;
+  if (product.k > 0) {
+    product.a = product.a.from(row, 0);
+    product.b = product.b.from(0, column);
+  }
+  if (product.start.data != nullptr) product.start.data = product.start[row] + column;
+  return product;
+}
+
+template <class T>
 Matrix<T> matrix_of(const Strided& array) {
   return {array.as<T>(), array.strides[-2], array.strides[-1]};
 }
@@ -126,29 +147,22 @@ void multiply_batch(const Strided& out, const Strided& a, const Strided& b, cons
              whole.a.transposed(),
              {whole.c.data, out.strides[-1]}};
   }
+  if (out.rank() == 2) return multiply(whole);
+
   const Kernel<T> kernel = kernel_for(whole);
   const PartSize size = plan_parts(whole, out.numel() / (whole.m * whole.n));
-  if (out.rank() == 2 && size.rows >= whole.m && size.columns >= whole.n) return kernel(whole);
-
   DimSet matrix_dims;
   matrix_dims.add(out.rank() - 2);
   matrix_dims.add(out.rank() - 1);
   const Loop batch(out.shape, {&out, transposed ? &b : &a, transposed ? &a : &b}, 0, matrix_dims);
-  const int64_t across = ceil_div(whole.n, size.columns);
-  const int64_t parts = ceil_div(whole.m, size.rows) * across;
-
+  const int64_t parts = count_parts(whole, size);
   const auto multiply_part = [&](const Loop::Offsets& offsets, int64_t part) {
-    const int64_t row = part / across * size.rows;
-    const int64_t column = part % across * size.columns;
-    Product<T> product = whole;
-    product.m = std::min(size.rows, whole.m - row);
-    product.n = std::min(size.columns, whole.n - column);
-    product.c.data = whole.c[row] + column + offsets[0];
+    Product<T> product = part_of(whole, size, part);
+    product.c.data += offsets[0];
     if (whole.k > 0) {
-      product.a.data = whole.a.from(row, 0).data + offsets[1];
-      product.b.data = whole.b.from(0, column).data + offsets[2];
+      product.a.data += offsets[1];
+      product.b.data += offsets[2];
     }
-    if (bias != nullptr) product.start.data += column;
     kernel(product);
   };
   if (parts > 1) {
@@ -173,7 +187,12 @@ bool suits_transposing(const Strided& out, const Strided& a) {
 
 template <class T>
 void multiply(const Product<T>& product) {
-  if (product.m > 0 && product.n > 0) kernel_for(product)(product);
+  if (product.m == 0 || product.n == 0) return;
+  const Kernel<T> kernel = kernel_for(product);
+  const PartSize size = plan_parts(product, 1);
+  if (size.rows >= product.m && size.columns >= product.n) return kernel(product);
+  parallel_for(count_parts(product, size),
+               [&](int64_t part) { kernel(part_of(product, size, part)); });
 }
 
 template void multiply(const Product<float>&);

@@ -56,6 +56,26 @@ TEST_CASE("gemm handles sizes beyond one block") {
   check_product(260, 3, 5, DType::float64);
 }
 
+TEST_CASE("gemm copies an a that meets several blocks of b, some rows at a time") {
+  const ScopedThreads threads(1);
+  const int64_t m = 1203, n = 530, k = 259;
+  // The rows repeat after 7, so that the answer is quick to find.
+  const Values rows = values_of(random_array({7, k}, DType::float32, Order::row_major, 1));
+  const Array b = random_array({k, n}, DType::float32, Order::row_major, 2);
+  const Values products = product(rows.data(), values_of(b).data(), 7, n, k);
+  Values a(m * k), expected(m * n);
+  for (size_t i = 0; i < a.size(); ++i) a[i] = rows[i % rows.size()];
+  for (size_t i = 0; i < expected.size(); ++i) expected[i] = products[i % products.size()];
+  const Array by_columns({m, k}, a, DType::float32, Order::column_major), wide({m, 1100});
+  const Strided far_apart = wide.sliced(1, 3, k);
+  copy(far_apart, by_columns);
+  for (const Strided& left : {far_apart, Strided(by_columns)}) {
+    const Array out({m, n});
+    backend().gemm(out, left, b, nullptr);
+    CHECK_VALUES(out, expected);
+  }
+}
+
 TEST_CASE("gemm takes every dtype and empty sizes") {
   for (const DType dtype : {DType::int32, DType::float16, DType::float32, DType::float64}) {
     check_product(5, 9, 7, dtype);

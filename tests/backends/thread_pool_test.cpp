@@ -147,6 +147,15 @@ TEST_CASE("the number of threads does not change a bit") {
     check_same_bits("convolve", weight, [&] {
       backend().convolve({Convolution::Result::weight, image, weight, image, nullptr, window, 1});
     });
+    const Array deep = noise({3, 64, 13, 13}), filters = noise({64, 64, 3, 3});
+    for (const size_t result : {0, 1, 2}) {
+      std::array arrays{deep, filters, deep};
+      arrays[result] = Array(arrays[result].shape);
+      check_same_bits("convolve with many weights", arrays[result], [&] {
+        backend().convolve({static_cast<Convolution::Result>(result), arrays[0], arrays[1],
+                            arrays[2], nullptr, window, 1});
+      });
+    }
     const Array log_sum({5, 4, 30}), q_grad(image.shape), k_grad(image.shape), v_grad(image.shape);
     const Attention attention{image, image, image, out, log_sum, nullptr, 1, 0, {.probability = 1}};
     check_same_bits("attend", out, [&] { backend().attend(attention); });

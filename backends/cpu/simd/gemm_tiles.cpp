@@ -30,12 +30,13 @@ constexpr int64_t kTileColumns = kTileVectors * kLanes;
 constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kBlockFloats = kBlockDepth * 256;  // Of b.
 constexpr int64_t kBlockRows = 16 * kTileRows;       // Of a, when it is packed.
-constexpr int64_t kL1Floats = 6144;
+constexpr int64_t kGatheredRows = 1200;              // Of a, when it is copied to stay in L3.
+constexpr int64_t kL1Floats = 6144, kPageFloats = 1024;
 constexpr int64_t kRowsAhead = 4;  // The CPU does not foresee reads that are pages apart.
 
 // The room for each row of a packed a. The padding keeps its panels in different cache sets.
 constexpr int64_t packed_depth(int64_t k) { return k + 8; }
-static_assert(kBlockFloats + kBlockRows * packed_depth(kBlockDepth) <= kPackingFloats);
+static_assert(kBlockFloats + kGatheredRows * packed_depth(kBlockDepth) <= kPackingFloats);
 
 #if SHARDGRAD_HAS_VECTORS
 // Four adjacent floats from each of rows 0, 4, 8, ...
@@ -293,16 +294,36 @@ void multiply_few_rows(const Product<float>& product) {
   }
 }
 
+// A copy of a in the packing space, row by row. One of a's strides is 1.
+Matrix<float> gathered(Matrix<float> a, int64_t m, int64_t k) {
+  const Rows<float> to{packing_space() + kBlockFloats, packed_depth(k)};
+  if (a.column_stride == 1) {
+    for (int64_t i = 0; i < m; ++i) std::memcpy(to[i], a.from(i, 0).data, k * sizeof(float));
+  } else {
+    transpose(to, {a.data, a.column_stride}, k, m);
+  }
+  return {to.data, to.stride, 1};
+}
+
 void multiply_tiles(const Product<float>& product) {
   const auto& [m, n, k, a, b, c, start] = product;
   const int64_t depth = even_part(k, kBlockDepth);
   const int64_t width =
       kTileColumns * even_part(ceil_div(n, kTileColumns), kBlockFloats / kTileColumns / depth);
-  for (int64_t j = 0; j < n; j += width) {
-    const Rows<float> out{c.data + j, c.stride};
+  // An a that meets several blocks of b is worth a copy, unless its rows already lie close.
+  const bool gathers =
+      n > width && (a.column_stride == 1 ? a.row_stride >= kPageFloats : a.row_stride == 1);
+  const int64_t height = gathers ? even_part(m, kGatheredRows) : m;
+  for (int64_t i = 0; i < m; i += height) {
+    const int64_t rows = std::min(height, m - i);
     for (int64_t p = 0; p < k; p += depth) {
-      multiply_block({m, std::min(width, n - j), std::min(depth, k - p), a.from(0, p), b.from(p, j),
-                      out, p == 0 ? part_of(start, 0, j) : out});
+      const int64_t terms = std::min(depth, k - p);
+      const Matrix<float> left = gathers ? gathered(a.from(i, p), rows, terms) : a.from(i, p);
+      for (int64_t j = 0; j < n; j += width) {
+        const Rows<float> out{c[i] + j, c.stride};
+        multiply_block({rows, std::min(width, n - j), terms, left, b.from(p, j), out,
+                        p == 0 ? part_of(start, i, j) : out});
+      }
     }
   }
 }
@@ -367,7 +388,7 @@ float* packing_space() {
     space = allocate_host(kHugePage);
     if (space == nullptr || !has_key || pthread_setspecific(key, space) != 0) {
       std::free(space);
-      fail<OutOfMemory>("there is no room to pack a matrix product");
+      fail<OutOfMemory>("there is no room for a thread's working space");
     }
   }
   return static_cast<float*>(space);

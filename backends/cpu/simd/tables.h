@@ -114,8 +114,8 @@ struct GemmKernels {
 
 const GemmKernels& gemm_kernels();
 
-/// This thread's own aligned space for packed operands.
-inline constexpr int64_t kPackingFloats = int64_t{96} * 1024;
+/// This thread's own aligned space for packed or turned operands.
+inline constexpr int64_t kPackingFloats = int64_t{384} * 1024;
 float* packing_space();
 
 }  // namespace shardgrad::detail
