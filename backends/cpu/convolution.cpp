@@ -14,7 +14,7 @@ using Run = SlidingWindow::Run;
 
 constexpr int64_t kPatchElements = 32768;
 constexpr int64_t kLargestTile = 480;
-constexpr int64_t kManyWeights = 32768, kFewPixels = 1024;
+constexpr int64_t kManyFilters = 64, kManyWeights = 32768, kFewPixels = 1024;
 constexpr int64_t kMostPartialSums = 16;
 constexpr int64_t kMostPartialElements = int64_t{1} << 22;
 
@@ -36,7 +36,8 @@ class Convolver {
         filters_(y_.stride / groups_),
         patch_(slide_.taps() * channels_),
         pixels_(images_ * slide_.output_pixels()),
-        shares_products_(patch_ * filters_ >= kManyWeights && pixels_ <= kFewPixels),
+        shares_products_(std::is_same_v<T, float> && filters_ >= kManyFilters &&
+                         patch_ * filters_ >= kManyWeights && pixels_ <= kFewPixels),
         tile_(shares_products_
                   ? kLargestTile
                   : std::clamp<int64_t>(kPatchElements / patch_ / 48 * 48, 96, kLargestTile)) {}
@@ -107,7 +108,7 @@ class Convolver {
 
  private:
   // Many weights and few pixels make poor tasks. One task then has all, and leaves the threads to
-  // its products.
+  // its products, which must be far more work than laying out the patches.
   [[nodiscard]] int64_t grain(int64_t usual, int64_t all) const {
     return shares_products_ ? all : usual;
   }

@@ -88,7 +88,10 @@ template <class T>
   const Loop loop(out.shape, arrays_of(out, expression), 0);
   for (size_t i = 1; i <= arity(expression.formula) && loop.count() > kTaskElements; ++i) {
     const size_t across = densest_dim(loop, i);
-    if (across != 0) return map_by_tiles<T>(out, expression, loop, across);
+    // A batch of tiny matrices would spend its time on setting up tiles.
+    if (across != 0 && loop.inner().size * loop.dims()[across].size >= 64) {
+      return map_by_tiles<T>(out, expression, loop, across);
+    }
   }
   parallel_ranges(loop.count(), kTaskElements, [&](int64_t begin, int64_t end) {
     Evaluator<T> evaluator(expression, loop.inner());

@@ -86,8 +86,8 @@ TEST_CASE("any two arrays of a convolution give the third") {
   check_convolution({2, 11, 5, 6}, 11, 11, {{3, 3}, {2, 1}, {1, 1}});
   check_convolution({2, 3, 4, 4}, 6, 3, same);
   check_convolution({2, 8, 3, 4}, 17, 1, {{1, 1}, {1, 1}, {0, 0}});
-  check_convolution({2, 64, 3, 4}, 57, 1, same);    // Threads share the products, not the pixels.
-  check_convolution({1, 64, 1, 490}, 57, 1, same);  // The same, in two tiles.
+  check_convolution({2, 64, 3, 4}, 65, 1, same);    // Threads share the products, not the pixels.
+  check_convolution({1, 64, 1, 490}, 65, 1, same);  // The same, in two tiles.
   check_convolution({0, 2, 4, 4}, 3, 1, same);
   check_convolution({2, 0, 4, 4}, 3, 1, same);
   check_convolution({2, 2, 4, 4}, 0, 1, same);

@@ -36,7 +36,8 @@ constexpr int64_t kRowsAhead = 4;  // The CPU does not foresee reads that are pa
 
 // The room for each row of a packed a. The padding keeps its panels in different cache sets.
 constexpr int64_t packed_depth(int64_t k) { return k + 8; }
-static_assert(kBlockFloats + kGatheredRows * packed_depth(kBlockDepth) <= kPackingFloats);
+static_assert(kBlockFloats + std::max(kBlockRows, kGatheredRows) * packed_depth(kBlockDepth) <=
+              kPackingFloats);
 
 #if SHARDGRAD_HAS_VECTORS
 // Four adjacent floats from each of rows 0, 4, 8, ...
@@ -294,7 +295,8 @@ void multiply_few_rows(const Product<float>& product) {
   }
 }
 
-// A copy of a in the packing space, row by row. One of a's strides is 1.
+// A copy of a, row by row, where a packed one would be: rows are never packed again. One of a's
+// strides is 1.
 Matrix<float> gathered(Matrix<float> a, int64_t m, int64_t k) {
   const Rows<float> to{packing_space() + kBlockFloats, packed_depth(k)};
   if (a.column_stride == 1) {
