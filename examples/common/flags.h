@@ -36,7 +36,7 @@ class Flags {
   const std::string* device_ = nullptr;
 };
 
-/// The flags that every program has.
+/// The flags of the programs that place a model.
 struct CommonFlags {
   int64_t devices = 0, threads = 0, seed = 0;
   std::string device = "cpu", mesh, parallel;

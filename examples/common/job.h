@@ -1,5 +1,5 @@
-// Under mpirun or srun, a program's meshes span all of its processes. Otherwise, or if it was built
-// without MPI, it is a job of one.
+// Under mpirun or srun, a program's meshes span all of its processes. A build without MPI refuses
+// to run there. With no launcher, it is a job of one.
 #pragma once
 
 #include <shardgrad/shardgrad.h>

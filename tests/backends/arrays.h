@@ -11,8 +11,11 @@
 
 #include "backends/api/backend.h"
 #include "backends/api/dtypes.h"
+#include "tests/support/running.h"
 
 namespace shardgrad::detail::test {
+
+using testing::Threads;
 
 enum class Order : uint8_t {
   row_major,
@@ -56,14 +59,5 @@ double tolerance(DType dtype);
 
 #define CHECK_VALUES(array, expected) \
   CHECK(distance(values_of(array), expected) <= tolerance((array).dtype))
-
-class ScopedThreads {
- public:
-  explicit ScopedThreads(int count) { set_num_threads(count); }
-  ~ScopedThreads() { set_num_threads(previous_); }
-
- private:
-  int previous_ = num_threads();
-};
 
 }  // namespace shardgrad::detail::test

@@ -57,7 +57,7 @@ TEST_CASE("gemm handles sizes beyond one block") {
 }
 
 TEST_CASE("gemm copies an a that meets several blocks of b, some rows at a time") {
-  const ScopedThreads threads(1);
+  const Threads threads(1);
   const int64_t m = 1203, n = 530, k = 259;
   // The rows repeat after 7, so that the answer is quick to find.
   const Values rows = values_of(random_array({7, k}, DType::float32, Order::row_major, 1));

@@ -1,4 +1,4 @@
-// Devices and their pools. Each test has a device that no other uses.
+// Devices and their pools. Each test of a pool has a device that no other uses.
 #include "backends/api/sanitizers.h"
 #include "tests/backends/arrays.h"
 

@@ -1,8 +1,5 @@
 #include "backends/cpu/thread_pool.h"
 
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <cstring>
 #include <thread>
@@ -42,7 +39,7 @@ void check_same_bits(const char* name, const Array& out, const std::function<voi
   INFO(std::string(name));
   std::vector<std::byte> first;
   for (const int count : {1, 2, 5}) {
-    const ScopedThreads threads(count);
+    const Threads threads(count);
     fill(out, 0);
     kernel();
     if (first.empty()) first.assign(out.data, out.data + out.bytes());
@@ -54,7 +51,7 @@ void check_same_bits(const char* name, const Array& out, const std::function<voi
 
 TEST_CASE("the pool runs each task once, as it grows and shrinks") {
   for (const int count : {1, 4, 2, 3}) {
-    const ScopedThreads threads(count);
+    const Threads threads(count);
     CHECK(num_threads() == count);
     for (int64_t tasks = 0; tasks < 100; ++tasks) CHECK(runs_each_task_once(tasks));
     run_together(count, [](int64_t) {});
@@ -64,7 +61,7 @@ TEST_CASE("the pool runs each task once, as it grows and shrinks") {
 }
 
 TEST_CASE("a task's exception reaches the caller, with the name of the caller's op") {
-  const ScopedThreads threads(3);
+  const Threads threads(3);
   const Scoped op(current_op, "gather");
   const auto throwing = [](int64_t task) {
     if (task > 0) fail<IndexError>("task {}", task);
@@ -74,7 +71,7 @@ TEST_CASE("a task's exception reaches the caller, with the name of the caller's 
 }
 
 TEST_CASE("nested and concurrent jobs all finish") {
-  const ScopedThreads threads(3);
+  const Threads threads(3);
   std::atomic<int> correct = 0;
   const auto caller = [&] {
     for (int i = 0; i < 200; ++i) {
@@ -90,22 +87,16 @@ TEST_CASE("nested and concurrent jobs all finish") {
 
 // ThreadSanitizer does not let a child start threads.
 TEST_CASE("a forked child starts a pool of its own" * doctest::skip(kThreadSanitizer)) {
-  const ScopedThreads threads(2);
+  const Threads threads(2);
   run_together(2, [](int64_t) {});
-  const pid_t child = fork();
-  REQUIRE(child >= 0);
-  if (child == 0) {
-    alarm(60);
+  CHECK(testing::holds_in_a_child([] {
     run_together(2, [](int64_t) {});
-    _exit(runs_each_task_once(50) ? 0 : 1);
-  }
-  int status = -1;
-  REQUIRE(waitpid(child, &status, 0) == child);
-  CHECK(status == 0);
+    return runs_each_task_once(50);
+  }));
 }
 
 TEST_CASE("launch_each launches each position once") {
-  const ScopedThreads threads(2);
+  const Threads threads(2);
   for (const int64_t work : {1, 1 << 20}) {
     for (const int64_t count : {0, 1, 2, 3, 9}) {
       std::vector<int> runs(count);

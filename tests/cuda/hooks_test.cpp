@@ -128,6 +128,14 @@ TEST_CASE("a bias is still added where cuBLASLt has no algorithm") {
   stand_in::fail_next("");
 }
 
+TEST_CASE("products use TF32 while it is allowed") {
+  const Tensor x = full({4, 4}, 1 + 0x1p-12, {.on = gpu()}), identity = eye(4, {.on = gpu()});
+  set_gpu_tf32(true);
+  CHECK_VALUES(matmul(x, identity), Numbers(16, 1), 0);
+  set_gpu_tf32(false);
+  CHECK_VALUES(matmul(x, identity), x, 0);
+}
+
 TEST_CASE("a full GPU gives up its cached memory before it reports OutOfMemory") {
   constexpr int64_t kMebibyte = 1 << 20;
   const TensorOptions bytes{.dtype = DType::uint8, .on = gpu()};

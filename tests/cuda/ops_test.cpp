@@ -92,16 +92,7 @@ TEST_CASE("every op gives the CPU's answers on meshes of GPUs") {
                                        mesh_of_gpus({{"x", 3}}, 1), mesh_of_gpus({{"x", 4}}, 2)};
   for_each_op([&](const Function& op, const Tensors& inputs, Dice& dice) {
     const Tensors wanted = evaluate(op, inputs, std::identity());
-    for (const DeviceMesh& mesh : meshes) {
-      std::string layouts;
-      const Tensors got = evaluate(op, inputs, [&](const Tensor& x) {
-        Tensor placed = dice.place(x, dice.mapping(mesh, x.dim(), is_float(x)));
-        layouts += to_string(placed.layout()) + "\n";
-        return placed;
-      });
-      INFO(layouts);
-      check_same(got, wanted, 1e-10);
-    }
+    for (const DeviceMesh& mesh : meshes) check_on_mesh(op, inputs, mesh, dice, wanted);
   });
 }
 

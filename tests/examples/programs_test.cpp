@@ -3,9 +3,8 @@
 #include <sys/wait.h>
 #include <zlib.h>
 
-#include <fstream>
-
 #include "common/gpt2_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace examples {
 namespace {
@@ -28,32 +27,15 @@ struct Outcome {
 };
 
 // A temporary folder to run programs in.
-struct Workspace {
-  Workspace() {
-    std::string pattern = fs::temp_directory_path() / "shardgrad-XXXXXX";
-    REQUIRE(mkdtemp(pattern.data()) != nullptr);
-    folder = pattern;
-  }
-  ~Workspace() {
-    std::error_code ignored;
-    fs::remove_all(folder, ignored);
-  }
-
-  void write(const std::string& name, const std::string& bytes) const {
-    std::ofstream(folder / name, std::ios::binary) << bytes;
-  }
-  [[nodiscard]] std::string read(const std::string& name) const {
-    std::ifstream file(folder / name, std::ios::binary);
-    return {std::istreambuf_iterator<char>(file), {}};
-  }
+struct Workspace : testing::ScratchFolder {
   void write_gzipped(const std::string& name, const std::string& bytes) const {
-    gzFile file = gzopen((folder / name).c_str(), "wb");
+    gzFile file = gzopen((path() / name).c_str(), "wb");
     gzwrite(file, bytes.data(), bytes.size());
     gzclose(file);
   }
 
   [[nodiscard]] Outcome attempt(const std::string& command) const {
-    setenv("WORKSPACE", folder.c_str(), 1);
+    setenv("WORKSPACE", path().c_str(), 1);
     setenv("PROGRAMS", SHARDGRAD_BINARY_DIR, 1);
     const std::string line = R"(cd "$WORKSPACE" && "$PROGRAMS"/)" + command + " >output 2>&1";
     const int status = std::system(line.c_str());
@@ -69,8 +51,6 @@ struct Workspace {
     CHECK((status == 1 || status == 2));
     CHECK(doctest::String(text.c_str()) == Contains(cause.c_str()));
   }
-
-  fs::path folder;
 };
 
 std::string big_endian(std::initializer_list<uint32_t> words) {
@@ -200,29 +180,29 @@ TEST_CASE_FIXTURE(Workspace,
   for (const Tensor& parameter : model.parameters()) nn::init::normal(parameter, 0, 0.5);
   const std::string config = R"({"vocab_size": 50, "n_positions": 16, "n_embd": 12, "n_head": 2, )";
   write("config.json", "\xEF\xBB\xBF" + config + "\r\n\"n_layer\": 2, \"n_inner\": null}");
-  save_gpt2(model, folder, folder);
+  save_gpt2(model, path(), path());
   const Tensor packed =
-      load_safetensors(folder / "model.safetensors").at("transformer.h.1.attn.c_attn.weight");
+      load_safetensors(path() / "model.safetensors").at("transformer.h.1.attn.c_attn.weight");
   CHECK(allclose(packed(Slice{}, Slice{12, 24}), transpose(model.blocks[1]->key.weight, 0, 1)));
 
   Tensor ids = tensor<int64_t>({3, 1, 4}, {1, 3});
-  save_npy(folder / "prompt.npy", ids);
+  save_npy(path() / "prompt.npy", ids);
   for (int i = 0; i < 10; ++i) ids = cat({ids, argmax(model(ids), 2)(Slice{}, Slice{-1})}, 1);
   for (const std::string style : {"none", "sequence", "fsdp"}) {
     CHECK(
         run("examples/gpt2 . --prompt prompt.npy --tokens 10 --output out.npy --parallel " + style)
             .text.starts_with("generated: "));
-    CHECK(load_npy(folder / "out.npy").to_vector<int>() == ids.to_vector<int>());
+    CHECK(load_npy(path() / "out.npy").to_vector<int>() == ids.to_vector<int>());
   }
 
-  save_npy(folder / "text.npy", arange(33));
+  save_npy(path() / "text.npy", arange(33));
   const std::string tuning = " --finetune text.npy --sequence 8 --steps 100 --lr 0.01";
   const Outcome first = run("examples/gpt2 . --save tuned" + tuning);
   CHECK(first.numbers_after("after: ").at(0) < first.numbers_after("before: ").at(0) / 2);
   CHECK(run("examples/gpt2 tuned" + tuning).numbers_after("before: ") ==
         first.numbers_after("after: "));
 
-  save_npy(folder / "prompt.npy", tensor({50}, {1}));
+  save_npy(path() / "prompt.npy", tensor({50}, {1}));
   check_refused("examples/gpt2 . --prompt prompt.npy", "outside the model's vocabulary");
   check_refused("examples/gpt2 nowhere", "nowhere/config.json");
   for (const auto& [rest, cause] : std::initializer_list<std::pair<const char*, const char*>>{
@@ -253,10 +233,10 @@ TEST_CASE_FIXTURE(Workspace, "the step benchmark reports each workload, and noti
   saved["out.weight"].fill_(0);
   saved["out.bias"].fill_(1);
   saved["losses"] = tensor({4.0}, {1});
-  save_safetensors(folder / "right", saved);
+  save_safetensors(path() / "right", saved);
   CHECK(attempt("benchmarks/step tiny --check right").status == 0);
   saved["losses"] = tensor({4.002}, {1});
-  save_safetensors(folder / "wrong", saved);
+  save_safetensors(path() / "wrong", saved);
   check_refused("benchmarks/step tiny --check wrong", "not within 3e-4");
 }
 

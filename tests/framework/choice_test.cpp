@@ -100,7 +100,8 @@ TEST_CASE("rule 7: threads may read one tensor at once") {
     threads.emplace_back([&] {
       result = true;
       for (int i = 0; i < 200; ++i) {
-        result = result && allclose(linear(x, weight), wanted) && cumsum(x, 0).defined();
+        result = result && allclose(linear(x, weight), wanted) &&
+                 allclose(cumsum(x, 0), cumsum(x.to(cpu()), 0));
       }
     });
   }

@@ -1,12 +1,12 @@
 #include <doctest/doctest.h>
 #include <sys/resource.h>
-#include <sys/wait.h>
 
 #include <atomic>
 #include <csignal>
 #include <thread>
 
 #include "framework/io/file.h"
+#include "tests/support/running.h"
 #include "tests/support/scratch_folder.h"
 
 namespace shardgrad::detail {
@@ -15,6 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 using doctest::Contains;
 using testing::ScratchFolder;
+using testing::status_of_child;
 using Names = std::vector<std::string>;
 
 void save(const fs::path& path, const std::string& text) {
@@ -23,26 +24,17 @@ void save(const fs::path& path, const std::string& text) {
   file.commit();
 }
 
-// Gives the status of a child process that runs `body` and exits with its result.
-template <class Body>
-int status_of_child(Body body) {
-  const pid_t child = fork();
-  if (child == 0) _exit(body());
-  int status = -1;
-  waitpid(child, &status, 0);
-  return status;
-}
-
 TEST_SUITE("files") {
   TEST_CASE("killed writers leave the old file, and the next writer clears up after them") {
     const ScratchFolder folder;
     const fs::path path = folder.write("x", "old");
     for (int round = 0; round < 3; ++round) {
-      CHECK(WIFSIGNALED(status_of_child([&] {
+      const int status = status_of_child([&] {
         AtomicFile first(path), second(folder / std::to_string(round));
         first.write("new");
         return raise(SIGKILL);
-      })));
+      });
+      CHECK((WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));
       CHECK(folder.names().size() == 3);
     }
     CHECK(folder.read("x") == "old");

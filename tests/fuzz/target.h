@@ -58,8 +58,8 @@ bool accepts(const Call& call) {
   }
 }
 
-inline const shardgrad::testing::ScratchFolder& folder() {
-  static const shardgrad::testing::ScratchFolder scratch;
+inline const testing::ScratchFolder& folder() {
+  static const testing::ScratchFolder scratch;
   return scratch;
 }
 

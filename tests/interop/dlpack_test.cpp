@@ -83,7 +83,7 @@ TEST_CASE("from_dlpack refuses a malformed or foreign array, and leaves it to th
   check_refusal<ValueError>("negative size", [](Producer& p) { p.shape[0] = -2; });
   check_refusal<ValueError>("too large", [](Producer& p) { p.shape[0] = INT64_MAX; });
   check_refusal<ValueError>("stride of 0 or more", [](Producer& p) { p.strides[1] = -1; });
-  check_refusal<ValueError>("", [](Producer& p) { p.strides[0] = INT64_MAX; });
+  check_refusal<ValueError>("overflow", [](Producer& p) { p.strides[0] = INT64_MAX; });
   check_refusal<ValueError>("aligned", [](Producer& p) { p.array.byte_offset = 2; });
   check_refusal<ValueError>("byte_offset", [](Producer& p) { p.array.byte_offset = ~0ULL - 3; });
   check_refusal<ValueError>("4 lane", [](Producer& p) { p.array.dtype.lanes = 4; });

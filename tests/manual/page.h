@@ -28,7 +28,7 @@ class Page {
 
  private:
   std::filesystem::path home_ = std::filesystem::current_path();
-  shardgrad::testing::ScratchFolder folder_;
+  testing::ScratchFolder folder_;
   std::stringbuf printed_;
   std::streambuf* terminal_ = std::cout.rdbuf(&printed_);
 };

@@ -7,7 +7,7 @@
 #include "framework/tensor/tensor_impl.h"
 #include "tests/mpi/job.h"
 
-using namespace ::testing;
+using namespace testing;
 using namespace shardgrad::detail;
 
 namespace {

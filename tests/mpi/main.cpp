@@ -44,7 +44,7 @@ std::filesystem::path shared_path(const std::string& name) { return the_folder /
 }  // namespace testing
 
 int main(int argc, char** argv) try {
-  const shardgrad::testing::ScratchFolder folder;
+  const testing::ScratchFolder folder;
   const shardgrad::mpi::Session session;
   testing::the_session = &session;
   testing::the_folder = testing::first_process_text(folder / "");

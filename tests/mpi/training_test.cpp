@@ -6,7 +6,7 @@
 #include "tests/mpi/job.h"
 #include "tests/ops/resumable_run.h"
 
-using namespace ::testing;
+using namespace testing;
 using examples::Parallelism;
 
 namespace {
@@ -26,15 +26,15 @@ TEST_CASE("mpi: the GPT has one device's losses in every style") {
   const Numbers wanted = ResumableRun({}).train(6);
   for (const char* style : {"data", "fsdp"}) {
     INFO(style);
-    check_close(ResumableRun(on_all("dp", style)).train(6), wanted);
+    check_losses(ResumableRun(on_all("dp", style)).train(6), wanted);
   }
   for (const char* style : {"tensor", "vocabulary", "sequence", "auto"}) {
     INFO(style);
-    check_close(ResumableRun(on_all("tp", style)).train(6), wanted);
+    check_losses(ResumableRun(on_all("tp", style)).train(6), wanted);
   }
   for (const char* style : {"data,tensor", "fsdp,sequence"}) {
     INFO(style);
-    check_close(ResumableRun(on_grid(style)).train(6), wanted);
+    check_losses(ResumableRun(on_grid(style)).train(6), wanted);
   }
 }
 
@@ -45,8 +45,8 @@ TEST_CASE("mpi: a run resumes on the same mesh, on another, and in one process")
   run.save(path);
   const Numbers wanted = run.train(10);
   CHECK(ResumableRun(on_grid("fsdp,tensor"), 5).load(path).train(10) == wanted);
-  check_close(ResumableRun(on_all("dp", "data"), 5).load(path).train(10), wanted);
-  check_close(ResumableRun({}, 5).load(path).train(10), wanted);
+  check_losses(ResumableRun(on_all("dp", "data"), 5).load(path).train(10), wanted);
+  check_losses(ResumableRun({}, 5).load(path).train(10), wanted);
 }
 
 TEST_CASE("mpi: a checkpoint keeps every bit, in less room than one whole tensor") {

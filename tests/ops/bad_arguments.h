@@ -5,6 +5,7 @@
 
 namespace testing {
 
+inline constexpr int kDevices = 3;
 inline constexpr int64_t kMax = INT64_MAX, kMin = INT64_MIN;
 /// It would be 1 if it passed through 32 bits.
 inline constexpr int64_t kBeyond32Bits = (int64_t{1} << 32) + 1;

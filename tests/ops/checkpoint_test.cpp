@@ -1,9 +1,8 @@
 #include "tests/ops/resumable_run.h"
 #include "tests/support/scratch_folder.h"
 
-using namespace ::testing;
+using namespace testing;
 using examples::Parallelism;
-using shardgrad::testing::ScratchFolder;
 
 namespace {
 
@@ -42,9 +41,9 @@ TEST_CASE("a resumed run goes on as if nothing had happened") {
 
   CHECK(ResumableRun(grid, 5).load(folder / "run").train(10) == wanted);
   CHECK(run.load(folder / "run").train(10) == wanted);
-  check_close(ResumableRun({}, 5).load(folder / "run").train(10), wanted);
+  check_losses(ResumableRun({}, 5).load(folder / "run").train(10), wanted);
   const Parallelism three = Parallelism::from_flags("tp=3", "sequence");
-  check_close(ResumableRun(three, 5).load(folder / "run").train(10), wanted);
+  check_losses(ResumableRun(three, 5).load(folder / "run").train(10), wanted);
 }
 
 TEST_CASE("a checkpoint moves from rows on four devices to columns on two, with its momentum") {

@@ -2,7 +2,7 @@
 
 #include "tests/ops/training_support.h"
 
-namespace shardgrad::training_test {
+namespace testing {
 namespace {
 
 using doctest::Contains;
@@ -37,7 +37,7 @@ M check_layer(M layer, const Recorded& recorded, const Args&... args) {
   double gradients = 0;
   for (const Tensor& parameter : layer.parameters())
     gradients += weighted_sum(parameter.grad(), 0.25);
-  check_values(loss, {recorded.output}, 1e-4);
+  CHECK_VALUES(loss, {recorded.output}, 1e-4);
   CHECK(gradients == doctest::Approx(recorded.gradients).epsilon(1e-4));
   return layer;
 }
@@ -90,8 +90,8 @@ TEST_CASE("batch norm keeps PyTorch's running statistics, and uses them in eval 
                   x);
   norm.eval();
   CHECK(weighted_sum(norm(x), 0.5) == doctest::Approx(10.698723));
-  check_values(norm.running_mean, {0.03245502, 0.01719872});
-  check_values(norm.running_var, {0.8459413, 0.7819797});
+  CHECK_VALUES(norm.running_mean, {0.03245502, 0.01719872});
+  CHECK_VALUES(norm.running_var, {0.8459413, 0.7819797});
   CHECK(norm.num_batches_tracked.item<int>() == 1);
 
   norm.train();
@@ -109,19 +109,19 @@ TEST_CASE("dropout acts only in training, which reaches every child") {
   CHECK_FALSE(attention.is_training());
   CHECK(allclose(net(x), attention(x)));
   const Tensor dropped = nn::Dropout(0.5)(ones({4000}));
-  check_values(amax(dropped), {2});
-  check_values(mean(dropped), {1}, 0.04);
+  CHECK_VALUES(amax(dropped), Numbers{2});
+  CHECK_VALUES(mean(dropped), Numbers{1}, 0.04);
 }
 
 TEST_CASE("initial values have PyTorch's distributions") {
   manual_seed(3);
   const auto check_normal = [](const Tensor& x, double deviation) {
-    check_values(stddev(x) / deviation, {1}, 0.02);
-    check_values(mean(x) / deviation, {0}, 0.05);
+    CHECK_VALUES(stddev(x) / deviation, Numbers{1}, 0.02);
+    CHECK_VALUES(mean(x) / deviation, Numbers{0}, 0.05);
     CHECK(amax(x).item<double>() > 3 * deviation);
   };
   const auto check_uniform = [](const Tensor& x, double bound) {
-    check_values(stack({amin(x), amax(x), stddev(x) * std::numbers::sqrt3}) / bound, {-1, 1, 1},
+    CHECK_VALUES(stack({amin(x), amax(x), stddev(x) * std::numbers::sqrt3}) / bound, {-1, 1, 1},
                  0.02);
   };
   const nn::Linear dense(25, 4000);
@@ -131,10 +131,10 @@ TEST_CASE("initial values have PyTorch's distributions") {
   check_uniform(nn::Conv2d(4, 400, 5).weight, 0.1);
   check_uniform(nn::ConvTranspose2d(400, 4, 5).weight, 0.1);
   check_normal(nn::Embedding(100, 100).weight, 1);
-  check_values(nn::Embedding(3, 2, -1).weight(2), {0, 0});
+  CHECK_VALUES(nn::Embedding(3, 2, -1).weight(2), {0, 0});
   const nn::MultiheadAttention attention(96, 2);
   check_uniform(attention.in_proj_weight, 0.125);
-  check_values(sum(abs(attention.out_proj.bias)) + sum(abs(attention.in_proj_bias)), {0});
+  CHECK_VALUES(sum(abs(attention.out_proj.bias)) + sum(abs(attention.in_proj_bias)), Numbers{0});
 
   const Tensor w = zeros({100, 50, 4}, {.requires_grad = true});  // Fan in 200, fan out 400.
   check_uniform(nn::init::uniform(w, 1, 5) - 3, 2);
@@ -147,7 +147,8 @@ TEST_CASE("initial values have PyTorch's distributions") {
   manual_seed(3);
   const Tensor whole = nn::init::xavier_normal(zeros({5, 3}));
   manual_seed(3);
-  CHECK(allclose(nn::init::xavier_normal(zeros({5, 3}, {.on = split_on(2)})), whole, 0, 0));
+  CHECK(
+      allclose(nn::init::xavier_normal(zeros({5, 3}, {.on = split_on(line(2), 0)})), whole, 0, 0));
 }
 
 TEST_CASE("layers refuse bad sizes and options by name") {
@@ -167,4 +168,4 @@ TEST_CASE("layers refuse bad sizes and options by name") {
 }
 
 }  // namespace
-}  // namespace shardgrad::training_test
+}  // namespace testing

@@ -69,8 +69,13 @@ TEST_CASE("limits: windows and images") {
 }
 
 TEST_CASE("limits: einsum equations") {
-  CHECK_VALUES(einsum("i->" + std::string(4093, ' '), {ones({3})}), Numbers{3});
-  CHECK_ERROR(ValueError, einsum("i->" + std::string(4094, ' '), {ones({3})}), "4096");
+  std::string equation = "i";
+  while (equation.size() < 4095) equation += ",i";
+  const Tensors operands(2048, floats({1, -1}));
+  CHECK_VALUES(einsum(equation + " ", operands), Numbers{2});
+  CHECK_ERROR(ValueError, einsum(equation + "->", operands), "at most 4096 characters");
+  const Tensor nine = ones(std::vector<int64_t>(9, 1));
+  CHECK_ERROR(ValueError, einsum("abcdefghi,ABCDEFGHI", {nine, nine}), "at most 16 dimensions");
 }
 
 TEST_CASE("limits: values of a dtype") {

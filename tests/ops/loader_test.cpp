@@ -3,7 +3,7 @@
 
 #include "tests/ops/training_support.h"
 
-namespace shardgrad::training_test {
+namespace testing {
 namespace {
 
 using Rows = std::vector<int64_t>;
@@ -91,7 +91,7 @@ TEST_CASE("batches go to the mapping, whatever each column's rank") {
   for (const Tensors& batch : loader) {
     CHECK(batch[0].mapping() == DeviceMapping(mesh, {Sharded{0}, Replicated{}}));
     CHECK(batch[1].mapping() == on);
-    check_values(batch[1](Slice{}, 0), (2 * batch[0]).to_vector<double>());
+    CHECK_VALUES(batch[1](Slice{}, 0), (2 * batch[0]).to_vector<double>());
   }
   CHECK(loader.position().epoch == 1);
 }
@@ -117,4 +117,4 @@ TEST_CASE("a loader refuses bad columns and options") {
 }
 
 }  // namespace
-}  // namespace shardgrad::training_test
+}  // namespace testing

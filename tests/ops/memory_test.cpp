@@ -1,4 +1,4 @@
-// What training promises about memory and repeatability, on small forms of the benchmark's models.
+// What ops and training promise about memory and repeatability.
 #include "tests/support/training_run.h"
 
 using namespace testing;
@@ -88,6 +88,28 @@ TEST_CASE("ten times the batch takes at most 11 times the memory") {
     CHECK(large > small);
     CHECK(large <= 11 * small);
   }
+}
+
+TEST_CASE("attention's memory is linear in the sequence, forward and backward") {
+  const auto peak_for = [](int64_t length) {
+    const Device device = cpu(44);
+    reset_peak_memory(device);
+    const Tensor x = leaf(randn({1, 1, length, 8}, {.on = device}));
+    sum(scaled_dot_product_attention(x, x, x, {.dropout = 0.1, .causal = true})).backward();
+    return memory_stats(device).peak_bytes;
+  };
+  const int64_t short_peak = peak_for(512);
+  CHECK_LT(peak_for(2048), 6 * short_peak);
+}
+
+TEST_CASE("einsum needs room for a diagonal, and not for the square around it") {
+  constexpr int64_t kSide = 3000;
+  const Tensor rows = expand(arange(kSide), {kSide, kSide});
+  reset_peak_memory(cpu());
+  const int64_t before = memory_stats(cpu()).live_bytes;
+  CHECK_EQ(einsum("ii", {rows}).item<int64_t>(), kSide * (kSide - 1) / 2);
+  CHECK_VALUES(einsum("iij->i", {zeros({kSide, kSide, 0})}), Numbers(kSide));
+  CHECK_LE(memory_stats(cpu()).peak_bytes - before, 64 * kSide);
 }
 
 TEST_CASE("training gives the same bits on every run with as many threads") {

@@ -1,6 +1,6 @@
 #include "tests/ops/training_support.h"
 
-namespace shardgrad::training_test {
+namespace testing {
 namespace {
 
 using doctest::Contains;
@@ -64,7 +64,7 @@ TEST_CASE("load_state_dict keeps layouts and dtypes, and is all or nothing") {
   const Net source;
   Net net;
   net.to(DType::float64);
-  nn::shard(net, line_of(2), {{"layers.*", {Sharded{0}}}});
+  nn::shard(net, line(2), {{"layers.*", {Sharded{0}}}});
   const Tensor before = net.layers[0].weight.detach().clone();
 
   StateDict state = source.state_dict();
@@ -81,14 +81,14 @@ TEST_CASE("load_state_dict keeps layouts and dtypes, and is all or nothing") {
   CHECK(to_string(net.load_state_dict(state, false)) ==
         "missing [norm.weight], unexpected [extra]");
   CHECK(net.layers[0].weight.layout() == before.layout());
-  check_values(net.layers[0].weight, source.layers[0].weight.to_vector<double>());
+  CHECK_VALUES(net.layers[0].weight, source.layers[0].weight.to_vector<double>());
   CHECK(net.norm.num_batches_tracked.dtype() == DType::int64);
 }
 
 TEST_CASE("a module can load its own tensors in another order") {
   nn::LayerNorm norm(2);
   norm.load_state_dict({{"weight", norm.bias}, {"bias", norm.weight}});
-  check_values(cat({norm.weight, norm.bias}), {0, 0, 1, 1});
+  CHECK_VALUES(cat({norm.weight, norm.bias}), {0, 0, 1, 1});
 }
 
 TEST_CASE("a load that meets an expanded buffer changes nothing") {
@@ -98,7 +98,7 @@ TEST_CASE("a load that meets an expanded buffer changes nothing") {
   } model;
   CHECK_THROWS_WITH_AS(model.load_state_dict({{"weight", ones({2})}, {"ids", ones({3, 2})}}),
                        Contains("'ids' cannot be written to"), ValueError);
-  check_values(model.weight, {0, 0});
+  CHECK_VALUES(model.weight, {0, 0});
 }
 
 TEST_CASE("a module can load a view that was gathered from its own tensor") {
@@ -106,47 +106,47 @@ TEST_CASE("a module can load a view that was gathered from its own tensor") {
     Tensor& whole = add_buffer("whole", arange(4));
     Tensor& part = add_buffer("part", arange(2));
   } model;
-  nn::shard(model, line_of(2), {{"whole", {Sharded{0}}}});
+  nn::shard(model, line(2), {{"whole", {Sharded{0}}}});
   model.load_state_dict({{"whole", arange(10, 14)}, {"part", narrow(model.whole, 0, 1, 2)}});
-  check_values(cat({model.whole, model.part}), {10, 11, 12, 13, 1, 2});
+  CHECK_VALUES(cat({model.whole, model.part}), {10, 11, 12, 13, 1, 2});
 }
 
 TEST_CASE("pitfall 11: tied weights stay tied, are listed once and are stepped once") {
   Tied model;
   optim::SGD optimizer({model.tokens.weight, model.head.weight}, {.lr = 0.1});
   SUBCASE("by either name") {
-    nn::shard(model, line_of(2), {{"head.weight", {Sharded{0}}}, {"*", {Replicated{}}}});
+    nn::shard(model, line(2), {{"head.weight", {Sharded{0}}}, {"*", {Replicated{}}}});
   }
   SUBCASE("moved and cast") {
-    model.to(split_on(2));
+    model.to(split_on(line(2), 0));
     model.to(DType::float64);
   }
   SUBCASE("fully sharded and loaded") {
-    model.to(line_of(2));
+    model.to(line(2));
     nn::fully_shard(model, "x");
     model.load_state_dict(Tied().state_dict());
   }
-  CHECK(model.tokens.weight.mapping() == split_on(2));
+  CHECK(model.tokens.weight.mapping() == split_on(line(2), 0));
   CHECK(model.parameters().size() == 1);
   const Tensor loss = model.loss();
   loss.backward();
-  check_values(loss, {16});
-  check_values(model.head.weight.grad(), {5, 8, 1, 2});
+  CHECK_VALUES(loss, Numbers{16});
+  CHECK_VALUES(model.head.weight.grad(), {5, 8, 1, 2});
   optimizer.step();
-  check_values(model.tokens.weight, {0.5, 1.2, 2.9, 3.8});
-  check_values(model.head.weight, {0.5, 1.2, 2.9, 3.8});
+  CHECK_VALUES(model.tokens.weight, {0.5, 1.2, 2.9, 3.8});
+  CHECK_VALUES(model.head.weight, {0.5, 1.2, 2.9, 3.8});
 }
 
 TEST_CASE("the names of a tied tensor must not disagree") {
   Tied model;
   CHECK_THROWS_WITH_AS(
-      nn::shard(model, line_of(2), {{"tokens.*", {Sharded{0}}}, {"head.weight", {Sharded{1}}}}),
+      nn::shard(model, line(2), {{"tokens.*", {Sharded{0}}}, {"head.weight", {Sharded{1}}}}),
       Contains("tied"), ShardingError);
   CHECK_THROWS_WITH_AS(
       model.load_state_dict({{"tokens.weight", ones({2, 2})}, {"head.weight", zeros({2, 2})}}),
       Contains("tied"), ValueError);
   model.load_state_dict({{"head.weight", ones({2, 2})}});
-  check_values(model.tokens.weight, {1, 1, 1, 1});
+  CHECK_VALUES(model.tokens.weight, {1, 1, 1, 1});
 }
 
 TEST_CASE("shard follows the first rule, moves gradients, and is all or nothing") {
@@ -156,7 +156,7 @@ TEST_CASE("shard follows the first rule, moves gradients, and is all or nothing"
   sum(expected * wave({5, 3})).backward();
   const Tensor handle = net.layers[0].weight;
   const Numbers gradient = handle.grad().to_vector<double>();
-  const DeviceMesh mesh = line_of(2);
+  const DeviceMesh mesh = line(2);
 
   CHECK_THROWS_WITH_AS(nn::shard(net, mesh, {{"layer.*", {Sharded{0}}}}),
                        Contains("'layer.*' matches no"), ValueError);
@@ -174,13 +174,13 @@ TEST_CASE("shard follows the first rule, moves gradients, and is all or nothing"
 
   nn::shard(net, mesh,
             {{"*0*t", {Sharded{-1}}}, {"*.weight", {Sharded{0}}}, {"norm.*", {Sharded{0}}}});
-  CHECK(handle.mapping() == split_on(2, 1));
+  CHECK(handle.mapping() == split_on(line(2), 1));
   CHECK(handle.grad().layout() == handle.layout());
-  check_values(handle.grad(), gradient);
-  CHECK(net.layers[1].weight.mapping() == split_on(2));
+  CHECK_VALUES(handle.grad(), gradient);
+  CHECK(net.layers[1].weight.mapping() == split_on(line(2), 0));
   CHECK(net.layers[0].bias.mapping() == mesh);
-  CHECK(net.norm.running_var.mapping() == split_on(2));
-  check_values(net(x), expected.to_vector<double>(), 1e-4);
+  CHECK(net.norm.running_var.mapping() == split_on(line(2), 0));
+  CHECK_VALUES(net(x), expected.to_vector<double>(), 1e-4);
 }
 
 TEST_CASE("fully_shard splits innermost, and ops gather the parameters") {
@@ -202,10 +202,10 @@ TEST_CASE("fully_shard splits innermost, and ops gather the parameters") {
   net.to(DType::float64);
   const Tensor input = x.to(DType::float64);
   CHECK(net.layers[0](input).mapping() == DeviceMapping::from_spec(mesh, {{}, "tp"}));
-  check_values(net(input), expected.to_vector<double>(), 1e-4);
+  CHECK_VALUES(net(input), expected.to_vector<double>(), 1e-4);
   nn::shard(net, mesh, {{"layers.0.*", {Sharded{0}, Replicated{}}}});
   CHECK(net.layers[0](input).mapping() == DeviceMapping::from_spec(mesh, {{}, "dp"}));
 }
 
 }  // namespace
-}  // namespace shardgrad::training_test
+}  // namespace testing

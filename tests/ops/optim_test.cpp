@@ -1,6 +1,6 @@
 #include "tests/ops/training_support.h"
 
-namespace shardgrad::training_test {
+namespace testing {
 namespace {
 
 using doctest::Contains;
@@ -25,15 +25,15 @@ void check_updates(const Options& options, const Numbers& expected) {
   take_steps(optimizer, w, 0, 2);
 
   // A run that resumes on a mesh, with an empty piece, ends at the same place.
-  Tensor resumed = w.detach().to(split_on(4));
+  Tensor resumed = w.detach().to(split_on(line(4), 0));
   resumed.set_requires_grad();
   O other({resumed}, options);
   other.set_lr(123);
   other.load_state_dict(optimizer.state_dict());
   take_steps(optimizer, w, 2, 4);
   take_steps(other, resumed, 2, 4);
-  check_values(w, expected);
-  check_values(resumed, expected);
+  CHECK_VALUES(w, expected);
+  CHECK_VALUES(resumed, expected);
 
   const CollectiveLog log;
   other.step();
@@ -90,7 +90,7 @@ TEST_CASE("groups have their own rates, and parameters their own step counts") {
   a.set_grad(ones({1}));
   optimizer.step();
   step_with_ones(optimizer);
-  check_values(cat({a, b}), {-0.2, -0.5});  // A constant gradient moves Adam by the rate.
+  CHECK_VALUES(cat({a, b}), {-0.2, -0.5});  // A constant gradient moves Adam by the rate.
   CHECK(optimizer.state_dict().at("steps.0").item<int>() == 2);
   CHECK(optimizer.state_dict().at("steps.1").item<int>() == 1);
   optimizer.zero_grad();
@@ -108,14 +108,14 @@ TEST_CASE("state follows a model that is sharded and cast after the first step")
   step_with_ones(built_in);
   step_with_ones(own);
   model.to(DType::float64);
-  model.to(line_of(2));
+  model.to(line(2));
   nn::fully_shard(model, "x");
   const CollectiveLog log;
   built_in.step();
   own.step();
   for (const CollectiveRecord& record : log.records()) CHECK(record.kind != Collective::all_gather);
-  check_values(model.weight, {0.71, 0.71, 0.71});
-  check_values(model.bias, {-0.29, -0.29, -0.29});
+  CHECK_VALUES(model.weight, {0.71, 0.71, 0.71});
+  CHECK_VALUES(model.bias, {-0.29, -0.29, -0.29});
   CHECK(built_in.state_dict().at("state.0.momentum_buffer").layout() == model.weight.layout());
   CHECK(own.state_dict().at("state.0.velocity").layout() == model.bias.layout());
 }
@@ -124,11 +124,11 @@ TEST_CASE("a user's optimizer resumes, and notices missing state") {
   HeavyBall first({start()});
   step_with_ones(first);
   StateDict state = first.state_dict();
-  const Tensor w = zeros({5}, {.on = split_on(2), .requires_grad = true});
+  const Tensor w = zeros({5}, {.on = split_on(line(2), 0), .requires_grad = true});
   HeavyBall second({w});
   second.load_state_dict(state);
   step_with_ones(second);
-  check_values(w, Numbers(5, -0.19));
+  CHECK_VALUES(w, Numbers(5, -0.19));
   state.erase("state.0.velocity");
   CHECK_THROWS_WITH_AS(second.load_state_dict(state), Contains("missing"), ValueError);
 }
@@ -162,10 +162,10 @@ TEST_CASE("a step that runs out of memory changes nothing") {
       const MemoryLimit limit(cpu(5), 4096);
       CHECK_THROWS_AS(optimizer.step(), OutOfMemory);
     }
-    check_values(parameters[0], {0});
+    CHECK_VALUES(parameters[0], Numbers{0});
     optimizer.load_state_dict(optimizer.state_dict());
     optimizer.step();
-    check_values(parameters[0], {-0.5});
+    CHECK_VALUES(parameters[0], Numbers{-0.5});
     parameters[0].detach().fill_(0);
   };
   const TensorOptions options{.on = cpu(5), .requires_grad = true};
@@ -222,4 +222,4 @@ TEST_CASE("a copy of an optimizer has state of its own") {
 }
 
 }  // namespace
-}  // namespace shardgrad::training_test
+}  // namespace testing

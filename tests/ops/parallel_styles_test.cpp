@@ -84,10 +84,6 @@ Numbers losses_of(const Parallelism& parallelism, const GptConfig& config,
   return losses;
 }
 
-void check_losses(const Numbers& got, const Numbers& wanted, double tolerance) {
-  for (size_t i = 0; i < wanted.size(); ++i) CHECK_LE(std::abs(got[i] / wanted[i] - 1), tolerance);
-}
-
 constexpr std::array<std::array<std::string_view, 2>, 13> kStyles{{
     {"dp=2", "data"},
     {"tp=2", "tensor"},

@@ -1,8 +1,7 @@
 // Faults that tensor and sharding frameworks are known to ship, each with its right answer.
-#include <pthread.h>
-
 #include <thread>
 
+#include "tests/support/running.h"
 #include "tests/support/tensors.h"
 
 using namespace testing;
@@ -11,20 +10,6 @@ namespace {
 
 Tensor split(const Tensor& x, int64_t devices, int64_t dim = 0) {
   return x.to(split_on(line(devices), dim));
-}
-
-void on_small_stack(void (*function)()) {
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, size_t{256} << 10);
-  const auto start = [](void* f) -> void* {
-    (*static_cast<void (**)()>(f))();
-    return nullptr;
-  };
-  pthread_t thread{};
-  REQUIRE_EQ(pthread_create(&thread, &attributes, start, static_cast<void*>(&function)), 0);
-  pthread_join(thread, nullptr);
-  pthread_attr_destroy(&attributes);
 }
 
 }  // namespace
@@ -171,6 +156,7 @@ TEST_CASE("pitfall 15: the gradient mode belongs to its thread") {
     const EnableGradGuard middle;
     const NoGradGuard inner;
     static_cast<void>(w + ones({2}));
+    FAIL("shapes that do not broadcast were added");
   } catch (const ValueError&) {
     CHECK((w * w).requires_grad());
   }

@@ -58,11 +58,6 @@ class ResumableRun {
   data::Loader loader_;
 };
 
-inline void check_close(const Numbers& losses, const Numbers& wanted) {
-  REQUIRE_EQ(losses.size(), wanted.size());
-  for (size_t i = 0; i < wanted.size(); ++i) CHECK_LE(std::abs(losses[i] / wanted[i] - 1), 1e-4);
-}
-
 /// One parameter, named "w".
 struct OneWeight : nn::Module {
   explicit OneWeight(const Tensor& values) : w(add_parameter("w", values)) {}

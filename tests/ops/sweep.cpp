@@ -50,6 +50,18 @@ void check_same(const Tensors& got, const Tensors& wanted, double tolerance) {
   }
 }
 
+void check_on_mesh(const Function& function, const Tensors& inputs, const DeviceMesh& mesh,
+                   Dice& dice, const Tensors& wanted) {
+  std::string layouts;
+  const Tensors got = evaluate(function, inputs, [&](const Tensor& x) {
+    Tensor placed = dice.place(x, dice.mapping(mesh, x.dim(), is_float(x)));
+    layouts += to_string(placed.layout()) + "\n";
+    return placed;
+  });
+  INFO(layouts);
+  check_same(got, wanted, 1e-10);
+}
+
 Tensor scattered(const Tensor& x) {
   if (x.dim() == 0) return x;
   std::vector<int64_t> reversed;

@@ -15,6 +15,9 @@ void for_each_op(const OpCheck& check, const std::vector<OpCase>& cases = op_cas
 /// The result, and then the gradients of the inputs that are floats.
 Tensors evaluate(const Function& function, const Tensors& inputs, const Change& change);
 void check_same(const Tensors& got, const Tensors& wanted, double tolerance);
+/// Evaluates with each input placed at random on the mesh.
+void check_on_mesh(const Function& function, const Tensors& inputs, const DeviceMesh& mesh,
+                   Dice& dice, const Tensors& wanted);
 
 /// The same values in the reverse order of dimensions, with gaps that hold NaN.
 Tensor scattered(const Tensor& x);

@@ -53,7 +53,9 @@ TEST_CASE("every op of one element gives what plain C++ does") {
 TEST_CASE("every op's first and second derivatives match finite differences") {
   for_each_op([](const Function& function, const Tensors& inputs, Dice& dice) {
     check_against_differences(function, inputs, dice);
-    if (!function(as_leaves(inputs)).requires_grad()) return;
+    const Tensor result = function(as_leaves(inputs));
+    CHECK_EQ(result.requires_grad(), is_float(result));
+    if (!result.requires_grad()) return;
     INFO("second derivatives");
     check_against_differences(derivative_of(function), inputs, dice);
   });
@@ -71,15 +73,7 @@ TEST_CASE("every op gives one device's answers on any layout") {
     const bool differentiable = function(as_leaves(inputs)).requires_grad();
     for (int trial = 0; trial < 12; ++trial) {
       const Function tested = differentiable && trial % 4 == 3 ? derivative_of(function) : function;
-      const DeviceMesh mesh = dice.mesh();
-      std::string layouts;
-      const Tensors got = evaluate(tested, inputs, [&](const Tensor& x) {
-        Tensor placed = dice.place(x, dice.mapping(mesh, x.dim(), is_float(x)));
-        layouts += to_string(placed.layout()) + "\n";
-        return placed;
-      });
-      INFO(layouts);
-      check_same(got, evaluate(tested, inputs, std::identity()), 1e-10);
+      check_on_mesh(tested, inputs, dice.mesh(), dice, evaluate(tested, inputs, std::identity()));
     }
   });
 }

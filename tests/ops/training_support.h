@@ -1,13 +1,8 @@
 #pragma once
 
-#include <doctest/doctest.h>
-#include <shardgrad/shardgrad.h>
+#include "tests/support/tensors.h"
 
-#include <cmath>
-
-namespace shardgrad::training_test {
-
-using Numbers = std::vector<double>;
+namespace testing {
 
 /// sin(0.37 i^2 + phase): values that PyTorch can be given too.
 inline Tensor wave(const Shape& shape, double phase = 0) {
@@ -18,14 +13,6 @@ inline Tensor wave(const Shape& shape, double phase = 0) {
   return tensor(values, shape, {.dtype = DType::float32});
 }
 
-inline void check_values(const Tensor& x, const Numbers& expected, double tolerance = 1e-5) {
-  const Numbers values = x.to_vector<double>();
-  REQUIRE(values.size() == expected.size());
-  for (size_t i = 0; i < values.size(); ++i) {
-    CHECK(values[i] == doctest::Approx(expected[i]).epsilon(tolerance));
-  }
-}
-
 /// The names and shapes in its state dict.
 inline std::string entries_of(const nn::Module& module) {
   std::string text;
@@ -33,11 +20,6 @@ inline std::string entries_of(const nn::Module& module) {
     text += (text.empty() ? "" : " ") + name + to_string(value.shape());
   }
   return text;
-}
-
-inline DeviceMesh line_of(int64_t devices) { return cpu_mesh({{"x", devices}}); }
-inline DeviceMapping split_on(int64_t devices, int64_t dim = 0) {
-  return {line_of(devices), {Sharded{dim}}};
 }
 
 /// Lets a device take no more memory than it holds now, and `extra` bytes.
@@ -50,4 +32,4 @@ struct MemoryLimit {
   Device device;
 };
 
-}  // namespace shardgrad::training_test
+}  // namespace testing

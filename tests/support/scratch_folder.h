@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-namespace shardgrad::testing {
+namespace testing {
 
 /// An empty folder, which is removed with all that a test put in it.
 class ScratchFolder {
@@ -27,6 +27,7 @@ class ScratchFolder {
     std::filesystem::remove_all(path_, ignored);
   }
 
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   std::filesystem::path operator/(const std::string& name) const { return path_ / name; }
 
   std::filesystem::path write(const std::string& name, const std::string& bytes) const {
@@ -53,4 +54,4 @@ class ScratchFolder {
   std::filesystem::path path_;
 };
 
-}  // namespace shardgrad::testing
+}  // namespace testing

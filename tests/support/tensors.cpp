@@ -45,6 +45,11 @@ std::string mismatch(const Tensor& got, const Tensor& wanted, double tolerance) 
   return mismatch(got, wanted.to_vector<double>(), tolerance);
 }
 
+void check_losses(const Numbers& got, const Numbers& wanted, double tolerance) {
+  REQUIRE_EQ(got.size(), wanted.size());
+  for (size_t i = 0; i < wanted.size(); ++i) CHECK_LE(std::abs(got[i] / wanted[i] - 1), tolerance);
+}
+
 int64_t count_of(const CollectiveLog& log, Collective kind) {
   int64_t count = 0;
   for (const CollectiveRecord& record : log.records()) count += record.kind == kind ? 1 : 0;

@@ -27,6 +27,9 @@ Tensor from_parts(const Tensors& parts);
 std::string mismatch(const Tensor& got, const Numbers& wanted, double tolerance = 1e-5);
 std::string mismatch(const Tensor& got, const Tensor& wanted, double tolerance = 1e-5);
 
+/// Each within a relative tolerance.
+void check_losses(const Numbers& got, const Numbers& wanted, double tolerance = 1e-4);
+
 /// The number of a log's records of this kind, and their bytes.
 int64_t count_of(const CollectiveLog& log, Collective kind);
 int64_t bytes_of(const CollectiveLog& log, Collective kind);

@@ -1,6 +1,7 @@
 // Training small forms of the benchmark's models.
 #pragma once
 
+#include "tests/support/running.h"
 #include "tests/support/tensors.h"
 
 namespace testing {
@@ -42,13 +43,6 @@ class TrainingRun {
   std::function<Tensor()> loss_;
   std::unique_ptr<optim::Optimizer> optimizer_;
   Generator generator_;
-};
-
-/// Sets the number of threads while it lives.
-struct Threads {
-  explicit Threads(int count) { set_num_threads(count); }
-  ~Threads() { set_num_threads(before); }
-  int before = num_threads();
 };
 
 }  // namespace testing

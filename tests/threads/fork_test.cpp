@@ -1,6 +1,3 @@
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <thread>
 
 #include "backends/api/sanitizers.h"
@@ -13,21 +10,6 @@ namespace {
 
 // The sanitizers' own locks can be caught held, and ThreadSanitizer lets no child start a thread.
 constexpr bool kCannotFork = detail::kAddressSanitizer || detail::kThreadSanitizer;
-
-// A child that hangs is ended by the alarm.
-bool holds_in_a_child(const std::function<bool()>& check) {
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
-    try {
-      _exit(check() ? 0 : 1);
-    } catch (...) {
-      _exit(2);
-    }
-  }
-  int status = -1;
-  return child > 0 && waitpid(child, &status, 0) == child && status == 0;
-}
 
 std::jthread repeat_until_stopped(const std::function<void()>& work) {
   return std::jthread([work](const std::stop_token& stop) {

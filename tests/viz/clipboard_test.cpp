@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include "tests/support/scratch_folder.h"
 #include "tests/viz/support.h"
 
 namespace shardgrad::test {
@@ -12,28 +13,17 @@ struct MockTools {
   MockTools() {
     set_warning_handler([this](std::string_view message) { warnings.emplace_back(message); });
   }
-  ~MockTools() {
-    set_warning_handler({});
-    std::error_code ignored;
-    fs::remove_all(folder, ignored);
-  }
-
-  static fs::path make_folder() {
-    std::string name = fs::temp_directory_path() / "shardgrad-clipboard-XXXXXX";
-    REQUIRE(mkdtemp(name.data()) != nullptr);
-    return name;
-  }
+  ~MockTools() { set_warning_handler({}); }
 
   void add(const std::string& tool, const std::string& script) const {
-    write_file(folder / tool, "#!/bin/sh\n" + script + "\n");
-    fs::permissions(folder / tool, fs::perms::owner_all);
+    fs::permissions(folder.write(tool, "#!/bin/sh\n" + script + "\n"), fs::perms::owner_all);
   }
   // It writes its arguments, and then its input, to a file beside itself.
   void add_working(const std::string& tool) const {
     add(tool, R"({ echo "$@"; /bin/cat; } >"$0.got")");
   }
   [[nodiscard]] std::string got(const std::string& tool) const {
-    return read_file(folder / (tool + ".got"));
+    return folder.read(tool + ".got");
   }
 
   // Longer than a pipe holds.
@@ -43,8 +33,8 @@ struct MockTools {
     return viz::build_tensor_mermaid_chart(x, {.copy_to_clipboard = true, .fold = false});
   }
 
-  fs::path folder = make_folder();
-  ScopedVariable path{"PATH", folder.c_str()};
+  testing::ScratchFolder folder;
+  ScopedVariable path{"PATH", folder.path().c_str()};
   ScopedVariable no_wayland{"WAYLAND_DISPLAY", nullptr};
   std::vector<std::string> warnings;
 };

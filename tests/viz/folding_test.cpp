@@ -1,8 +1,7 @@
-#include <pthread.h>
-
 #include <random>
 
 #include "common/styles.h"
+#include "tests/support/running.h"
 #include "tests/viz/support.h"
 
 namespace shardgrad::test {
@@ -182,21 +181,13 @@ TEST_CASE("a random graph fits, and loses no op or byte") {
 }
 
 TEST_CASE("a million ops are charted on a stack of 256 KiB") {
-  const auto work = [](void* text) -> void* {
+  std::string text;
+  testing::on_small_stack([&] {
     const Tensor x = ones({}).set_requires_grad();
     Tensor y = x;
     for (int i = 0; i < 1000000; ++i) y = y + x;
-    *static_cast<std::string*>(text) = viz::build_tensor_mermaid_chart(y);
-    return nullptr;
-  };
-  std::string text;
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  REQUIRE(pthread_attr_setstacksize(&attributes, size_t{256} << 10) == 0);
-  pthread_t thread;
-  REQUIRE(pthread_create(&thread, &attributes, work, &text) == 0);
-  pthread_join(thread, nullptr);
-  pthread_attr_destroy(&attributes);
+    text = viz::build_tensor_mermaid_chart(y);
+  });
   const ReadChart chart(text);
   CHECK(chart.op_count() == 1000000);
   CHECK(chart.classes.at(chart.only("1000001")) == "result");
