@@ -3,10 +3,10 @@ if(NOT benchmark_FOUND OR NOT BUILD_TESTING)
   return()
 endif()
 
-add_executable(micro baselines.cpp main.cpp measure.cpp)
+add_executable(micro baselines.cpp growth.cpp main.cpp measure.cpp)
 shardgrad_configure(micro)
 target_include_directories(micro SYSTEM PRIVATE ${SHARDGRAD_EIGEN_INCLUDE_DIR})
-target_link_libraries(micro PRIVATE shardgrad::shardgrad benchmark::benchmark Threads::Threads)
+target_link_libraries(micro PRIVATE example_models benchmark::benchmark Threads::Threads)
 
 # The library picks its instructions as it runs; Eigen has to be told. Its namespace is renamed so
 # that the linker cannot mix these instantiations with the library's portable ones.

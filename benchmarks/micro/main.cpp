@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "baselines.h"
+#include "growth.h"
 #include "measure.h"
 
 using namespace micro;
@@ -243,6 +244,7 @@ int main(int argc, char** argv) {
   add_collectives(2);
   add_small_ops(2);
   add_idle_pool(2);
+  add_growth(2);
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
 }

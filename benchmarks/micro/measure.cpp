@@ -15,7 +15,8 @@ namespace {
 constexpr int kTurns = 9;
 constexpr double kTurnSeconds = 0.01;  // So that starting threads does not count.
 
-// The time of a call of `work`, which is about `seconds`, over that of a call of `baseline`.
+}  // namespace
+
 double time_ratio(const Timed& work, double seconds, const Timed& baseline) {
   const auto calls_in_turn = [](double each) {
     return 1 + static_cast<int64_t>(kTurnSeconds / each);
@@ -30,8 +31,6 @@ double time_ratio(const Timed& work, double seconds, const Timed& baseline) {
   std::ranges::sort(ratios);
   return ratios[kTurns / 2];
 }
-
-}  // namespace
 
 void add_benchmark(const std::string& name, int threads, const std::function<void(State&)>& body,
                    benchmark::TimeUnit unit) {

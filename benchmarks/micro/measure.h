@@ -38,8 +38,11 @@ double run_loop(State& state, const Timed& work);
 /// A call is work(0), work(1), ... at once, on as many threads as the library has.
 Timed on_each_thread(const std::function<void(int)>& work);
 
-// These two run the loop. They then run the work and a baseline in turns, on as many threads, and
-// report the median of the ratios, which holds on a machine whose speed drifts.
+/// The time of a call of `work`, which is about `seconds`, over that of a call of `baseline`. It is
+/// the median of several turns, which holds on a machine whose speed drifts.
+double time_ratio(const Timed& work, double seconds, const Timed& baseline);
+
+// These two run the loop, and then compare the work with a baseline on as many threads.
 
 /// Sets the counters GFLOPS, and peak% against a loop of FMAs.
 void measure_flops(State& state, double flops, const Timed& work);

@@ -1,0 +1,62 @@
+#include "growth.h"
+
+#include "common/models.h"
+#include "measure.h"
+
+namespace micro {
+namespace {
+
+using namespace examples;
+
+template <class Model>
+Timed training_steps(Model made, const Tensor& x, const Tensor& y) {
+  const auto model = std::make_shared<Model>(std::move(made));
+  // So slow that the one batch is never learnt, which would end in subnormal gradients.
+  const auto optimizer =
+      std::make_shared<optim::AdamW>(model->parameters(), optim::AdamOptions{.lr = 1e-7});
+  return calls_of([=] {
+    optimizer->zero_grad();
+    const Tensor loss = model->loss(x, y);
+    loss.backward();
+    optimizer->step();
+    return loss.item<double>();
+  });
+}
+
+int64_t pool_bytes() { return memory_stats(cpu()).live_bytes + memory_stats(cpu()).cached_bytes; }
+
+void add_model(const std::string& name, int threads, int64_t batch, Timed (*steps_of)(int64_t)) {
+  const std::string suffix = name + "/batch:" + std::to_string(batch);
+  add_benchmark("growth/ten_times_the_batch/" + suffix, threads, [=](State& state) {
+    const Timed small = steps_of(batch), large = steps_of(10 * batch);
+    const Timed ten_small = [&](int64_t calls) { return small(10 * calls); };
+    state.counters["x_time"] = 10 * time_ratio(large, run_loop(state, large), ten_small);
+  });
+  add_benchmark("growth/pool/" + suffix, threads, [=](State& state) {
+    release_cached_memory(cpu());
+    const Timed steps = steps_of(batch);
+    steps(3);
+    const int64_t warm = pool_bytes();
+    run_loop(state, steps);
+    state.counters["bytes_taken"] = static_cast<double>(pool_bytes() - warm);
+  });
+}
+
+}  // namespace
+
+void add_growth(int threads) {
+  add_model("tiny", threads, 32,
+            [](int64_t n) { return training_steps(Tiny(), randn({n, 16}), randn({n, 1})); });
+  add_model("mlp", threads, 128,
+            [](int64_t n) { return training_steps(Mlp(), randn({n, 784}), randint(0, 10, {n})); });
+  add_model("cnn", threads, 64, [](int64_t n) {
+    return training_steps(Cnn(), randn({n, 1, 28, 28}), randint(0, 10, {n}));
+  });
+  add_model("gpt", threads, 8, [](int64_t n) {
+    const GptConfig config;
+    const Tensor ids = randint(0, config.vocabulary, {n, config.sequence});
+    return training_steps(Gpt(config), ids, ids);
+  });
+}
+
+}  // namespace micro
