@@ -70,17 +70,18 @@ struct PartSize {
 };
 
 // Cuts c into about `wanted` parts. Each part packs its own columns of b and reads its own rows of
-// a, so the squarest parts repeat the least.
+// a, so the squarest parts repeat the least. Near a tie, whole rows win: the next kernel is likely
+// to share them out in the same way, and so to find them in the right cache.
 PartSize part_size(int64_t m, int64_t n, int64_t wanted) {
   PartSize best{m, n};
-  int64_t least = INT64_MAX;
+  int64_t least = INT64_MAX / 2;
   for (int64_t across = wanted; across >= 1; --across) {
     if (wanted % across != 0) continue;
     const PartSize size{
         std::min(m, round_up(ceil_div(m, wanted / across), gemm_kernels().tile_rows)),
         std::min(n, round_up(ceil_div(n, across), gemm_kernels().tile_columns))};
     const int64_t cost = size.rows * size.columns + 16 * size.columns + 8 * size.rows;
-    if (cost < least) best = size;
+    if (cost < least + least / 32) best = size;
     least = std::min(least, cost);
   }
   return best;
