@@ -24,7 +24,7 @@ void add_benchmark(const std::string& name, int threads, const std::function<voi
 using Timed = std::function<double(int64_t calls)>;
 
 template <class Work>
-Timed calls_of(Work work) {
+Timed calls_of(const Work& work) {
   return [work](int64_t calls) {
     const Clock::time_point start = Clock::now();
     for (int64_t i = 0; i < calls; ++i) benchmark::DoNotOptimize(work());

@@ -9,7 +9,6 @@
 namespace examples {
 namespace {
 
-namespace fs = std::filesystem;
 using doctest::Contains;
 
 struct Outcome {
