@@ -1,7 +1,7 @@
 # Each target installs the system packages that it lacks, builds what it needs, and runs it.
 BUILD := build/release
 
-.PHONY: demo test test-large sanitize lint embedding fuzz bench gpu-check clean
+.PHONY: demo test test-large sanitize lint embedding fuzz bench gpu-budget gpu-check clean
 
 # make demo ARGS="--devices 3 --parallel tensor"
 demo:
@@ -58,6 +58,13 @@ bench:
 	cmake --preset release
 	cmake --build --preset release --target step micro
 	benchmarks/compare.py --step $(BUILD)/benchmarks/step $(ARGS)
+
+# What a step would cost a GPU, counted without one. make gpu-budget ARGS="--only gpt2 --kernels"
+gpu-budget:
+	@scripts/install_packages.sh build test >&2
+	@cmake --preset release >&2
+	@cmake --build --preset release --target gpu_budget >&2
+	@$(BUILD)/tests/cuda/budget/gpu_budget $(ARGS)
 
 # For a machine with a GPU. It installs nothing: see docs/gpu-testing.md.
 gpu-check:

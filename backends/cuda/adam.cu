@@ -25,6 +25,12 @@ struct Factors {
 };
 
 struct Operands {
+  Operands() = default;
+  explicit Operands(const Loop::Arrays& arrays)
+      : parameter(*arrays[0]), mean(*arrays[1]), variance(*arrays[2]), grad(*arrays[3]) {
+    for (size_t i = 0; i < 3; ++i) note_operand(arrays[i]->bytes());  // Read, and written too.
+  }
+
   Floats parameter, mean, variance, grad;
 };
 
@@ -85,7 +91,7 @@ class Batch final : public Deferred {
     if (count_ == kBatchSize || depends_on_earlier(arrays)) return false;
     if (count_ > 0 && factors != factors_) return false;
     const int64_t length = arrays[0]->numel();
-    tensors_.operands[count_] = {*arrays[0], *arrays[1], *arrays[2], *arrays[3]};
+    tensors_.operands[count_] = Operands(arrays);
     tensors_.lengths[count_] = length;
     tensors_.first_block[count_ + 1] =
         tensors_.first_block[count_] + ceil_div(length, int64_t{kBlockThreads} * kPackSize<T>);
@@ -132,8 +138,7 @@ void adam_as(const Loop::Arrays& arrays, const Factors<T>& factors) {
   const Loop::Offsets& steps = loop.inner().strides;
   if (loop.dims().size() > 1 || std::count(steps.begin(), steps.begin() + 4, 1) != 4) {
     const Walk walk(loop, kPackSize<T>);
-    return run_threads(parameter, walk.count(), update_strided<T>,
-                       Operands{parameter, *arrays[1], *arrays[2], *arrays[3]}, factors, walk);
+    return run_threads(parameter, walk.count(), update_strided<T>, Operands(arrays), factors, walk);
   }
   Context::of(parameter).defer(
       [&](Deferred& earlier) {

@@ -63,6 +63,13 @@ __device__ Pack<T> pack_of(T value) {
   return pack;
 }
 
+/// An array's address, as a kernel's argument. All of them pass through here, and so are counted.
+template <class T = void>
+T* operand(const Strided& array) {
+  if (array.data != nullptr) note_operand(array.without_repeats().bytes());
+  return array.as<T>();
+}
+
 /// `count` elements, which start at `offset` and are `step` apart.
 struct Run {
   int64_t offset, step;
@@ -74,7 +81,7 @@ template <bool kOnlyFloats>
 class ArrayOf {
  public:
   ArrayOf() = default;
-  ArrayOf(const Strided& array) : data_(array.data), dtype_(array.dtype) {}
+  ArrayOf(const Strided& array) : data_(operand(array)), dtype_(array.dtype) {}
 
   [[nodiscard]] __device__ bool exists() const { return data_ != nullptr; }
   [[nodiscard]] __device__ DType dtype() const { return dtype_; }

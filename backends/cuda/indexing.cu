@@ -81,6 +81,7 @@ void CudaBackend::gather(const Strided& out, const IndexedTable& table, const St
   const Loop loop(out.shape, {&out, &table.first, &index}, kValues);
   with_compute_type(table.first.dtype, [&]<class T>(T) {
     const Walk walk(loop, loop.inner().strides[kIndex] == 0 ? kPackSize<T> : 1);
+    note_operand(out.numel() * element_size(table.first.dtype));  // The entries that are picked.
     run_threads(out, walk.count(), gather_packs<T>, out, table.first, index,
                 Lookup(table, Context::of(out)), walk);
   });
@@ -119,8 +120,9 @@ void CudaBackend::scatter_add(const IndexedTable& table, const Strided& index, c
   const Strided positions = counter(lined, -1);
   const Walk walk(Loop(lined, {&values, &entries, &*indices, &positions}, kValues));
   with_compute_type(first.dtype, [&]<class T>(T) {
-    run_threads(in, walk.count(), add_sorted<T>, entries, values, indices->as<int64_t>(),
-                order->as<int64_t>(), Lookup(table, Context::of(in)), walk, length,
+    note_operand(2 * values.numel() * element_size(first.dtype));  // The entries, at most.
+    run_threads(in, walk.count(), add_sorted<T>, entries, values, operand<int64_t>(*indices),
+                operand<int64_t>(*order), Lookup(table, Context::of(in)), walk, length,
                 values.strides[-1]);
   });
 }

@@ -1,12 +1,17 @@
 // How kernels are started. This is the only place where the sources differ between nvcc and the
-// tests' stand-in, which runs them on the CPU and has its own form of this function.
+// tests' stand-in, which runs them on the CPU and has its own form of these functions.
 #pragma once
 
 #include <cuda_runtime.h>
 
+#include <cstdint>
+
 #ifdef __CUDACC__
 
 namespace shardgrad::detail::cuda {
+
+/// Says that the next launch reads or writes this much, for `make gpu-budget` to count.
+inline void note_operand(int64_t /*bytes*/) {}
 
 /// Queues a kernel. A failure is left for cudaGetLastError.
 template <class... Params, class... Args>

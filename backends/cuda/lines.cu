@@ -113,7 +113,8 @@ void CudaBackend::argsort(const Strided& out, const Strided& in, bool descending
   int64_t width = 1;
   // The passes take turns with the two arrays, so that the last one writes the result.
   for (int left = std::bit_width(static_cast<uint64_t>(lines.length - 1)); left > 0; --left) {
-    auto* to = (left % 2 == 1 ? *order : *spare).as<int64_t>();
+    auto* to = operand<int64_t>(left % 2 == 1 ? *order : *spare);
+    if (from != nullptr) note_operand(spare->bytes());
     with_compute_type(in.dtype, [&]<class T>(T) {
       run_threads(out, in.numel(), merge_runs<T>, to, from, in, lines, width, descending);
     });

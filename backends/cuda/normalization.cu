@@ -38,8 +38,8 @@ struct Norm {
   explicit Norm(const Normalization& norm)
       : x(&norm.x),
         weight(norm.weight),
-        means(norm.mean.as<T>()),
-        rstds(norm.rstd.as<T>()),
+        means(operand<T>(norm.mean)),
+        rstds(operand<T>(norm.rstd)),
         mean_step(norm.mean.strides[0]),
         rstd_step(norm.rstd.strides[0]),
         rows(norm.x.shape[0]),

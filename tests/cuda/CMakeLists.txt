@@ -38,6 +38,7 @@ foreach(peer crashed silent)
 endforeach()
 
 if(SHARDGRAD_BUILD_PROGRAMS)
+  add_subdirectory(budget)
   add_executable(step_on_stand_in)
   target_link_libraries(step_on_stand_in PRIVATE step_main example_gpu_job shardgrad_cuda_stand_in)
   add_test(NAME stand_in_step

@@ -48,11 +48,25 @@ struct Matrices {
   [[nodiscard]] int64_t width() const { return transposed ? rows : columns; }
   [[nodiscard]] int64_t span() const { return (columns - 1) * ld + rows; }
 
+  [[nodiscard]] int64_t element_size() const {
+    return with_type(type, [](auto zero) { return int64_t{sizeof zero}; });
+  }
+  [[nodiscard]] int64_t bytes(int64_t batch) const {
+    return (stride == 0 ? 1 : batch) * rows * columns * element_size();
+  }
+  [[nodiscard]] bool is_aligned(int64_t batch) const {
+    const auto bytes = [&](int64_t count) {
+      return static_cast<uintptr_t>(count * element_size());
+    };
+    return (reinterpret_cast<uintptr_t>(data) | bytes(ld) | bytes(batch > 1 ? stride : 0)) % 16 ==
+           0;
+  }
+
   void check(int device, int64_t batch) const {
     require(rows > 0 && columns > 0 && batch > 0, "a product is empty");
     require(ld >= rows, "a leading dimension is less than the number of rows");
     require(stride >= 0, "a batch stride is negative");
-    const size_t size = with_type(type, [](auto zero) { return sizeof zero; });
+    const int64_t size = element_size();
     require_extent(device, data, ((batch - 1) * stride + span()) * size, size);
   }
 
@@ -120,6 +134,15 @@ struct Product {
     return values;
   }
 
+  [[nodiscard]] Cost cost() const {
+    return {.name = "cuBLAS product",
+            .bytes = a.bytes(batch) + b.bytes(batch) + (beta == 0 ? 0 : c.bytes(batch)) +
+                     d.bytes(batch) + (bias == nullptr ? 0 : bias_column().bytes(1)),
+            .flops = 2 * batch * d.rows * d.columns * a.width(),
+            .aligned = a.is_aligned(batch) && b.is_aligned(batch) && d.is_aligned(batch),
+            .half = a.element_size() == 2};
+  }
+
   void run(int64_t index) const {
     const int64_t m = d.rows, n = d.columns, k = a.width();
     const std::vector<double> left = read_factor(a, index), right = read_factor(b, index);
@@ -155,6 +178,7 @@ void enqueue_product(Product product, const void* alpha, const void* beta, cudaS
   };
   product.alpha = scalar(alpha);
   product.beta = scalar(beta);
+  count(product.cost());
   enqueue(stream, {only(device), [product] {
                      for (int64_t index = 0; index < product.batch; ++index) product.run(index);
                    }});

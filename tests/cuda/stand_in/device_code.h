@@ -23,8 +23,10 @@ namespace stand_in {
 inline constexpr int kWarp = 32;
 
 /// `thread` is called once for each thread, when the stream gets that far.
-void launch(const char* name, dim3 grid, dim3 block, cudaStream_t stream,
+void launch(const char* name, const void* kernel, dim3 grid, dim3 block, cudaStream_t stream,
             std::function<void()> thread);
+/// The bytes of the operands that this thread has made for its next launch.
+inline thread_local int64_t operand_bytes = 0;
 void require_reachable(const volatile void* pointer);
 
 int lane();
@@ -54,6 +56,8 @@ inline int atomicCAS(int* address, int expected, int value) {
 
 namespace shardgrad::detail::cuda {
 
+inline void note_operand(int64_t bytes) { stand_in::operand_bytes += bytes; }
+
 /// As with <<<>>>, a failure is left for cudaGetLastError.
 template <class... Parameters, class... Args>
 void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, cudaStream_t stream,
@@ -65,7 +69,8 @@ void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, cudaStream_t s
       if constexpr (std::is_pointer_v<T>) stand_in::require_reachable(value);
     };
     (check(values), ...);
-    stand_in::launch(name, grid, block, stream, [=] { kernel(values...); });
+    stand_in::launch(name, reinterpret_cast<const void*>(kernel), grid, block, stream,
+                     [=] { kernel(values...); });
   }(std::forward<Args>(args)...);
 }
 

@@ -189,9 +189,10 @@ void Grid::work() {
 
 }  // namespace
 
-void launch(const char* name, dim3 grid, dim3 block, cudaStream_t stream,
+void launch(const char* name, const void* kernel, dim3 grid, dim3 block, cudaStream_t stream,
             std::function<void()> thread) {
   const Call call("launch");
+  const int64_t bytes = std::exchange(operand_bytes, 0);
   if (call.fails()) {
     remember(cudaErrorUnknown);
     return;
@@ -201,6 +202,7 @@ void launch(const char* name, dim3 grid, dim3 block, cudaStream_t stream,
   require(grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535, "the grid is too large");
   require(volume(block) <= kMostThreads && block.z <= 64, "the block is too large");
   require(device_of_stream(stream) == current_device(), "the stream's device is not current");
+  count({.kernel = kernel, .bytes = bytes});
   enqueue(stream, {only(current_device()), [=, thread = std::move(thread)] {
                      gridDim = grid;
                      blockDim = block;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string_view>
+#include <vector>
 
 namespace stand_in {
 
@@ -22,6 +24,21 @@ void fail_next(std::string_view function);
 int64_t calls(std::string_view function);
 /// How many calls could have made the host wait for a GPU.
 int64_t host_waits();
+
+/// One launch of a kernel, or one call of a library.
+struct Cost {
+  const char* name = nullptr;    ///< Of the library's call...
+  const void* kernel = nullptr;  ///< ...or else the kernel's address.
+  int64_t bytes = 0;             ///< Of its operands, read plus written.
+  int64_t flops = 0;             ///< Of its matrix products.
+  bool aligned = true;           ///< Whether their rows start at multiples of 16 bytes.
+  bool half = false;             ///< Whether their factors are 16-bit floats.
+};
+/// From now on devices only count: no work runs, no memory is touched, and reads give zeros. Call
+/// it before anything is allocated.
+void only_count();
+/// The costs of the work that `queue` gives to any device, in order.
+std::vector<Cost> costs_of(const std::function<void()>& queue);
 
 enum class Peer {
   alive,

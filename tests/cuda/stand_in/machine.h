@@ -37,6 +37,9 @@ int current_device();
 /// Keeps the error for cudaGetLastError, as the runtime does with every error that it returns.
 cudaError_t remember(cudaError_t error);
 void count_host_wait();
+/// Every call that gives a device work to do reports it here.
+void count(const Cost& cost);
+bool only_counts();
 
 /// A set of devices, one bit each.
 using Devices = unsigned;

@@ -97,6 +97,8 @@ void enqueue_copy(void* to, const void* from, size_t bytes, cudaStream_t stream)
   const auto* target = static_cast<const std::byte*>(to);
   require(source + bytes <= target || target + bytes <= source, "the two sides of a copy overlap");
   if (is_pageable(to) || is_pageable(from)) count_host_wait();
+  count({.name = "copy", .bytes = static_cast<int64_t>(2 * bytes)});
+  if (only_counts() && device_of(to) < 0) std::memset(to, 0, bytes);
   if (is_pageable(from)) {
     enqueue(stream, {touches, [to, staged = std::vector(source, source + bytes)] {
                        std::memcpy(to, staged.data(), staged.size());
@@ -151,10 +153,12 @@ cudaError_t cudaMalloc(void** devPtr, size_t size) {
     heap.used += footprint(size);
     require(heap.used <= kArenaBytes, "the stand-in has run out of address space");
   }
-  reach(only(device));
-  std::memset(start, kFresh, size);
-  std::memcpy(start + size, poison(start, size), footprint(size) - size);
-  reach(0);
+  if (!only_counts()) {
+    reach(only(device));
+    std::memset(start, kFresh, size);
+    std::memcpy(start + size, poison(start, size), footprint(size) - size);
+    reach(0);
+  }
   heap.allocated += static_cast<int64_t>(size);
   memory().live.emplace(start, size);
   *devPtr = start;
@@ -170,10 +174,12 @@ cudaError_t cudaFree(void* devPtr) {
   const int device = device_of(start);
   wait_for(device);
   const size_t bytes = memory().live.extract(start).mapped();
-  reach(only(device));
-  check_gap(start, bytes);
-  std::memset(start, kFresh, bytes);
-  reach(0);
+  if (!only_counts()) {
+    reach(only(device));
+    check_gap(start, bytes);
+    std::memset(start, kFresh, bytes);
+    reach(0);
+  }
   Heap& heap = memory().heaps[device];
   heap.allocated -= static_cast<int64_t>(bytes);
   heap.freed.emplace(footprint(bytes), start);
@@ -220,6 +226,7 @@ cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t 
   if (count == 0) return cudaSuccess;
   const int device = device_of_stream(stream);
   require_extent(device, devPtr, count);
+  stand_in::count({.name = "memset", .bytes = static_cast<int64_t>(count)});
   enqueue(stream, {only(device), [=] { std::memset(devPtr, value, count); }});
   return cudaSuccess;
 }

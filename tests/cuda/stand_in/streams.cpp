@@ -129,6 +129,7 @@ int device_of_stream(cudaStream_t stream) {
 }
 
 void enqueue(std::span<const cudaStream_t> streams, Work work) {
+  if (only_counts()) return;
   const auto entry = std::make_shared<Entry>(Entry{{}, std::move(work), culprit});
   for (cudaStream_t stream : streams) {
     device_of_stream(stream);
