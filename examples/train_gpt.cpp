@@ -2,6 +2,7 @@
 //
 //   train_gpt book.txt
 //   train_gpt book.txt --mesh dp=2,tp=2 --parallel fsdp,tensor
+//   train_gpt book.txt --device gpu --bf16
 //
 // The network is in common/models.cpp, the styles in common/styles.cpp, and the training loop in
 // common/language.cpp.

@@ -28,6 +28,7 @@ void LanguageFlags::add_to(Flags& flags) {
   flags.add("--batch", batch, "Sequences in each step");
   flags.add("--sequence", sequence, "Tokens in each sequence");
   flags.add("--lr", lr, "The highest learning rate");
+  flags.add("--bf16", bf16, "Train under bfloat16 autocast; the weights stay float32");
   flags.add("--recompute", recompute, "Save memory by running each block again in backward");
   flags.add("--checkpoint", checkpoint,
             "A file to save to every 50 steps, and to resume from if it exists");
@@ -56,7 +57,10 @@ void train_on_tokens(Gpt& model, const Tensor& ids, const LanguageFlags& flags,
                       stop - step, flags.print_losses);
     for (; step < stop; ++step) {
       const Tensors batch = *loader.begin();  // The next batch, of this epoch or the next.
-      const Tensor loss = model.loss(batch[0].to(DType::int64), batch[1].to(DType::int64));
+      const Tensor loss = [&] {
+        const AutocastGuard autocast(flags.bf16 ? std::optional(DType::bfloat16) : std::nullopt);
+        return model.loss(batch[0].to(DType::int64), batch[1].to(DType::int64));
+      }();
       loss.backward();
       nn::clip_grad_norm(parameters, 1);
       optimizer.set_lr(schedule(step));

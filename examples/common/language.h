@@ -9,7 +9,7 @@ struct LanguageFlags : CommonFlags {
   int64_t steps = 500, batch = 16, sequence = 64;
   double lr = 3e-3;
   std::string checkpoint;
-  bool recompute = false, print_losses = false;
+  bool bf16 = false, recompute = false, print_losses = false;
 
   void add_to(Flags& flags);
 };

@@ -48,4 +48,10 @@ if(SHARDGRAD_BUILD_PROGRAMS)
   add_test(NAME step_without_gpu COMMAND step tiny --device gpu)
   set_tests_properties(step_without_gpu PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1
                        PASS_REGULAR_EXPRESSION "error: gpu.0.*CUDA")
+
+  add_executable(train_gpt_on_stand_in)
+  target_link_libraries(train_gpt_on_stand_in PRIVATE
+                        train_gpt_main example_gpu_job shardgrad_cuda_stand_in)
+  add_test(NAME stand_in_train_gpt COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_train_gpt.sh
+                                           $<TARGET_FILE:train_gpt_on_stand_in>)
 endif()
