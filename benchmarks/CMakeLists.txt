@@ -6,3 +6,19 @@ shardgrad_configure(styles_table)
 target_link_libraries(styles_table PRIVATE example_support)
 
 add_subdirectory(micro)
+
+# The layouts of CUPTI's records are those of CUDA 13.
+if(SHARDGRAD_CUDA AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
+  set(cupti_folder ${CUDAToolkit_BIN_DIR}/../extras/CUPTI)
+  find_path(SHARDGRAD_CUPTI_INCLUDE_DIR cupti.h
+            HINTS ${CUDAToolkit_INCLUDE_DIRS} ${cupti_folder}/include)
+  find_library(SHARDGRAD_CUPTI_LIBRARY cupti HINTS ${CUDAToolkit_LIBRARY_DIR} ${cupti_folder}/lib64)
+  if(SHARDGRAD_CUPTI_INCLUDE_DIR AND SHARDGRAD_CUPTI_LIBRARY)
+    add_library(kernel_times MODULE kernel_times.cpp)
+    shardgrad_configure(kernel_times)
+    target_compile_features(kernel_times PRIVATE cxx_std_20)
+    target_include_directories(kernel_times SYSTEM PRIVATE
+                               ${SHARDGRAD_CUPTI_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+    target_link_libraries(kernel_times PRIVATE ${SHARDGRAD_CUPTI_LIBRARY})
+  endif()
+endif()

@@ -5,7 +5,7 @@
 //   step mlp --devices 2 --parallel tensor
 //   mpirun -n 2 step gpt --parallel data
 //   step gpt2 --device gpu    # GPT-2 124M under bfloat16 autocast, as in peers/gpu_step.py.
-//   step cnn --check FILE     # FILE is from `peers/step.py cnn --save FILE`.
+//   step cnn --check FILE     # FILE is from `peers/step.py cnn --save FILE`, or gpu_step.py.
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -25,7 +25,11 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kBatchPool = 8, kWarmupSteps = 3, kLeastSteps = 5;
-constexpr double kTolerance = 3e-4;
+
+struct Tolerance {
+  double relative;
+  std::string text;
+};
 
 struct Options : CommonFlags {
   std::string workload, check;
@@ -133,14 +137,16 @@ void check(const Workload& workload, const std::string& path, const DeviceMappin
   workload.model->load_state_dict(saved);
 
   auto step = make_step(workload, pool, on);
+  // The two sides round to bfloat16 at different points.
+  const Tolerance tolerance = workload.autocast ? Tolerance{1e-3, "1e-3"} : Tolerance{3e-4, "3e-4"};
   bool agree = !expected.empty();
   for (const double wanted : expected) {
     const double loss = step();
     const double error = std::abs(loss / wanted - 1);
     std::printf("loss %.6f, expected %.6f, relative error %.1e\n", loss, wanted, error);
-    agree = agree && error <= kTolerance;
+    agree = agree && error <= tolerance.relative;
   }
-  if (!agree) throw Error("the losses are not within 3e-4 of those in " + path);
+  if (!agree) throw Error("the losses are not within " + tolerance.text + " of those in " + path);
 }
 
 double seconds_since(Clock::time_point start) {
@@ -213,7 +219,7 @@ int main(int argc, char** argv) {
   flags.add("--width", options.width, "The hidden width, or 0 for the workload's own", 0);
   flags.add("--seconds", options.seconds, "How long to measure");
   flags.add("--check", options.check,
-            "Do not time: compare losses with a file from step.py --save");
+            "Do not time: compare losses with a file from step.py --save or gpu_step.py --save");
   options.add_to(flags);
   return flags.run(argc, argv, [&] {
     const Parallelism parallelism = options.apply();

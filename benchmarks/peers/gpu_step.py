@@ -2,11 +2,15 @@
 """Time one training step (forward, backward, AdamW) in PyTorch on a GPU.
 
     gpu_step.py gpt2 --peer compile
-    gpu_step.py mlp
+    gpu_step.py mlp --kernels
+    gpu_step.py gpt2 --save FILE
 
 The twin of `step WORKLOAD --device gpu`, with the models of step.py in fp32 and TF32 off. `gpt2`
 is step.py's GPT at the size of GPT-2 124M, on sequences of 1,024 tokens under bf16 autocast.
 Every step ends by reading its loss. Prints one JSON line.
+
+`--kernels` then lists the kernels of one more step by time, as kernel_times.cpp does for ours.
+`--save FILE` writes the weights, the batches and the first 20 losses instead, for `step --check`.
 """
 
 from __future__ import annotations
@@ -14,16 +18,19 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import re
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import step as models
 import torch
 
 GPT2_LAYERS, GPT2_HEADS, GPT2_SEQUENCE, GPT2_VOCAB = 12, 12, 1024, 50257
 GPT2_BATCH, GPT2_WIDTH = 8, 768
+SAVED_LOSSES, NAME_WIDTH = 20, 110
 
 
 def choose_workload(args: argparse.Namespace) -> models.Workload:
@@ -35,12 +42,13 @@ def choose_workload(args: argparse.Namespace) -> models.Workload:
     return models.gpt_workload(args.batch or GPT2_BATCH, args.width or GPT2_WIDTH)
 
 
-def make_step(args: argparse.Namespace, workload: models.Workload) -> Callable[[], float]:
+def make_step(
+    args: argparse.Namespace, weights: models.Params, pool: list[models.Batch]
+) -> Callable[[], float]:
     def place(array: Any) -> Any:
         layout = torch.channels_last if array.ndim == 4 else torch.contiguous_format
         return torch.from_numpy(array).clone(memory_format=layout).to(args.device)
 
-    weights, pool = models.make_inputs(workload)
     params = {name: place(weight).requires_grad_() for name, weight in weights.items()}
     batches = itertools.cycle([(place(x), place(y)) for x, y in pool])
     is_gpt2 = args.workload == "gpt2"
@@ -67,10 +75,9 @@ def make_step(args: argparse.Namespace, workload: models.Workload) -> Callable[[
     return step
 
 
-def measure(args: argparse.Namespace) -> dict[str, Any]:
-    started = time.monotonic()
-    workload = choose_workload(args)
-    step = make_step(args, workload)
+def measure(
+    args: argparse.Namespace, workload: models.Workload, step: Callable[[], float], started: float
+) -> dict[str, Any]:
     first_loss = step()
     first_step_s = time.monotonic() - started
     second_loss = step()
@@ -99,6 +106,33 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     return result
 
 
+def list_kernels(step: Callable[[], float], device: str) -> None:
+    """On the CPU, operators stand in for kernels."""
+    kind = device.upper()
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as run:
+        step()
+    rows = [
+        (event.self_device_time_total or event.self_cpu_time_total, event.count, event.key)
+        for event in run.key_averages()
+        if event.device_type.name == kind and not event.is_user_annotation
+    ]
+    print(f"{sum(row[1] for row in rows)} launches, busy for {sum(row[0] for row in rows):.0f} us")
+    for microseconds, count, name in sorted(rows, reverse=True):
+        short = re.sub(r"void |at::native::|\(anonymous namespace\)::", "", name)
+        print(f"{microseconds:9.0f} us {count:5}  {short[:NAME_WIDTH]}")
+
+
+def save(
+    path: str, weights: models.Params, pool: list[models.Batch], step: Callable[[], float]
+) -> None:
+    from safetensors.numpy import save_file
+
+    arrays = weights | {"losses": np.array([step() for _ in range(SAVED_LOSSES)], np.float32)}
+    for i, (x, y) in enumerate(pool):
+        arrays |= {f"x.{i}": x, f"y.{i}": y}
+    save_file(arrays, path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -109,13 +143,24 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2.0, help="time to measure (default: 2)")
     parser.add_argument("--batch", type=int, help="batch size (default: the workload's own)")
     parser.add_argument("--width", type=int, help="hidden width (default: the workload's own)")
+    parser.add_argument("--kernels", action="store_true", help="also list a step's kernels by time")
+    parser.add_argument("--save", metavar="FILE", help="record a reference run; do not time")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
 
     torch.backends.cudnn.allow_tf32 = False  # It is already off for matrix products.
     torch.backends.cudnn.benchmark = True
-    print(json.dumps(measure(args)))
+    started = time.monotonic()
+    workload = choose_workload(args)
+    weights, pool = models.make_inputs(workload)
+    step = make_step(args, weights, pool)
+    if args.save:
+        save(args.save, weights, pool, step)
+        return
+    print(json.dumps(measure(args, workload, step, started)), flush=True)
+    if args.kernels:
+        list_kernels(step, args.device)
 
 
 if __name__ == "__main__":
