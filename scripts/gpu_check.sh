@@ -76,7 +76,9 @@ time_ours() { check "$1 in shardgrad" 45 "$step" "$1" --device gpu; }
 # time_peer WORKLOAD PEER MOST_SECONDS FLAG...
 time_peer() { theirs "$1 in PyTorch ($2)" "$3" "${peer[@]}" "$1" --peer "$2" "${@:4}" || true; }
 
-linked() { ldd "$train_gpt" 2>/dev/null | grep -oE 'lib(cudnn|nccl|mpi)\.so[.0-9]*' | sort -u | xargs; }
+linked() {
+  ldd "$train_gpt" 2>/dev/null | grep -oE 'lib(cudnn|nccl|mpi)\.so[.0-9]*' | sort -u | xargs
+}
 
 finish() {
   if [[ $warm_up ]]; then kill "$warm_up" 2>/dev/null || true; fi
@@ -217,9 +219,9 @@ mkdir -p "$logs" "$(dirname "$report")"
 touch "$logs"/{summary,details,timings}
 PATH=$PATH:$cuda/bin
 # Open MPI's settings for running as root, on this machine alone.
-export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1 \
-  OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader \
-  OMPI_MCA_oob_tcp_if_include=lo
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_oob_tcp_if_include=lo \
+  OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_pml=ob1 \
+  OMPI_MCA_btl=self,vader
 cards=$(timeout 20 nvidia-smi --query-gpu=name,driver_version,compute_cap --format=csv,noheader \
   2>&1) || cards=
 

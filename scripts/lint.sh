@@ -20,7 +20,8 @@ git ls-files -z '*.py' ':!tests' | xargs -0 "$tools/bin/mypy"
 # The libtorch peer needs libtorch's headers, which only the benchmarks fetch.
 left_out=(':!benchmarks/peers')
 # The build leaves out the sources whose headers, CUDA's, NCCL's or MPI's, it does not find.
-for file in $(git ls-files {backends,tests}/{cuda,mpi}/'*.cpp' benchmarks/kernel_times.cpp ':!*/no_*'); do
+optional=({backends,tests}/{cuda,mpi}/'*.cpp' benchmarks/kernel_times.cpp)
+for file in $(git ls-files "${optional[@]}" ':!*/no_*'); do
   grep -qF "/$file\"" "$build/compile_commands.json" && continue
   echo "Not linted, since this build does not compile it: $file"
   left_out+=(":!$file")

@@ -28,12 +28,13 @@ compare() {
   local found
   found=$(losses "${@:2}")
   paste <(echo "$found") <(echo "$expected") | awk -v name="$1" -v steps="$steps" '
-    NF != 2 || ($1 $2) !~ /^[0-9.]+$/ { print name ", step " NR ": not two losses: " $0; bad = 1; next }
+    NF != 2 || ($1 $2) !~ /^[0-9.]+$/ { print "Step " NR " lacks a loss: " $0; bad = 1; next }
     NR == 1 { first = $1 }
     NR > steps - 5 { last += $1 / 5 }
     { error = sqrt(($1 / $2 - 1) ^ 2); if (error > worst) worst = error }
     END {
-      printf "%s: from %.3f to %.3f in %d steps, at most %.1e from the CPU\n", name, first, last, NR, worst
+      printf "%s: from %.3f to %.3f in %d steps, at most %.1e from the CPU\n",
+        name, first, last, NR, worst
       if (last > first * 2 / 3) { print "The loss must fall by a third."; bad = 1 }
       if (worst > 1e-3) { print "The losses must agree to 1e-3."; bad = 1 }
       exit bad || NR != steps
