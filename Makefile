@@ -6,12 +6,14 @@ BUILD := build/release
 # make demo ARGS="--devices 3 --parallel tensor"
 demo:
 	scripts/install_packages.sh build demo
+	scripts/install_cudnn_frontend.sh
 	cmake --preset release
 	cmake --build --preset release --target train_mlp
 	$(BUILD)/examples/train_mlp $(ARGS)
 
 test:
 	scripts/install_packages.sh build test
+	scripts/install_cudnn_frontend.sh
 	cmake --preset release
 	cmake --build --preset release
 	ctest --preset release
@@ -35,6 +37,7 @@ sanitize:
 
 lint:
 	scripts/install_packages.sh build test lint
+	scripts/install_cudnn_frontend.sh
 	cmake --preset release
 	scripts/lint.sh $(BUILD)
 
@@ -55,6 +58,7 @@ fuzz:
 # make bench ARGS="--rows mlp cnn --batch 77". It also builds $(BUILD)/benchmarks/micro/micro.
 bench:
 	scripts/install_packages.sh build bench
+	scripts/install_cudnn_frontend.sh
 	cmake --preset release
 	cmake --build --preset release --target step micro
 	benchmarks/compare.py --step $(BUILD)/benchmarks/step $(ARGS)

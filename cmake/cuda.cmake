@@ -8,6 +8,7 @@ if(NOT DEFINED SHARDGRAD_CUDA AND (PROJECT_IS_TOP_LEVEL OR CMAKE_CUDA_COMPILER_L
 endif()
 option(SHARDGRAD_CUDA "Build the CUDA back end" ${cuda_by_default})
 option(SHARDGRAD_NCCL "Use NCCL between GPUs, if it is found" ON)
+option(SHARDGRAD_CUDNN "Use cuDNN for attention and convolution, if it and its frontend are found" ON)
 
 if(NOT SHARDGRAD_CUDA)
   message(STATUS "shardgrad: no CUDA back end, since SHARDGRAD_CUDA is off")
@@ -27,7 +28,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 enable_language(CUDA)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS backends/cuda/*.cu backends/cuda/*.cpp)
-list(FILTER cuda_sources EXCLUDE REGEX "/(no|nccl)_[a-z]+\\.cpp$")
+list(FILTER cuda_sources EXCLUDE REGEX "/((no|nccl)_[a-z]+|cudnn_graph)\\.cpp$")
 shardgrad_add_library(shardgrad_cuda cuda ${cuda_sources})
 # CMake before 3.25.2 does not know that nvcc has C++20. Kernels call constexpr functions of the host.
 target_compile_options(shardgrad_cuda PRIVATE
@@ -51,3 +52,5 @@ else()
   message(STATUS "shardgrad: without NCCL, GPUs of one process communicate by copies")
   target_sources(shardgrad_cuda PRIVATE backends/cuda/no_nccl.cpp)
 endif()
+
+include(${CMAKE_CURRENT_LIST_DIR}/cudnn.cmake)

@@ -10,12 +10,20 @@ namespace shardgrad {
 namespace {
 
 constinit std::atomic<bool> tf32 = false;
+constinit std::atomic<bool> deterministic = true;
+constinit std::atomic<bool> cudnn = true;
 constinit std::atomic<double> collective_timeout = 600;
 
 }  // namespace
 
 void set_gpu_tf32(bool allowed) { tf32 = allowed; }
 bool gpu_tf32() { return tf32; }
+
+void set_gpu_deterministic(bool required) { deterministic = required; }
+bool gpu_deterministic() { return deterministic; }
+
+void set_gpu_cudnn(bool allowed) { cudnn = allowed; }
+bool gpu_cudnn() { return cudnn; }
 
 void set_gpu_collective_timeout(double seconds) {
   if (std::isnan(seconds) || seconds <= 0) {

@@ -1,7 +1,9 @@
-// Attention, a block of queries at a time, for all heads at once. cuBLAS makes the block's scores,
-// one kernel turns them into weights, and cuBLAS uses those, so memory is linear in the keys.
+// Attention where cuDNN's is not used: a block of queries at a time, for all heads at once. cuBLAS
+// makes the block's scores, one kernel turns them into weights, and cuBLAS uses those, so memory is
+// linear in the keys.
 #include "backends/api/staged.h"
 #include "backends/cuda/cuda_backend.h"
+#include "backends/cuda/cudnn_attention.h"
 #include "backends/cuda/gemm.h"
 #include "backends/cuda/random.h"
 #include "backends/cuda/softmax.h"
@@ -283,7 +285,7 @@ void CudaBackend::attend(const Attention& attention) {
     fill(attention.out, 0);
     return fill(attention.log_sum, -kInfinity);
   }
-  Attender(attention).forward();
+  if (!cudnn::attend(attention)) Attender(attention).forward();
 }
 
 void CudaBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
@@ -293,6 +295,7 @@ void CudaBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
     for (const Strided* grad : {&q_grad, &k_grad, &v_grad}) fill(*grad, 0);
     return;
   }
+  if (cudnn::attend_backward(q_grad, k_grad, v_grad, attention, out_grad)) return;
   Attender(attention).backward(q_grad, k_grad, v_grad, out_grad);
 }
 

@@ -1,7 +1,8 @@
-// Convolution as matrix products, on channels-last arrays. The patches under a bounded number of
-// output pixels at a time are laid out as the rows of a matrix (im2col).
+// Convolution where cuDNN's is not used: as matrix products, on channels-last arrays. The patches
+// under a bounded number of output pixels at a time are laid out as the rows of a matrix (im2col).
 #include "backends/api/staged.h"
 #include "backends/cuda/cuda_backend.h"
+#include "backends/cuda/cudnn_convolution.h"
 #include "backends/cuda/gemm.h"
 #include "backends/cuda/threads.h"
 
@@ -178,6 +179,7 @@ void CudaBackend::convolve(const Convolution& convolution) {
     if (result != Result::y || convolution.bias == nullptr) return fill(out, 0);
     return copy(out.permuted({0, 2, 3, 1}), *convolution.bias);
   }
+  if (cudnn::convolve(convolution)) return;
   const bool alike =
       std::ranges::all_of(arrays, [&](const Strided* array) { return array->dtype == out.dtype; });
   const DType compute = out.dtype == DType::float64 ? out.dtype : DType::float32;

@@ -3,6 +3,7 @@ add_library(gpu_tests OBJECT main.cpp memory_test.cpp ops_test.cpp paths_test.cp
             training_test.cpp ../ops/op_cases.cpp ../ops/sweep.cpp)
 shardgrad_configure(gpu_tests)
 shardgrad_use_internals(gpu_tests)
+target_sources(gpu_tests PRIVATE cudnn_test.cpp)
 target_link_libraries(gpu_tests PUBLIC test_support)
 set(skipped 77)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS SHARDGRAD_SKIPPED=${skipped})
@@ -11,6 +12,10 @@ add_executable(test_gpu)
 target_link_libraries(test_gpu PRIVATE gpu_tests shardgrad::cuda)
 add_test(NAME gpu COMMAND test_gpu)
 set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE ${skipped})
+
+if(shardgrad_has_cudnn AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+  add_subdirectory(cudnn_plans)
+endif()
 
 if(NOT SHARDGRAD_CUDA OR NOT SHARDGRAD_NCCL_INCLUDE_DIR OR NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
   return()
@@ -31,6 +36,8 @@ target_link_libraries(test_cuda_on_stand_in PRIVATE gpu_tests shardgrad_cuda_sta
 foreach(suite ops training memory calls)
   add_test(NAME stand_in_${suite} COMMAND test_cuda_on_stand_in --test-suite=${suite})
 endforeach()
+target_sources(test_cuda_on_stand_in PRIVATE cudnn_calls_test.cpp)
+add_test(NAME stand_in_cudnn COMMAND test_cuda_on_stand_in --test-suite=cudnn)
 foreach(peer crashed silent)
   add_test(NAME stand_in_${peer}_peer
            COMMAND test_cuda_on_stand_in --no-skip "--test-case=a ${peer} peer*")

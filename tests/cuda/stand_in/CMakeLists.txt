@@ -12,7 +12,8 @@ target_link_libraries(stand_in PUBLIC Threads::Threads)
 # What shardgrad::cuda would be on those: the same sources, compiled as ordinary C++.
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/cuda/*.cu)
 file(GLOB host_code CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/cuda/*.cpp)
-list(FILTER host_code EXCLUDE REGEX "/no_[a-z]+\\.cpp$")
+list(FILTER host_code EXCLUDE REGEX "/(no_[a-z]+|cudnn_graph)\\.cpp$")
+list(APPEND host_code cudnn.cpp cudnn_maths.cpp)  # In place of cudnn_graph.cpp.
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX
                             COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/device_code.h")
 add_library(shardgrad_cuda_stand_in STATIC ${kernels} ${host_code})

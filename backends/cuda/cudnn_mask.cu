@@ -1,0 +1,99 @@
+#include "backends/cuda/cudnn_mask.h"
+
+#include "backends/cuda/cudnn_graph.h"
+#include "backends/cuda/threads.h"
+
+namespace shardgrad::detail::cuda::cudnn {
+namespace {
+
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+// The lowest float16. Beside it a float32 score, or a logsumexp, still has 7 bits of fraction.
+constexpr float kHidden = -65504;
+// A finite entry stays far above a hidden one.
+constexpr float kLargestEntry = 32768;
+
+struct MaskRows {
+  Walk rows;  // Over the bias, the mask and `first_seen`.
+  Floats bias;
+  Array mask;
+  int64_t* first_seen;
+  int64_t mask_step, keys, padded_keys;
+  int team;
+};
+
+__global__ void __launch_bounds__(kBlockThreads) write_bias(MaskRows job) {
+  const Team team(job.team, job.rows.count());
+  const Loop::Offsets at = job.rows.offsets(team.task);
+  int64_t first_seen = INT64_MAX;
+  for (int64_t key = team.member; team.active && key < job.padded_keys; key += team.size) {
+    float entry = kMinusInfinity;
+    if (key < job.keys) {
+      entry = job.mask.load<float>(at[1] + key * job.mask_step);
+      if (job.mask.dtype() == DType::boolean) entry = entry != 0 ? 0 : float{kMinusInfinity};
+    }
+    if (entry == kMinusInfinity) {
+      entry = kHidden;
+    } else {
+      first_seen = std::min(first_seen, key);
+      if (std::isfinite(entry)) entry = fminf(fmaxf(entry, -kLargestEntry), kLargestEntry);
+    }
+    job.bias.store(at[0] + key, entry);
+  }
+  first_seen = team.combine(Combine::min, first_seen);
+  if (team.active && team.member == 0) job.first_seen[at[2]] = first_seen;
+}
+
+struct QueryRows {
+  Walk rows;  // Over `out`, `log_sum`, `first_seen` and the queries' numbers.
+  Floats out, log_sum;
+  const int64_t* first_seen;
+  int64_t out_step, width;
+  int64_t last_visible;  // To the first query.
+};
+
+__global__ void __launch_bounds__(kBlockThreads) clear_rows(QueryRows job) {
+  if (thread_number() >= job.rows.count()) return;
+  const Loop::Offsets at = job.rows.offsets(thread_number());
+  if (job.first_seen[at[2]] <= job.last_visible + at[3]) return;
+  job.log_sum.store(at[1], float{kMinusInfinity});
+  for (int64_t i = 0; i < job.width; ++i) job.out.store(at[0] + i * job.out_step, 0.0F);
+}
+
+Shape with_width(const Shape& shape, int64_t width) {
+  return {shape[0], shape[1], shape[2], width};
+}
+
+}  // namespace
+
+MaskBias::MaskBias(const Strided& mask, DType dtype)
+    : padded_(*mask.device, dtype,
+              with_width(mask.shape, round_up(mask.shape[3], kAlignment / element_size(dtype)))),
+      first_seen_(*mask.device, DType::int64, with_width(mask.shape, 1)),
+      bias_(padded_->sliced(3, 0, mask.shape[3])) {
+  const MaskRows job{.rows = Walk(Loop(first_seen_->shape, {&bias_, &mask, &*first_seen_}, 0)),
+                     .bias = bias_,
+                     .mask = mask,
+                     .first_seen = operand<int64_t>(*first_seen_),
+                     .mask_step = mask.strides[3],
+                     .keys = mask.shape[3],
+                     .padded_keys = padded_->shape[3],
+                     .team = Team::size_for(padded_->shape[3])};
+  run_threads(mask, job.rows.count() * job.team, write_bias, job);
+}
+
+void MaskBias::clear_blind_rows(const Attention& attention) const {
+  const Strided& out = attention.out;
+  const Shape shape = with_width(out.shape, 1);
+  const Strided log_sum = attention.log_sum.viewed(shape);
+  const Strided queries = counter(shape, 2);
+  const QueryRows job{.rows = Walk(Loop(shape, {&out, &log_sum, &*first_seen_, &queries}, 1)),
+                      .out = out,
+                      .log_sum = log_sum,
+                      .first_seen = operand<int64_t>(*first_seen_),
+                      .out_step = out.strides[3],
+                      .width = out.shape[3],
+                      .last_visible = attention.first_query.value_or(bias_.shape[3])};
+  run_threads(out, job.rows.count(), clear_rows, job);
+}
+
+}  // namespace shardgrad::detail::cuda::cudnn

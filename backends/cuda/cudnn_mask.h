@@ -1,0 +1,26 @@
+#pragma once
+
+#include "backends/api/kernel_args.h"
+
+namespace shardgrad::detail::cuda::cudnn {
+
+/// Attention's mask as the bias that cuDNN adds to the scores. cuDNN promises nothing for scores of
+/// -inf, so the bias is finite, and the rows that see no key are put right afterwards.
+class MaskBias {
+ public:
+  /// `mask` has four dimensions, and is broadcast along any of the first three that has size 1.
+  MaskBias(const Strided& mask, DType dtype);
+
+  /// It has the mask's shape, and aligned rows.
+  const Strided& operator*() const { return bias_; }
+
+  /// Where a query sees no key, writes zeros to `out` and -inf to `log_sum`.
+  void clear_blind_rows(const Attention& attention) const;
+
+ private:
+  Scratch padded_;
+  Scratch first_seen_;  // For each of the mask's rows, the first key that it does not hide.
+  Strided bias_;
+};
+
+}  // namespace shardgrad::detail::cuda::cudnn
