@@ -246,6 +246,7 @@ if ! timeout 20 "$gpu_tests" --version >"$logs/probe" 2>&1; then
   test_cpu_kernels
   finish
 fi
+if [[ $(linked) != *libcudnn* ]]; then skip cuDNN "it or its frontend is missing or too old"; fi
 wait  # Nothing else may use the GPU while it is timed.
 warm_up=
 
@@ -258,7 +259,7 @@ if ((has_pytorch)); then
 fi
 
 # Each suite has a process, so that one broken context does not hide the others' results.
-for suite in ops memory training; do
+for suite in ops cudnn memory training; do
   check "GPU tests ($suite)" 90 "$gpu_tests" --test-suite=$suite
 done
 check train_gpt 60 tests/cuda/check_train_gpt.sh "$train_gpt"

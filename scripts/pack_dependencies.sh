@@ -37,6 +37,7 @@ pack_mpi() {
 }
 
 scripts/install_packages.sh build test
+scripts/install_cudnn_frontend.sh
 mkdir -p "$deps"
 pack_headers
 if command -v orterun >/dev/null; then pack_mpi; else echo "There is no Open MPI 4 to pack."; fi
