@@ -26,9 +26,45 @@ struct SurprisalBackward {
   }
   void kernel(const KernelCall& call) const {
     const Strided& out = call.out();
-    call.backend().map(out, {Formula::scaled_exp, out.dtype, {call.in(0), call.in(2), call.in(3)}});
-    call.backend().scatter_add(lookup.table_for(call, out, call.out_layout(), call.in(1).shape),
-                               call.in(1), call.in(4));
+    const Strided& index = call.in(1);
+    const DType wide = wide_type(out.dtype);
+    Backend& backend = call.backend();
+    const auto scaled_softmax = [&](const Strided& to, const Strided& logits) {
+      backend.map(to, {Formula::scaled_exp, wide, {logits, call.in(2), call.in(3)}});
+    };
+    scaled_softmax(out, call.in(0));
+    const IndexedTable targets = lookup.table_for(call, out, call.out_layout(), index.shape);
+    if (out.dtype == wide) return backend.scatter_add(targets, index, call.in(4));
+
+    // At the target the two terms may nearly cancel, so what rounding took from the first is added
+    // back with the second.
+    const Scratch addend(call.device(), wide, index.shape);
+    const Scratch rounded(call.device(), wide, index.shape);
+    backend.gather(*addend, lookup.table_for(call, call.in(0), call.in_layout(0), index.shape),
+                   index);
+    backend.gather(*rounded, targets, index);
+    scaled_softmax(*addend, *addend);
+    backend.map(*addend, {Formula::sub, wide, {*addend, *rounded}});
+    backend.map(*addend, {Formula::add, wide, {*addend, call.in(4)}});
+    backend.scatter_add(targets, index, *addend);
+  }
+};
+
+// Each row's maximum and its sum of exponentials, in one pass over logits whose rows are whole.
+struct SoftmaxStatistics {
+  static constexpr std::string_view name = "softmax_statistics";
+  int64_t dim;
+
+  void rule(Rule& rule) const {
+    const Shape& shape = rule.shape(0);
+    const Factors dims = factors_except(rule, shape, {dim, shape});
+    rule.input(0, dims);
+    for (int i = 0; i < 2; ++i) rule.output(wide_type(rule.dtype(0)), dims);
+  }
+  void kernel(const KernelCall& call) const {
+    call.backend().softmax_statistics(with_dim_last(call.out(0), dim),
+                                      with_dim_last(call.out(1), dim),
+                                      with_dim_last(call.in(0), dim));
   }
 };
 
@@ -38,8 +74,9 @@ struct Surprisal {
 
   void gradient(Backward& backward) const {
     if (Backward::is_recorded()) {
-      return backward.through(
-          [&](const Tensors& in) { return -lookup.pick(log_softmax(in[0], lookup.dim), in[1]); });
+      return backward.through([&](const Tensors& in) {
+        return -lookup.pick(log_softmax(widened(in[0]), lookup.dim), in[1]);
+      });
     }
     const Tensor& g = backward.grad();
     backward.set(0, run(SurprisalBackward{lookup}, backward.input(0), backward.input(1),
@@ -72,8 +109,9 @@ class ClassLoss {
   [[nodiscard]] Tensor of_logits(const Tensor& logits) const {
     const Tensor index = class_index();
     const Tensor x = logits.detach();
-    const Tensor top = peak(x, class_dims());
-    const Tensor total = sum_of_exps(x, top, class_dims());
+    const Outputs statistics = softmax_statistics(x);
+    const Tensor& top = statistics[0];
+    const Tensor& total = statistics[1];
     const Tensor surprisal = (top - lookup().pick(x, index)) + log(total);
     record_as_one(Surprisal{lookup()}, {Saves::kAll}, {logits, index, top, total}, {surprisal});
     return finish(surprisal, index,
@@ -102,6 +140,12 @@ class ClassLoss {
   [[nodiscard]] int64_t classes() const { return shape_[dim_]; }
   [[nodiscard]] DimSet class_dims() const { return {dim_, shape_}; }
   [[nodiscard]] Lookup lookup() const { return Lookup::elements(dim_, options_.ignore_index); }
+
+  [[nodiscard]] Outputs softmax_statistics(const Tensor& x) const {
+    if (!is_split(x, class_dims())) return run_many(SoftmaxStatistics{dim_}, x);
+    const Tensor top = peak(x, class_dims());
+    return {top, sum_of_exps(x, top, class_dims())};
+  }
 
   [[nodiscard]] Tensor class_index() const {
     const Shape rows = class_dims().reduce(shape_, false);
@@ -153,8 +197,10 @@ class ClassLoss {
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const ClassLossOptions& options) {
   const OpScope scope("cross_entropy");
   const ClassLoss loss(logits, target, options);
-  return is_floating_point(target.dtype()) ? loss.of_soft_target(widened(logits))
-                                           : loss.of_logits(widened(logits));
+  if (is_floating_point(target.dtype())) return loss.of_soft_target(widened(logits));
+  // Smoothing gives the logits a second gradient, and the two must be added before they are
+  // rounded.
+  return loss.of_logits(options.label_smoothing > 0 ? widened(logits) : logits);
 }
 
 Tensor nll_loss(const Tensor& log_probabilities, const Tensor& target,

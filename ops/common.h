@@ -7,6 +7,7 @@
 #include "backends/api/dtypes.h"
 #include "framework/tensor/basic_ops.h"
 #include "framework/tensor/dispatch.h"
+#include "framework/tensor/narrow.h"
 
 namespace shardgrad::detail {
 
@@ -16,14 +17,13 @@ inline DType wide_type(DType dtype) { return is_half(dtype) ? DType::float32 : d
 /// These three pass an undefined tensor through.
 inline Tensor widened(const Tensor& x) { return x.defined() ? x.to(wide_type(x.dtype())) : x; }
 
-/// Under autocast, an operand of a product in the narrow type.
-inline Tensor autocast_narrow(const Tensor& x) {
+/// Under autocast, an operand of a product in the narrow type. narrow.h has the ways to cast.
+inline Tensor autocast_narrow(const Tensor& x, Tensor (*cast)(const Tensor&, DType) = shared_cast) {
   const std::optional<DType> narrow = thread_state.autocast;
-  return narrow && x.defined() && wide_type(x.dtype()) == DType::float32 ? shared_cast(x, *narrow)
-                                                                         : x;
+  return narrow && x.defined() && wide_type(x.dtype()) == DType::float32 ? cast(x, *narrow) : x;
 }
 
-/// Under autocast, an operand of a norm in float32.
+/// Under autocast, an operand of a softmax or a running sum in float32.
 inline Tensor autocast_wide(const Tensor& x) { return thread_state.autocast ? widened(x) : x; }
 
 /// The dtype of a sum, a norm or a loss of this dtype.

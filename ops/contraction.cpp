@@ -81,6 +81,7 @@ class Matrices {
 struct Contract {
   static constexpr std::string_view name = "contract";
   Contraction labels;
+  DType result;  // That of a and b, or float32 if they have 16 bits.
 
   void rule(Rule& rule) const {
     std::array<Factor, Contraction::kMaxLabels> factor_of;
@@ -98,7 +99,14 @@ struct Contract {
     rule.input(1, factors(labels.b, rule.shape(1)), Linear::second);
     const Factors out = factors(labels.out, {});
     if (rule.has(2)) rule.input(2, {out.back()}, Linear::addend);
-    rule.output(rule.dtype(0), out);
+    rule.output(result, out).feeds_products = is_half(result) && ends_in_whole_rows();
+  }
+
+  // Whether the result's last dimension is all of a side of the kernel's matrix.
+  [[nodiscard]] bool ends_in_whole_rows() const {
+    const Roles roles(labels);
+    return !labels.out.empty() &&
+           (roles.n == Shape{labels.out[-1]} || roles.m == Shape{labels.out[-1]});
   }
 
   void kernel(const KernelCall& call) const {
@@ -106,7 +114,8 @@ struct Contract {
     const Matrices a(call.in(0), labels.a, roles.batch, roles.m, roles.k);
     const Matrices b(call.in(1), labels.b, roles.batch, roles.k, roles.n);
     const Matrices out(call.out(), labels.out, roles.batch, roles.m, roles.n);
-    call.backend().gemm(*out, a.read(), b.read(), call.optional_in(2));
+    call.backend().gemm(*out, a.read(), b.read(),
+                        call.accumulates() ? &out.read() : call.optional_in(2));
     out.write_back();
   }
 
@@ -114,11 +123,18 @@ struct Contract {
 
   void gradient(Backward& backward) const {
     const Tensor& g = backward.grad();
-    if (backward.needs(0)) {
-      backward.set(0, contract({labels.out, labels.b, labels.a}, g, backward.input(1)));
-    }
-    if (backward.needs(1)) {
-      backward.set(1, contract({labels.out, labels.a, labels.b}, g, backward.input(0)));
+    for (const size_t i : {0, 1}) {
+      if (!backward.needs(i)) continue;
+      const Contraction back{labels.out, i == 0 ? labels.b : labels.a,
+                             i == 0 ? labels.a : labels.b};
+      const Tensor other = backward.input(1 - i);
+      // Under autocast the input may be float32, and then so is the product.
+      const DType dtype = backward.layout(i).dtype == DType::float32 ? DType::float32 : g.dtype();
+      if (Backward::is_recorded() || dtype == DType::float16) {  // Whose parts may overflow.
+        backward.set(i, contract(back, g, other));
+      } else {
+        add_gradient(backward, i, Contract{back, dtype}, g, other, Tensor());
+      }
     }
     if (backward.needs(2)) backward.set(2, g);
   }
@@ -135,18 +151,19 @@ DimSet summed_dims(const Shape& operand, const Shape& result) {
 }  // namespace
 
 Tensor contract(const Contraction& labels, const Tensor& a, const Tensor& b, const Tensor& bias) {
-  const Tensor left = autocast_narrow(a);
-  const Tensor right = autocast_narrow(b);
-  const Tensor addend = autocast_narrow(bias);
+  const Tensor left = autocast_narrow(a, cast_in_place_of);
+  const Tensor right = autocast_narrow(b, cast_in_place_of);
+  const Tensor addend = autocast_narrow(bias, cast_in_place_of);
   if (left.dtype() == DType::boolean) fail<ValueError>("needs numbers, but got {}", a.spec());
   require_same_dtype(left, right);
   require_same_dtype(left, addend);
   if (left.dtype() == DType::float16 &&
       (parts_may_overflow(left, summed_dims(labels.a, labels.out)) ||
        parts_may_overflow(right, summed_dims(labels.b, labels.out)))) {
-    return run(Contract{labels}, widened(left), widened(right), widened(addend)).to(left.dtype());
+    return run(Contract{labels, DType::float32}, widened(left), widened(right), widened(addend))
+        .to(left.dtype());
   }
-  return run(Contract{labels}, left, right, addend);
+  return run(Contract{labels, left.dtype()}, left, right, addend);
 }
 
 }  // namespace shardgrad::detail

@@ -44,11 +44,7 @@ struct Pick {
                           aligned_index(lookup, call.in(1), out.shape));
   }
   static Saves saves(const Needs& /*needs*/) { return {bit(1)}; }
-  void gradient(Backward& backward) const {
-    const Layout& table = backward.layout(0);
-    backward.set(0, lookup.add_up(backward.grad(), backward.input(1), table.shape[lookup.dim],
-                                  table.mapping.reduced()));
-  }
+  void gradient(Backward& backward) const;
 };
 
 // Inputs: the values and the index.
@@ -67,7 +63,7 @@ struct AddUp {
   }
   void kernel(const KernelCall& call) const {
     const Strided& values = call.in(0);
-    fill(call.out(), 0);
+    if (!call.accumulates()) fill(call.out(), 0);
     call.backend().scatter_add(lookup.table_for(call, call.out(), call.out_layout(), values.shape),
                                aligned_index(lookup, call.in(1), values.shape), values);
   }
@@ -76,6 +72,12 @@ struct AddUp {
     backward.set(0, lookup.pick(backward.grad(), backward.input(1)));
   }
 };
+
+void Pick::gradient(Backward& backward) const {
+  const Layout& table = backward.layout(0);
+  add_gradient(backward, 0, AddUp{lookup, table.shape[lookup.dim], table.mapping.reduced()},
+               widened(backward.grad()), backward.input(1));
+}
 
 }  // namespace
 

@@ -21,6 +21,7 @@ struct Rows {
   int64_t leading;  // The number of dimensions that count rows.
   bool centered;
   double eps;
+  DType result;
 
   [[nodiscard]] DimSet within(const Shape& shape) const {
     DimSet dims;
@@ -35,7 +36,7 @@ struct Rows {
     Tensor x = widened(input);
     if (centered) x = x - mean(x, dims.dims(), true);
     const Tensor variance = sum_of_squared_differences(x, 0, dims, true) / dims.count_in(x.shape());
-    return affine(x * rsqrt(variance + eps), weight, bias).to(input.dtype());
+    return affine(x * rsqrt(variance + eps), weight, bias).to(result);
   }
 
   struct Dims {
@@ -105,25 +106,32 @@ struct NormalizeBackward {
   }
 };
 
-// Inputs: x, the weight and the bias. Outputs: the result, and each row's mean and rstd.
+// Inputs: x, the weight and the bias. Outputs: the result, each row's mean and rstd, and perhaps
+// the result in a narrow type.
 struct Normalize {
   static constexpr std::string_view name = "normalize";
   Rows rows;
+  std::optional<DType> narrow;
 
   void rule(Rule& rule) const {
     const Rows::Dims dims = rows.factors(rule);
     rule.input(2, dims.row);
-    rule.output(rule.dtype(0), dims.x, rule.shape(0));
+    rule.output(rows.result, dims.x, rule.shape(0));
     for (int i = 0; i < 2; ++i) {
       rule.output(wide_type(rule.dtype(0)), dims.statistic).differentiable = false;
     }
+    if (!narrow) return;
+    Rule::Output& copy = rule.output(*narrow, dims.x, rule.shape(0));
+    copy.differentiable = false;
+    copy.feeds_products = true;
   }
   void kernel(const KernelCall& call) const {
     const Flattened flat(call, rows);
     std::optional<Reshaped> bias;
     if (call.optional_in(2) != nullptr) bias.emplace(call.in(2), flat.row());
+    const Strided copy = narrow ? call.out(3).viewed(flat.matrix()) : Strided();
     call.backend().normalize(
-        call.out(0).viewed(flat.matrix()),
+        call.out(0).viewed(flat.matrix()), narrow ? &copy : nullptr,
         flat.with(call.out(1).viewed(flat.column()), call.out(2).viewed(flat.column())),
         bias ? &**bias : nullptr, rows.eps);
   }
@@ -149,9 +157,12 @@ void check_parameter(std::string_view what, const Tensor& parameter, const Shape
   }
 }
 
-Tensor normalize(const Rows& rows, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+Tensor normalize(const Rows& rows, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                 std::optional<DType> narrow = {}) {
   if (is_split(x, rows.within(shape_of(x)))) return rows.by_steps(x, weight, bias);
-  return run(Normalize{rows}, x, weight, bias);
+  Outputs outputs = run_many(Normalize{rows, narrow}, x, weight, bias);
+  if (narrow) keep_narrow_copy(outputs[0], outputs[3]);
+  return outputs[0].take();
 }
 
 Tensor normalize_last(const Tensor& x, const Shape& normalized, const Tensor& weight,
@@ -163,7 +174,11 @@ Tensor normalize_last(const Tensor& x, const Shape& normalized, const Tensor& we
   }
   check_parameter("weight", weight, normalized, x);
   check_parameter("bias", bias, normalized, x);
-  return normalize({leading, centered, eps}, autocast_wide(x), weight, bias);
+  const DType result = reduced_type(x.dtype());
+  // A product nearly always reads a norm of the last dimension.
+  const bool feeds_products = rank(normalized) == 1 && result == DType::float32;
+  return normalize({leading, centered, eps, result}, x, weight, bias,
+                   feeds_products ? narrow_type_beside(x) : std::nullopt);
 }
 
 void check_channels(const Tensor& x) {
@@ -215,7 +230,8 @@ Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const T
   const Tensor scale = per_channel("weight", weight, x);
   const Tensor shift = per_channel("bias", bias, x);
   const Shape grouped = concat({shape[0], groups, shape[1] / groups}, sub_shape(shape, 2, x.dim()));
-  const Tensor normal = normalize({2, true, eps}, reshape(widened(x), grouped), {}, {});
+  const Tensor normal =
+      normalize({2, true, eps, wide_type(x.dtype())}, reshape(x, grouped), {}, {});
   return standalone(affine(reshape(normal, shape), scale, shift).to(reduced_type(x.dtype())));
 }
 

@@ -259,7 +259,7 @@ if ((has_pytorch)); then
 fi
 
 # Each suite has a process, so that one broken context does not hide the others' results.
-for suite in ops cudnn memory training; do
+for suite in ops tuned cudnn memory training; do
   check "GPU tests ($suite)" 90 "$gpu_tests" --test-suite=$suite
 done
 check train_gpt 60 tests/cuda/check_train_gpt.sh "$train_gpt"

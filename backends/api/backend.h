@@ -23,6 +23,8 @@ class Backend {
   [[nodiscard]] virtual std::string_view name() const = 0;
   /// Whether ordinary code can read this back end's memory.
   [[nodiscard]] virtual bool is_host() const = 0;
+  /// Whether products take 16-bit factors as they are, and are fastest if their rows are aligned.
+  [[nodiscard]] virtual bool has_tensor_cores() const = 0;
 
   /// Null if there is no room. Tensors get their memory through LocalDevice, which pools it.
   virtual std::byte* allocate(int device, int64_t bytes) noexcept = 0;
@@ -55,15 +57,19 @@ class Backend {
   virtual void cumsum(const Strided& out, const Strided& in) = 0;
   virtual void argsort(const Strided& out, const Strided& in, bool descending) = 0;
   virtual void softmax(const Strided& out, const Strided& in, bool logarithm) = 0;
+  /// Along the last dimension, where the outputs have size 1: the maximum, and the sum of
+  /// exp(in - maximum).
+  virtual void softmax_statistics(const Strided& peak, const Strided& sum, const Strided& in) = 0;
 
   /// out = table[index], with `index` broadcast to `out`.
   virtual void gather(const Strided& out, const IndexedTable& table, const Strided& index) = 0;
   /// table[index] += in, in an order that is the same on every run.
   virtual void scatter_add(const IndexedTable& table, const Strided& index, const Strided& in) = 0;
 
-  /// (batch..., m, n) = (batch..., m, k) x (batch..., k, n), plus a bias of (n) if there is one.
+  /// (batch..., m, n) = (batch..., m, k) x (batch..., k, n), plus the addend if there is one: a
+  /// bias of (n), or `out` itself. 16-bit factors may have a float32 product.
   virtual void gemm(const Strided& out, const Strided& a, const Strided& b,
-                    const Strided* bias) = 0;
+                    const Strided* addend) = 0;
   virtual void convolve(const Convolution& convolution) = 0;
 
   /// Images are (n, channels, h, w). `index` gets row * w + column of each window's first maximum.
@@ -74,9 +80,9 @@ class Backend {
   virtual void average_pool(const Strided& pooled, const Strided& image,
                             const std::optional<Window>& window, bool backward) = 0;
 
-  /// Writes `out`, and the statistics in `norm`.
-  virtual void normalize(const Strided& out, const Normalization& norm, const Strided* bias,
-                         double eps) = 0;
+  /// Writes `out`, its 16-bit copy if there is to be one, and the statistics in `norm`.
+  virtual void normalize(const Strided& out, const Strided* narrow, const Normalization& norm,
+                         const Strided* bias, double eps) = 0;
   virtual void normalize_backward(const Strided& x_grad, const Strided& weight_grad,
                                   const Strided& bias_grad, const Normalization& norm,
                                   const Strided& out_grad) = 0;
@@ -86,9 +92,10 @@ class Backend {
   virtual void attend_backward(const Strided& q_grad, const Strided& k_grad, const Strided& v_grad,
                                const Attention& attention, const Strided& out_grad) = 0;
 
-  /// Updates the first three in place, and allocates nothing.
+  /// Updates the first three in place, and the parameter's 16-bit copy if it has one. It allocates
+  /// nothing.
   virtual void adam(const Strided& parameter, const Strided& mean, const Strided& variance,
-                    const Strided& grad, const AdamStep& step) = 0;
+                    const Strided& grad, const Strided* narrow, const AdamStep& step) = 0;
 };
 
 /// Copies between any two devices, by the back end that can reach both.

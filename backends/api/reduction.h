@@ -1,7 +1,7 @@
 // What the reductions of all back ends share.
 #pragma once
 
-#include "backends/api/formula.h"
+#include "backends/api/backend.h"
 #include "backends/api/loop.h"
 
 namespace shardgrad::detail {
@@ -28,6 +28,14 @@ inline size_t leader_of(const Loop::Arrays& arrays) {
     if (arrays[leader] == nullptr || arrays[i]->numel() > arrays[leader]->numel()) leader = i;
   }
   return leader;
+}
+
+/// `Backend::softmax_statistics` in two passes.
+inline void softmax_statistics_by_reductions(const Strided& peak, const Strided& sum,
+                                             const Strided& in) {
+  in.backend().reduce(peak, Combine::max, {Formula::identity, peak.dtype, {in}}, in.shape);
+  in.backend().reduce(sum, Combine::sum, {Formula::scaled_exp, sum.dtype, {in, peak, Scalar(1)}},
+                      in.shape);
 }
 
 /// An empty shard's result is combined with others later, so it must fit the output's own dtype.

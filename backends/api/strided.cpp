@@ -20,6 +20,14 @@ std::pair<uintptr_t, uintptr_t> footprint(const Strided& array) {
 
 }  // namespace
 
+bool Strided::has_aligned_rows() const {
+  if (rank() > 0 && shape[-1] > 1 && strides[-1] != 1) return false;
+  for (int64_t dim = 0; dim + 1 < rank(); ++dim) {
+    if (shape[dim] > 1 && strides[dim] * element_size(dtype) % kRowAlignment != 0) return false;
+  }
+  return reinterpret_cast<uintptr_t>(data) % kRowAlignment == 0;
+}
+
 Shape Strided::memory_order() const {
   // An insertion sort that leaves alone the dimensions whose strides say nothing.
   const auto is_free = [&](int64_t dim) { return shape[dim] <= 1 || strides[dim] == 0; };

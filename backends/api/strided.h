@@ -8,6 +8,9 @@
 
 namespace shardgrad::detail {
 
+/// Tensor cores and vector loads want every row to start at a multiple of so many bytes.
+inline constexpr int64_t kRowAlignment = 16;
+
 /// An array on one device, as kernels see it. It owns nothing.
 struct Strided {
   LocalDevice* device = nullptr;
@@ -47,6 +50,8 @@ struct Strided {
     }
     return true;
   }
+  /// Whether its rows have no gaps, and each starts at a multiple of `kRowAlignment`.
+  [[nodiscard]] bool has_aligned_rows() const;
   /// The dimensions from the outermost in memory to the innermost.
   [[nodiscard]] Shape memory_order() const;
   /// Whether the spans of memory that the two touch meet.

@@ -10,6 +10,7 @@ class CpuBackend final : public Backend {
  public:
   [[nodiscard]] std::string_view name() const override { return "cpu"; }
   [[nodiscard]] bool is_host() const override { return true; }
+  [[nodiscard]] bool has_tensor_cores() const override { return false; }
 
   std::byte* allocate(int device, int64_t bytes) noexcept override;
   void free(int device, std::byte* memory) noexcept override;
@@ -30,11 +31,12 @@ class CpuBackend final : public Backend {
   void cumsum(const Strided& out, const Strided& in) override;
   void argsort(const Strided& out, const Strided& in, bool descending) override;
   void softmax(const Strided& out, const Strided& in, bool logarithm) override;
+  void softmax_statistics(const Strided& peak, const Strided& sum, const Strided& in) override;
 
   void gather(const Strided& out, const IndexedTable& table, const Strided& index) override;
   void scatter_add(const IndexedTable& table, const Strided& index, const Strided& in) override;
 
-  void gemm(const Strided& out, const Strided& a, const Strided& b, const Strided* bias) override;
+  void gemm(const Strided& out, const Strided& a, const Strided& b, const Strided* addend) override;
   void convolve(const Convolution& convolution) override;
 
   void max_pool(const Strided& out, const Strided& index, const Strided& in,
@@ -42,8 +44,8 @@ class CpuBackend final : public Backend {
   void average_pool(const Strided& pooled, const Strided& image,
                     const std::optional<Window>& window, bool backward) override;
 
-  void normalize(const Strided& out, const Normalization& norm, const Strided* bias,
-                 double eps) override;
+  void normalize(const Strided& out, const Strided* narrow, const Normalization& norm,
+                 const Strided* bias, double eps) override;
   void normalize_backward(const Strided& x_grad, const Strided& weight_grad,
                           const Strided& bias_grad, const Normalization& norm,
                           const Strided& out_grad) override;
@@ -53,7 +55,7 @@ class CpuBackend final : public Backend {
                        const Attention& attention, const Strided& out_grad) override;
 
   void adam(const Strided& parameter, const Strided& mean, const Strided& variance,
-            const Strided& grad, const AdamStep& step) override;
+            const Strided& grad, const Strided* narrow, const AdamStep& step) override;
 };
 
 /// The type in which long sums of T are kept.

@@ -188,9 +188,10 @@ void CpuBackend::iota(const Strided& out, Scalar start, Scalar step, int64_t fir
 }
 
 void CpuBackend::adam(const Strided& parameter, const Strided& mean, const Strided& variance,
-                      const Strided& grad, const AdamStep& step) {
+                      const Strided& grad, const Strided* narrow, const AdamStep& step) {
   with_float_type(parameter.dtype,
                   [&]<class T>(T) { adam_as<T>({&parameter, &mean, &variance, &grad}, step); });
+  if (narrow != nullptr) copy(*narrow, parameter);
 }
 
 }  // namespace shardgrad::detail

@@ -136,7 +136,7 @@ Matrix<T> matrix_of(const Strided& array) {
 // `out` has rows of unit stride, or is to be made as its own transpose.
 template <class T>
 void multiply_batch(const Strided& out, const Strided& a, const Strided& b, const T* bias,
-                    bool transposed) {
+                    bool accumulate, bool transposed) {
   Product<T> whole{out.shape[-2],   out.shape[-1],   a.shape[-1],
                    matrix_of<T>(a), matrix_of<T>(b), {out.as<T>(), out.strides[-2]},
                    {bias, 0}};
@@ -148,6 +148,7 @@ void multiply_batch(const Strided& out, const Strided& a, const Strided& b, cons
              whole.a.transposed(),
              {whole.c.data, out.strides[-1]}};
   }
+  if (accumulate) whole.start = {whole.c.data, whole.c.stride};
   if (out.rank() == 2) return multiply(whole);
 
   const Kernel<T> kernel = kernel_for(whole);
@@ -160,6 +161,7 @@ void multiply_batch(const Strided& out, const Strided& a, const Strided& b, cons
   const auto multiply_part = [&](const Loop::Offsets& offsets, int64_t part) {
     Product<T> product = part_of(whole, size, part);
     product.c.data += offsets[0];
+    if (accumulate) product.start.data = product.c.data;
     if (whole.k > 0) {
       product.a.data += offsets[1];
       product.b.data += offsets[2];
@@ -200,15 +202,20 @@ template void multiply(const Product<float>&);
 template void multiply(const Product<double>&);
 template void multiply(const Product<int64_t>&);
 
-void CpuBackend::gemm(const Strided& out, const Strided& a, const Strided& b, const Strided* bias) {
+void CpuBackend::gemm(const Strided& out, const Strided& a, const Strided& b,
+                      const Strided* addend) {
   if (out.numel() == 0) return;
+  const bool accumulate = addend == &out;
+  const Strided* bias = accumulate ? nullptr : addend;
   with_compute_type(out.dtype, [&]<class T>(T) {
     using enum Staged::Layout;
     const bool transposed =
         bias == nullptr && out.dtype == dtype_of<T>() && suits_transposing(out, a);
-    const Staged result = Staged::output(out, dtype_of<T>(), transposed ? any : unit_rows);
+    const Staged::Layout layout = transposed ? any : unit_rows;
+    const Staged result = accumulate ? Staged::input(out, dtype_of<T>(), layout)
+                                     : Staged::output(out, dtype_of<T>(), layout);
     multiply_batch(*result, *Staged::input(a, dtype_of<T>(), any),
-                   *Staged::input(b, dtype_of<T>(), any), OptionalInput<T>(bias).data(),
+                   *Staged::input(b, dtype_of<T>(), any), OptionalInput<T>(bias).data(), accumulate,
                    transposed);
     result.write_back();
   });

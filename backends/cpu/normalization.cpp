@@ -72,9 +72,10 @@ void normalize_backward_as(const Strided& x_grad, const Strided& weight_grad,
 
 }  // namespace
 
-void CpuBackend::normalize(const Strided& out, const Normalization& norm, const Strided* bias,
-                           double eps) {
+void CpuBackend::normalize(const Strided& out, const Strided* narrow, const Normalization& norm,
+                           const Strided* bias, double eps) {
   with_float_type(norm.rstd.dtype, [&]<class T>(T) { normalize_as<T>(out, norm, bias, eps); });
+  if (narrow != nullptr) copy(*narrow, out);
 }
 
 void CpuBackend::normalize_backward(const Strided& x_grad, const Strided& weight_grad,

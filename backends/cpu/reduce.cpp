@@ -192,4 +192,8 @@ void CpuBackend::find_first(const Strided& out, const Strided& in, const Strided
   with_compute_type(in.dtype, [&]<class T>(T) { find_first_as<T>(out, in, wanted, index); });
 }
 
+void CpuBackend::softmax_statistics(const Strided& peak, const Strided& sum, const Strided& in) {
+  softmax_statistics_by_reductions(peak, sum, in);
+}
+
 }  // namespace shardgrad::detail

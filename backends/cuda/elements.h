@@ -1,5 +1,5 @@
-// How kernels read and write arrays. The dtype is a run-time value, which all threads share, so its
-// branch costs little beside the memory access; only the compute type is a template argument.
+// How kernels read and write arrays of any dtype and strides. Those are run-time values, and only
+// the compute type is a template argument. aligned.h has the common case.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -76,6 +76,12 @@ struct Run {
   int count;
 };
 
+/// A pack as it is stored. The alignment is what lets the compiler move it 16 bytes at a time.
+template <class Stored, int N>
+struct alignas(sizeof(Stored) * N < 16 ? sizeof(Stored) * N : 16) Vector {
+  std::array<Stored, N> values;
+};
+
 /// Elements in device memory, or none. Knowing that they are floats halves a kernel's code.
 template <bool kOnlyFloats>
 class ArrayOf {
@@ -112,12 +118,6 @@ class ArrayOf {
   }
 
  private:
-  // The alignment is what lets the compiler move one of these by 16 bytes at a time.
-  template <class Stored, int N>
-  struct alignas(sizeof(Stored) * N < 16 ? sizeof(Stored) * N : 16) Vector {
-    std::array<Stored, N> values;
-  };
-
   template <class V>
   static __device__ bool is_vector(const void* first, Run run, int size) {
     return run.step == 1 && run.count == size &&

@@ -1,4 +1,5 @@
 // map and iota.
+#include "backends/cuda/common_case.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/evaluator.h"
 
@@ -34,8 +35,10 @@ void CudaBackend::map(const Strided& out, const Expression& expression) {
     local.terms[i] = *here;
     return map(out, local);
   }
+  const Loop loop(out.shape, arrays_of(out, expression), 0);
+  if (map_aligned(out, expression, loop)) return;
   with_compute_type(expression.compute, [&]<class T>(T) {
-    const Walk walk(Loop(out.shape, arrays_of(out, expression), 0), kPackSize<T>);
+    const Walk walk(loop, kPackSize<T>);
     run_threads(out, walk.count(), map_packs<T>, out, Evaluator<T>(expression, Context::of(out)),
                 walk);
   });

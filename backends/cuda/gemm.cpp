@@ -7,15 +7,10 @@
 #include "backends/cuda/blas.h"
 #include "backends/cuda/context.h"
 #include "backends/cuda/cuda_backend.h"
+#include "backends/cuda/tensor_cores.h"
 
 namespace shardgrad::detail::cuda {
 namespace {
-
-Strided transposed(Strided matrix) {
-  std::swap(matrix.shape[-1], matrix.shape[-2]);
-  std::swap(matrix.strides[-1], matrix.strides[-2]);
-  return matrix;
-}
 
 // Whether each row is contiguous, and comes after the one before.
 bool lies_in_rows(const Strided& matrix) {
@@ -118,6 +113,11 @@ bool run_with_epilogue(const Strided& out, const Strided& a, const Strided& b,
 // cuBLAS has no wide integers, so these products are reductions over (batch..., m, n, k).
 void multiply_integers(const Strided& out, const Strided& a, const Strided& b,
                        const Strided* bias) {
+  if (bias == &out) {
+    const Scratch before(*out.device, out.dtype, out.shape);
+    copy(*before, out);
+    return multiply_integers(out, a, b, &*before);
+  }
   const auto with_new_dim = [](Strided array, int64_t dim) {
     const auto inserted = [&](const Shape& sizes, int64_t value) {
       const int64_t at = rank(sizes) + dim + 1;
@@ -149,14 +149,26 @@ void add_product(const Strided& out, const Strided& a, const Strided& b) {
   if (out.numel() > 0 && a.shape[-1] > 0) run_product(out, a, b, true);
 }
 
+void multiply(const Product& product) {
+  if (product.accumulate) return add_product(product.out, product.a, product.b);
+  multiply(product.out, product.a, product.b, product.bias);
+}
+
 void CudaBackend::gemm(const Strided& out, const Strided& a, const Strided& b,
-                       const Strided* bias) {
-  if (!is_floating_point(out.dtype)) return multiply_integers(out, a, b, bias);
-  const DType inputs =
-      a.dtype == out.dtype && b.dtype == out.dtype ? out.dtype : compute_type(out.dtype);
-  const Staged result = Staged::output(out, inputs, Staged::Layout::any);
-  multiply(*result, *Staged::input(a, inputs, Staged::Layout::any),
-           *Staged::input(b, inputs, Staged::Layout::any), bias);
+                       const Strided* addend) {
+  if (!is_floating_point(out.dtype)) return multiply_integers(out, a, b, addend);
+  const bool accumulate = addend == &out;
+  const Strided* bias = accumulate ? nullptr : addend;
+  if (is_half(a.dtype) && a.dtype == b.dtype &&
+      (out.dtype == a.dtype || out.dtype == DType::float32)) {
+    return multiply_on_tensor_cores({out, a, b, bias, accumulate});
+  }
+  const DType dtype = compute_type(out.dtype);
+  constexpr auto kAny = Staged::Layout::any;
+  const Staged result =
+      accumulate ? Staged::input(out, dtype, kAny) : Staged::output(out, dtype, kAny);
+  multiply(
+      {*result, *Staged::input(a, dtype, kAny), *Staged::input(b, dtype, kAny), bias, accumulate});
   result.write_back();
 }
 

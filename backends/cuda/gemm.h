@@ -4,6 +4,12 @@
 
 namespace shardgrad::detail::cuda {
 
+inline Strided transposed(Strided matrix) {
+  std::swap(matrix.shape[-1], matrix.shape[-2]);
+  std::swap(matrix.strides[-1], matrix.strides[-2]);
+  return matrix;
+}
+
 // Products of floats: (batch..., m, n) from (batch..., m, k) and (batch..., k, n), with any strides
 // and with batches broadcast. a and b share a dtype, which `out` has too, or else its compute type.
 
@@ -14,5 +20,13 @@ void multiply(const Strided& out, const Strided& a, const Strided& b,
 /// out += a x b. Along a batch dimension in which `out` has stride 0, the products add up; such an
 /// `out` must have contiguous rows.
 void add_product(const Strided& out, const Strided& a, const Strided& b);
+
+/// Either of those two.
+struct Product {
+  Strided out, a, b;
+  const Strided* bias;
+  bool accumulate;  // Then there is no bias.
+};
+void multiply(const Product& product);
 
 }  // namespace shardgrad::detail::cuda

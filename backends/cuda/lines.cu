@@ -1,5 +1,7 @@
-// Kernels along the last dimension: cumsum, argsort and softmax.
+// Kernels along the last dimension: cumsum, argsort, softmax and its statistics.
+#include "backends/api/reduction.h"
 #include "backends/api/staged.h"
+#include "backends/cuda/aligned.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/softmax.h"
 
@@ -73,13 +75,13 @@ __global__ void __launch_bounds__(kBlockThreads)
   to[start[0] + std::min(own, other) + (position - own) + (low - other)] = index;
 }
 
-template <class T>
+template <class T, class Elements>
 __global__ void __launch_bounds__(kBlockThreads)
-    softmax_lines(Floats out, Floats in, Lines lines, int team_size, bool logarithm) {
+    softmax_lines(Elements out, Elements in, Lines lines, int team_size, bool logarithm) {
   const Team team(team_size, lines.starts.count());
   const Loop::Offsets start = lines.starts.offsets(team.task);
   const auto input = [&](int64_t first, int count) {
-    return in.load<T>(Run{start[1] + first * lines.in_step, lines.in_step, count});
+    return in.template load<T>(Run{start[1] + first * lines.in_step, lines.in_step, count});
   };
   const SoftmaxRow<T> row(team, lines.length, input);
   const T log_sum = std::log(row.sum);
@@ -88,8 +90,41 @@ __global__ void __launch_bounds__(kBlockThreads)
     for_each_lane<T>([&](int i) {
       pack[i] = logarithm ? pack[i] - row.largest - log_sum : row.probability(pack[i]);
     });
-    out.store<T>(Run{start[0] + first * lines.out_step, lines.out_step, count}, pack);
+    out.template store<T>(Run{start[0] + first * lines.out_step, lines.out_step, count}, pack);
   });
+}
+
+// One pass: each thread rescales its sum whenever it meets a larger value.
+template <class Elements>
+__global__ void __launch_bounds__(kBlockThreads)
+    summarize_lines(float* peaks, float* sums, Elements in, Lines lines, int team_size) {
+  constexpr float kLowest = std::numeric_limits<float>::lowest();
+  const Team team(team_size, lines.starts.count());
+  const Loop::Offsets start = lines.starts.offsets(team.task);
+  float peak = identity_of<float>(Combine::max);
+  float shift = kLowest;  // The peak, but finite, so that masked values give 0 and not NaN.
+  float sum = 0;
+  team.for_each_pack<float>(lines.length, [&](int64_t first, int count) {
+    const Pack<float> pack =
+        in.template load<float>(Run{start[1] + first * lines.in_step, lines.in_step, count});
+    for_each_lane<float>([&](int i) {
+      if (i < count) peak = combined(Combine::max, peak, pack[i]);
+    });
+    if (peak > shift) {
+      sum *= std::exp(shift - peak);
+      shift = peak;
+    }
+    float part = 0;
+    for_each_lane<float>([&](int i) {
+      if (i < count) part += std::exp(pack[i] - shift);
+    });
+    sum += part;
+  });
+  peak = team.combine(Combine::max, peak);
+  sum = team.combine(Combine::sum, sum * std::exp(shift - peak));
+  if (!team.active || team.member != 0) return;
+  peaks[start[0]] = peak;
+  sums[start[0]] = sum;
 }
 
 }  // namespace
@@ -129,11 +164,32 @@ void CudaBackend::softmax(const Strided& out, const Strided& in, bool logarithm)
   const Staged real =
       Staged::input(in, is_floating_point(in.dtype) ? in.dtype : out.dtype, Staged::Layout::any);
   const Lines lines(out, *real);
-  with_float_type(promote(in.dtype, out.dtype), [&]<class T>(T) {
+  const auto run = [&]<class T, class Elements>(T, Elements) {
     const int team = Team::size_for(ceil_div(lines.length, kPackSize<T>));
-    run_threads(out, lines.starts.count() * team, softmax_lines<T>, out, *real, lines, team,
-                logarithm);
-  });
+    run_threads(out, lines.starts.count() * team, softmax_lines<T, Elements>, out, *real, lines,
+                team, logarithm);
+  };
+  if (out.dtype == in.dtype && is_aligned(out) && is_aligned(in)) {
+    return with_stored_type(in.dtype,
+                            [&]<class Stored>(Stored) { run(float{}, Aligned<Stored>()); });
+  }
+  with_float_type(promote(in.dtype, out.dtype), [&]<class T>(T) { run(T{}, Floats()); });
+}
+
+void CudaBackend::softmax_statistics(const Strided& peak, const Strided& sum, const Strided& in) {
+  // A team would read a strided line one element to a cache line.
+  if (in.numel() == 0 || in.strides[-1] != 1 || peak.dtype != DType::float32 ||
+      peak.strides != sum.strides) {
+    return softmax_statistics_by_reductions(peak, sum, in);
+  }
+  const Lines lines(peak, in);
+  const int team = Team::size_for(ceil_div(lines.length, kPack));
+  const auto run = [&]<class Elements>(Elements) {
+    run_threads(in, lines.starts.count() * team, summarize_lines<Elements>, operand<float>(peak),
+                operand<float>(sum), in, lines, team);
+  };
+  if (!is_aligned(in)) return run(Floats());
+  with_stored_type(in.dtype, [&]<class Stored>(Stored) { run(Aligned<Stored>()); });
 }
 
 }  // namespace shardgrad::detail::cuda

@@ -1,4 +1,5 @@
-// Layer norm and RMS norm, with a team for each row.
+// Layer norm and RMS norm of any dtype, width and strides, with a team for each row.
+#include "backends/cuda/common_case.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/threads.h"
 
@@ -121,12 +122,14 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-void CudaBackend::normalize(const Strided& out, const Normalization& norm, const Strided* bias,
-                            double eps) {
+void CudaBackend::normalize(const Strided& out, const Strided* narrow, const Normalization& norm,
+                            const Strided* bias, double eps) {
+  if (normalize_aligned(out, narrow, norm, bias, eps)) return;
   with_float_type(norm.rstd.dtype, [&]<class T>(T) {
     const Norm<T> rows(norm);
     run_threads(out, rows.rows * rows.team, normalize_rows<T>, &out, rows, bias, eps);
   });
+  if (narrow != nullptr) copy(*narrow, out);
 }
 
 void CudaBackend::normalize_backward(const Strided& x_grad, const Strided& weight_grad,
@@ -134,6 +137,7 @@ void CudaBackend::normalize_backward(const Strided& x_grad, const Strided& weigh
                                      const Strided& out_grad) {
   const Shape& shape = norm.x.shape;
   if (shape[1] == 0) return;
+  if (normalize_aligned_backward(x_grad, weight_grad, bias_grad, norm, out_grad)) return;
   with_float_type(norm.rstd.dtype, [&]<class T>(T) {
     const Norm<T> rows(norm);
     run_threads(x_grad, rows.rows * rows.team, normalize_rows_backward<T>, &x_grad, rows,

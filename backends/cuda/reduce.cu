@@ -1,6 +1,7 @@
 // reduce and find_first. A long reduction is cut into parts, whose results a second launch
 // combines, so there are no atomics, and every run gives the same bits.
 #include "backends/api/reduction.h"
+#include "backends/cuda/common_case.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/evaluator.h"
 
@@ -104,12 +105,31 @@ void fold_in_parts(const Shape& shape, Loop::Arrays arrays, size_t leader, int w
                        {Formula::identity, compute, {*parts}}, parts->shape);
 }
 
+// False, with nothing done, unless the sum is of the aligned rows of a matrix.
+bool sum_as_rows(const Strided& out, const Strided& in, const Shape& shape) {
+  const auto [kept, folded] = split_walk(shape, {&out, &in}, 1);
+  if (kept.dims().size() > 1 || folded.dims().size() > 1) return false;
+  const Loop::Dim& columns = kept.inner();
+  const Loop::Dim& rows = folded.inner();
+  return sum_aligned_rows({out.device, out.data, out.dtype, {columns.size}, {columns.strides[0]}},
+                          {in.device,
+                           in.data,
+                           in.dtype,
+                           {rows.size, columns.size},
+                           {rows.strides[1], columns.strides[1]}});
+}
+
 }  // namespace
 
 void CudaBackend::reduce(const Strided& out, Combine combine, const Expression& expression,
                          const Shape& shape) {
   if (numel(shape) == 0) return fill(out, empty_result(combine, out.dtype));
   const Loop::Arrays arrays = arrays_of(out, expression);
+  if (combine == Combine::sum && expression.formula == Formula::identity &&
+      expression.compute == DType::float32 && arrays[1] != nullptr &&
+      sum_as_rows(out, *arrays[1], shape)) {
+    return;
+  }
   with_compute_type(expression.compute, [&]<class T>(T) {
     const Evaluator<T> evaluator(expression, Context::of(out));
     fold_in_parts(shape, arrays, leader_of(arrays), kPackSize<T>, combine, dtype_of<T>(),

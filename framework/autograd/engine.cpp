@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "backends/api/scoped.h"
+#include "framework/autograd/accumulator.h"
 #include "framework/autograd/gradient_buckets.h"
 #include "framework/sharding/processes.h"
 #include "framework/tensor/basic_ops.h"
@@ -18,19 +19,6 @@ namespace {
 
 // The vertices that a pass can hold without the heap.
 constexpr size_t kSmallGraph = 32;
-
-// The gradient of one vertex, as it builds up.
-struct Slot {
-  explicit Slot(Vertex* of) : vertex(of) {}
-
-  Vertex* vertex;
-  SmallVector<Tensor, 1> sums;  // One for each layout in which a part has arrived.
-  int64_t awaited = 0;          // The parts that are still to come.
-  bool reached = false;
-  bool wanted = false;  // The caller gets this gradient.
-  bool useful = false;  // It is wanted, or leads to one that is.
-  Tensor result;
-};
 
 // A node that must run, and the slots on its two sides. Null stands for a gradient that is not
 // needed.
@@ -142,7 +130,8 @@ class Pass {
       Slot& slot = slot_of(vertex);
       if (std::exchange(slot.reached, true)) return;
       stack.push_back(&vertex);
-      slot.useful = slot.wanted = slot.wanted || (to_leaves_ && !vertex.producer);
+      slot.to_leaf = to_leaves_ && !vertex.producer;
+      slot.useful = slot.wanted = slot.wanted || slot.to_leaf;
     };
     for (const std::shared_ptr<Vertex>& root : roots_) reach(*root);
     while (!stack.empty()) {
@@ -206,14 +195,12 @@ class Pass {
     if (std::ranges::none_of(output_grads, &Tensor::defined)) {
       return SmallVector<Tensor, 3>(node->inputs.size());
     }
-    Needs needs;
-    for (const Slot* slot : step.inputs) needs.push_back(slot != nullptr);
     node->check_saved();  // Again, since a custom gradient may have written to something.
-    Backward backward(node, needs, std::move(output_grads));
+    Backward backward(node, step.inputs, std::move(output_grads));
     node->gradient(backward);
     SmallVector<Tensor, 3> grads = std::move(backward).take_input_grads();
     for (size_t i = 0; i < grads.size(); ++i) {
-      if (!needs[i] || !grads[i].defined()) continue;
+      if (step.inputs[i] == nullptr || !grads[i].defined()) continue;
       const Layout& input = node->inputs[i].vertex->layout;
       const Layout& given = layout_of(grads[i]);
       if (given.shape == input.shape && given.dtype == input.dtype) continue;
@@ -252,8 +239,8 @@ class Pass {
     deliver(slot, owned(std::move(total)));
   }
 
-  void deliver(Slot& slot, Tensor gradient) const {
-    if (to_leaves_) {
+  static void deliver(Slot& slot, Tensor gradient) {
+    if (slot.to_leaf) {
       add_to_grad(*slot.vertex, std::move(gradient));
     } else {
       slot.result = std::move(gradient);

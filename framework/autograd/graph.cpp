@@ -17,14 +17,6 @@ bool has_bit(uint32_t mask, size_t index) {
   return mask == Saves::kAll || (index < 32 && (mask & bit(index)) != 0);
 }
 
-// A tensor with this data that stands where the vertex does in the graph.
-Tensor at_vertex(ValuePtr value, std::shared_ptr<Vertex> vertex, bool requires_grad) {
-  Tensor tensor = TensorImpl::make(std::move(value));
-  TensorImpl::of(tensor)->set_vertex(std::move(vertex));
-  TensorImpl::of(tensor)->requires_grad = requires_grad;
-  return tensor;
-}
-
 const std::shared_ptr<Vertex>& attach(const Tensor& output, const std::shared_ptr<Node>& node) {
   TensorImpl& impl = *TensorImpl::of(output);
   impl.requires_grad = true;
@@ -71,6 +63,13 @@ void make_leaf_vertex(const std::shared_ptr<TensorImpl>& tensor) {
   std::shared_ptr<Vertex> vertex = make_recycled<Vertex>(*tensor);
   vertex->leaf = tensor;
   tensor->set_vertex(std::move(vertex));
+}
+
+Tensor at_vertex(ValuePtr value, std::shared_ptr<Vertex> vertex, bool requires_grad) {
+  Tensor tensor = TensorImpl::make(std::move(value));
+  TensorImpl::of(tensor)->set_vertex(std::move(vertex));
+  TensorImpl::of(tensor)->requires_grad = requires_grad;
+  return tensor;
 }
 
 VersionStamp::VersionStamp(const Value& value)

@@ -14,6 +14,7 @@ namespace shardgrad::detail {
 
 class Backward;
 class Node;
+struct Slot;
 
 /// An op's inputs. An optional one that was left out is an undefined tensor.
 using Inputs = std::span<const Tensor* const>;
@@ -46,6 +47,9 @@ inline const std::shared_ptr<Vertex>& vertex_of(const Tensor& tensor) {
   if (!impl->has_vertex.load(std::memory_order_acquire)) make_leaf_vertex(impl);
   return impl->vertex;
 }
+
+/// A tensor with this data that stands where the vertex does in the graph.
+Tensor at_vertex(ValuePtr value, std::shared_ptr<Vertex> vertex, bool requires_grad);
 
 /// Notices writes to a tensor, without keeping its memory alive.
 class VersionStamp {
@@ -161,17 +165,19 @@ void record_as_one(Op op, Saves saves, const Tensors& inputs, const Tensors& out
 /// What an op's gradient is given, and where it leaves its answers.
 class Backward {
  public:
-  Backward(const std::shared_ptr<Node>& node, Needs needs, SmallVector<Tensor, 3> output_grads)
+  Backward(const std::shared_ptr<Node>& node, std::span<Slot* const> slots,
+           SmallVector<Tensor, 3> output_grads)
       : node_(node),
-        needs_(std::move(needs)),
+        slots_(slots),
         output_grads_(std::move(output_grads)),
-        input_grads_(needs_.size()) {}
+        input_grads_(slots.size()) {}
 
   /// Undefined if none of the loss came through that output, which needs several outputs.
   [[nodiscard]] const Tensor& grad(size_t output = 0) const { return output_grads_[output]; }
-  [[nodiscard]] size_t input_count() const { return needs_.size(); }
+  [[nodiscard]] size_t input_count() const { return slots_.size(); }
   [[nodiscard]] size_t output_count() const { return output_grads_.size(); }
-  [[nodiscard]] bool needs(size_t input) const { return needs_[input]; }
+  [[nodiscard]] bool needs(size_t input) const { return slots_[input] != nullptr; }
+  [[nodiscard]] Slot& slot(size_t input) const { return *slots_[input]; }
   [[nodiscard]] const Layout& layout(size_t input) const {
     return node_->inputs[input].vertex->layout;
   }
@@ -192,7 +198,7 @@ class Backward {
   [[nodiscard]] ValuePtr saved(bool is_output, size_t index) const;
 
   const std::shared_ptr<Node>& node_;
-  Needs needs_;
+  std::span<Slot* const> slots_;  // Null for an input that needs no gradient.
   SmallVector<Tensor, 3> output_grads_, input_grads_;
 };
 

@@ -54,6 +54,7 @@ class Rule {
     Factors factors;
     Shape memory_order;               // Outermost first. Row-major if it is empty...
     std::optional<size_t> laid_like;  // ...unless it follows this input, of the same rank.
+    bool feeds_products = false;      // So its rows may be padded: see `allocate`.
     bool differentiable = true;
   };
 

@@ -126,29 +126,6 @@ struct Fill {
 Tensor alias(const Tensor& x) { return run(Alias{}, x); }
 Tensor row_major_copy(const Tensor& x) { return run(Clone{}, x); }
 
-Tensor shared_cast(const Tensor& x, DType dtype) {
-  TensorImpl& impl = *TensorImpl::of(x);
-  const Value& value = *value_of(x);
-  if (x.dtype() == dtype || value.layout.mapping.is_replicated() || value.storage->is_parameter ||
-      thread_state.tracer != nullptr) {
-    return x.to(dtype);
-  }
-  const uint64_t version = value.storage->version;
-  std::unique_lock lock(impl.mutex);
-  Tensor cast = impl.cast_version == version ? impl.narrow_cast : Tensor();
-  lock.unlock();
-  const bool recorded = thread_state.grad_enabled && x.requires_grad();
-  if (cast.defined() && cast.dtype() == dtype && cast.requires_grad() == recorded &&
-      Processes(value.mesh()).all(value.may_remember())) {
-    return cast;
-  }
-  cast = x.to(dtype);
-  lock.lock();
-  impl.narrow_cast = cast;
-  impl.cast_version = version;
-  return cast;
-}
-
 Tensor move_as(std::string_view name, const Tensor& x, const Mapping& target) {
   return run(Move{{}, name, target}, x);
 }

@@ -9,10 +9,6 @@ namespace shardgrad::detail {
 Tensor alias(const Tensor& x);
 Tensor row_major_copy(const Tensor& x);
 
-/// x in this dtype, for ops that only read it. A sharded activation remembers the result, so that
-/// its readers share one communicated copy, and one reduction of their gradients.
-Tensor shared_cast(const Tensor& x, DType dtype);
-
 /// `to`, under another name and even if there is nothing to move.
 Tensor move_as(std::string_view name, const Tensor& x, const Mapping& target);
 

@@ -69,10 +69,12 @@ bool would_clobber(const Value& target, const Value& source) {
 std::shared_ptr<Value> allocate_output(const Rule::Output& output, const Mapping& mapping,
                                        Inputs inputs) {
   if (!output.laid_like || output.shape.size() < 2) {
-    return allocate(output.dtype, output.shape, mapping, output.memory_order);
+    return allocate(output.dtype, output.shape, mapping, output.memory_order,
+                    output.feeds_products);
   }
   const Value& model = *value_of(*inputs[*output.laid_like]);
-  return allocate(output.dtype, output.shape, mapping, model.memory_order());
+  return allocate(output.dtype, output.shape, mapping, model.memory_order(),
+                  output.feeds_products || model.has_padded_rows());
 }
 
 std::shared_ptr<Value> start_view(const Value& base, const Layout& layout) {
@@ -84,7 +86,8 @@ std::shared_ptr<Value> start_view(const Value& base, const Layout& layout) {
 }
 
 [[gnu::noinline]] void run_on_pieces(const OpType& type, const void* op, const Mesh& mesh,
-                                     const Operands& operands, const Results& results) {
+                                     const Operands& operands, const Results& results,
+                                     bool accumulates) {
   int64_t work = 0;
   if (type.effect != Effect::view) {
     for (const Value* operand : operands)
@@ -93,14 +96,16 @@ std::shared_ptr<Value> start_view(const Value& base, const Layout& layout) {
   }
   const auto count = std::ssize(mesh.local_positions);
   mesh.device_of(0).backend().launch_each(count, work * count, [&](int64_t piece) {
-    type.kernel(op, KernelCall(operands, results, mesh, piece));
+    type.kernel(op, KernelCall(operands, results, mesh, piece, accumulates));
   });
 }
 
 void run_kernel(const OpType& type, const void* op, const Mesh& mesh, const Operands& operands,
-                const Results& results) {
-  if (mesh.local_positions.size() != 1) return run_on_pieces(type, op, mesh, operands, results);
-  type.kernel(op, KernelCall(operands, results, mesh, 0));
+                const Results& results, bool accumulates = false) {
+  if (mesh.local_positions.size() != 1) {
+    return run_on_pieces(type, op, mesh, operands, results, accumulates);
+  }
+  type.kernel(op, KernelCall(operands, results, mesh, 0, accumulates));
 }
 
 // Takes the same view of the array that the base would be on one device.
@@ -166,7 +171,15 @@ void relate_to_base(Value& result, const Value& base, Effect effect) {
 }
 
 void compute_results(const OpType& type, const void* op, const Rule& rule, const Placed& placed,
-                     Inputs inputs, const Operands& operands, Results& results) {
+                     Inputs inputs, const Operands& operands, Accumulator* accumulator,
+                     Results& results) {
+  if (accumulator != nullptr) {
+    const Layout layout{rule.outputs[0].dtype, rule.outputs[0].shape, placed.choice.outputs[0]};
+    if (std::shared_ptr<Value> sum = accumulator->claim(layout, operands)) {
+      results.push_back(std::move(sum));
+      return run_kernel(type, op, *placed.mesh, operands, results, true);
+    }
+  }
   for (size_t i = 0; i < rule.outputs.size(); ++i) {
     results.emplace_back(allocate_output(rule.outputs[i], placed.choice.outputs[i], inputs));
   }
@@ -207,7 +220,8 @@ GlobalIndex KernelCall::global_index(const Layout& layout, const Shape& strides)
   return index;
 }
 
-Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inputs inputs) {
+Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inputs inputs,
+                 Accumulator* accumulator) {
   const OpScope scope(name);
   const ProfileScope profile;
 
@@ -227,7 +241,7 @@ Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inpu
       type.effect == Effect::move) {
     describe_results(type, op, rule, placed, inputs, operands, results);
   } else {
-    compute_results(type, op, rule, placed, inputs, operands, results);
+    compute_results(type, op, rule, placed, inputs, operands, accumulator, results);
   }
 
   Outputs outputs;

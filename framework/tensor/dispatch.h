@@ -16,6 +16,7 @@
 #include <span>
 
 #include "backends/api/backend.h"
+#include "framework/autograd/accumulator.h"
 #include "framework/autograd/graph.h"
 #include "framework/sharding/rule.h"
 #include "framework/tensor/tensor_impl.h"
@@ -34,8 +35,8 @@ enum class Effect : uint8_t {
 class KernelCall {
  public:
   KernelCall(std::span<const Value* const> inputs, std::span<const std::shared_ptr<Value>> outputs,
-             const Mesh& mesh, size_t piece)
-      : inputs_(inputs), outputs_(outputs), mesh_(mesh), piece_(piece) {}
+             const Mesh& mesh, size_t piece, bool accumulates = false)
+      : inputs_(inputs), outputs_(outputs), mesh_(mesh), piece_(piece), accumulates_(accumulates) {}
 
   [[nodiscard]] Backend& backend() const { return device().backend(); }
   [[nodiscard]] LocalDevice& device() const { return mesh_.device_of(piece_); }
@@ -47,6 +48,9 @@ class KernelCall {
   }
   /// A view's kernel finds the shape here, and assigns the rest.
   [[nodiscard]] Strided& out(size_t i = 0) const { return outputs_[i]->pieces[piece_]; }
+
+  /// Whether the output holds a sum that the kernel must add to: see `add_gradient`.
+  [[nodiscard]] bool accumulates() const { return accumulates_; }
 
   [[nodiscard]] const Layout& in_layout(size_t i) const { return inputs_[i]->layout; }
   [[nodiscard]] const Layout& out_layout(size_t i = 0) const { return outputs_[i]->layout; }
@@ -62,6 +66,7 @@ class KernelCall {
   std::span<const std::shared_ptr<Value>> outputs_;
   const Mesh& mesh_;
   size_t piece_;
+  bool accumulates_;
 };
 
 /// An op with its type erased: a static description, and a pointer to its attributes.
@@ -75,7 +80,8 @@ struct OpType {
 
 using Outputs = SmallVector<Tensor, 3>;
 
-Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inputs inputs);
+Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inputs inputs,
+                 Accumulator* accumulator = nullptr);
 
 /// Told of each op while `plan_sharding` runs.
 class Tracer {
@@ -107,9 +113,11 @@ constexpr OpType describe_op() {
 }
 
 template <class Op>
+inline constexpr OpType kOpType = describe_op<Op>();
+
+template <class Op>
 Outputs run_many(const Op& op, Inputs inputs) {
-  static constexpr OpType kType = describe_op<Op>();
-  return dispatch(op.name, kType, &op, inputs);
+  return dispatch(op.name, kOpType<Op>, &op, inputs);
 }
 
 template <class Op, std::same_as<Tensor>... T>
@@ -122,6 +130,16 @@ Outputs run_many(const Op& op, const T&... inputs) {
 template <class Op, class... Args>
 Tensor run(const Op& op, const Args&... inputs) {
   return std::move(run_many(op, inputs...)[0]);
+}
+
+/// As `backward.set(input, run(op, operands...))`, for an op whose kernel can add to its output. If
+/// part of that gradient is there already, this spares a tensor and a pass.
+template <class Op, std::same_as<Tensor>... T>
+void add_gradient(Backward& backward, size_t input, const Op& op, const T&... operands) {
+  const std::array<const Tensor*, sizeof...(T)> pointers{&operands...};
+  Accumulator accumulator(backward.slot(input));
+  Outputs outputs = dispatch(op.name, kOpType<Op>, &op, pointers, &accumulator);
+  if (!accumulator.has_reached_leaf()) backward.set(input, outputs[0].take());
 }
 
 }  // namespace shardgrad::detail

@@ -53,6 +53,19 @@ bool can_view_as(const Value& value, const Shape& shape) {
   });
 }
 
+// If only padding keeps a reshape from being a view, its copy stands for one, as one that had to
+// move does: a write to it, which x would never see, is refused.
+Tensor copy_to_reshape(const Tensor& x, const Shape& shape) {
+  Tensor copy = row_major_copy(x);
+  const Value& base = *value_of(x);
+  if (base.storage->is_padded && base.as_one_array().reshaped(shape)) {
+    auto& value = const_cast<Value&>(*value_of(copy));  // Nothing else has seen it yet.
+    value.origin = base.origin ? base.origin : base.storage;
+    value.origin_version = value.origin->version;
+  }
+  return copy;
+}
+
 struct Reshape {
   static constexpr std::string_view name = "reshape";
   static constexpr Effect effect = Effect::view;
@@ -144,7 +157,7 @@ Tensor reshape(const Tensor& x, const Shape& shape) {
   const OpScope scope("reshape");
   const Reshape op{with_inferred_size(shape, shape_of(x))};
   const bool is_view = true_of_all_pieces(layout_of(x), can_view_as(*value_of(x), op.shape));
-  return run(op, is_view ? x : row_major_copy(x));
+  return run(op, is_view ? x : copy_to_reshape(x, op.shape));
 }
 
 Tensor flatten(const Tensor& x, int64_t start_dim, int64_t end_dim) {

@@ -52,7 +52,7 @@ void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& g
   if (impl.value->storage->is_parameter) value->storage->is_parameter = true;
   impl.value = value;
   impl.grad = grad;
-  impl.narrow_cast = Tensor();
+  impl.narrow.reset();
   if (impl.vertex) impl.vertex->layout = value->layout;
 }
 

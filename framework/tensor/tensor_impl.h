@@ -10,6 +10,16 @@ namespace shardgrad::detail {
 
 struct Vertex;
 
+/// A tensor's latest copy in 16 bits: see narrow.h.
+struct NarrowCopy {
+  DType dtype;
+  uint64_t version;                  // Of the tensor, when it was copied.
+  std::weak_ptr<const Value> value;  // It lasts while a gradient has saved it...
+  ValuePtr held;                     // ...or, if it was made ahead of its use, as the tensor does.
+  bool is_wanted;                    // It has been read, so one of the next version would be too.
+  Tensor recorded;  // The copy with its place in the graph, for a sharded activation.
+};
+
 /// What the copies of a Tensor share.
 struct TensorImpl {
   explicit TensorImpl(ValuePtr data);
@@ -24,8 +34,7 @@ struct TensorImpl {
 
   SpinLock mutex;  // Guards those below.
   Tensor grad;
-  Tensor narrow_cast;  // See `shared_cast`.
-  uint64_t cast_version = 0;
+  std::unique_ptr<NarrowCopy> narrow;
 
   void set_vertex(std::shared_ptr<Vertex> made) {
     vertex = std::move(made);

@@ -3,11 +3,48 @@
 #include <algorithm>
 
 #include "backends/api/backend.h"
+#include "backends/api/dtypes.h"
 #include "framework/sharding/processes.h"
 #include "framework/tensor/recycled.h"
 #include "framework/tensor/thread_state.h"
 
 namespace shardgrad::detail {
+namespace {
+
+// Shorter rows would waste too much, and smaller arrays' products take no time anyway.
+constexpr int64_t kShortestPaddedRow = 32, kSmallestPaddedArray = 4096;
+
+// Lays the piece out with aligned rows, if it lacks them and they are worth having. Gives the bytes
+// that it then spans.
+int64_t pad_rows(Strided& piece, const Shape& order) {
+  if (piece.rank() < 2 || !is_half(piece.dtype) || !piece.backend().has_tensor_cores()) {
+    return piece.bytes();
+  }
+  int64_t& row = piece.shape[order.empty() ? -1 : order[-1]];
+  const int64_t length = row;
+  if (length < kShortestPaddedRow || piece.numel() < std::max(kSmallestPaddedArray, 2 * length)) {
+    return piece.bytes();
+  }
+  row = round_up(length, kRowAlignment / element_size(piece.dtype));
+  piece.set_dense_strides(order);
+  const int64_t bytes = piece.bytes();
+  row = length;
+  return bytes;
+}
+
+// The piece, with its dimensions in their order in memory, and with any padding of its rows.
+Strided with_padding(const Strided& piece) {
+  Strided rows = piece.permuted(piece.memory_order());
+  if (rows.rank() == 0) return rows;
+  rows.shape[-1] = round_up(rows.shape[-1], kRowAlignment / element_size(rows.dtype));
+  return rows;
+}
+
+bool is_dense(const Strided& piece) {
+  return piece.is_contiguous() || piece.permuted(piece.memory_order()).is_contiguous();
+}
+
+}  // namespace
 
 int64_t Value::local_bytes() const {
   int64_t bytes = 0;
@@ -34,6 +71,12 @@ Shape Value::memory_order() const {
 bool Value::is_contiguous() const {
   return std::ranges::all_of(pieces, &Strided::is_contiguous) &&
          (!whole_strides || as_one_array().is_contiguous());
+}
+
+bool Value::has_padded_rows() const {
+  return storage->is_padded && std::ranges::any_of(pieces, [](const Strided& piece) {
+           return !is_dense(piece) && with_padding(piece).is_contiguous();
+         });
 }
 
 bool Value::repeats_elements() const {
@@ -72,7 +115,7 @@ std::shared_ptr<Value> shape_only(const Layout& layout) {
 }
 
 std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& mapping,
-                                const Shape& memory_order) {
+                                const Shape& memory_order, bool may_pad) {
   auto value = make_recycled<Value>(dtype, shape, mapping);
   Storage& storage = *(value->storage = make_recycled<Storage>());
   const Mesh& mesh = *mapping.mesh;
@@ -84,9 +127,14 @@ std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& 
     piece.shape = shape;
     if (!is_whole) cut_to_piece(piece.shape, mapping, mesh.local_positions[i]);
     piece.set_dense_strides(memory_order);
-    piece.data = storage.blocks.emplace_back(*piece.device, piece.bytes()).data();
+    int64_t bytes = piece.bytes();
+    if (may_pad) {
+      const int64_t dense_bytes = std::exchange(bytes, pad_rows(piece, memory_order));
+      storage.is_padded = storage.is_padded || bytes != dense_bytes;
+    }
+    piece.data = storage.blocks.emplace_back(*piece.device, bytes).data();
   }
-  if (!memory_order.empty() && !is_whole) {
+  if (storage.is_padded || (!memory_order.empty() && !is_whole)) {
     Strided whole{.shape = shape};
     whole.set_dense_strides(memory_order);
     value->whole_strides = std::make_unique<Shape>(whole.strides);
@@ -115,8 +163,8 @@ bool is_exclusive(const ValuePtr& value) {
   // Processes could answer differently, and then record different graphs.
   if (thread_state.grad_enabled && !value->mesh().is_all_local()) return false;
   if (storage.lender || storage.is_parameter || !value->is_writable()) return false;
-  return std::ranges::all_of(value->pieces, [](const Strided& piece) {
-    return piece.is_contiguous() || piece.permuted(piece.memory_order()).is_contiguous();
+  return std::ranges::all_of(value->pieces, [&](const Strided& piece) {
+    return is_dense(piece) || (storage.is_padded && with_padding(piece).is_contiguous());
   });
 }
 

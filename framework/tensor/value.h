@@ -22,6 +22,8 @@ struct Storage {
   /// A bit for each mesh axis that splits it only to save memory, as `fully_shard` asks.
   std::atomic<uint8_t> storage_axes = 0;
 
+  bool is_padded = false;  // See `allocate`.
+
   /// Whether its memory may be another storage's.
   [[nodiscard]] bool may_borrow() const { return lender || exposed; }
 };
@@ -54,6 +56,8 @@ struct Value {
   [[nodiscard]] Shape memory_order() const;
   /// Row-major, both as pieces and as one array.
   [[nodiscard]] bool is_contiguous() const;
+  /// Whether its rows are those that `allocate` padded.
+  [[nodiscard]] bool has_padded_rows() const;
   /// Whether two of its elements share memory, as an expanded tensor's do.
   [[nodiscard]] bool repeats_elements() const;
   [[nodiscard]] bool is_writable() const { return !read_only && !origin && !repeats_elements(); }
@@ -71,9 +75,10 @@ struct Value {
   mutable uint64_t copy_version_ = 0;
 };
 
-/// Uninitialised. `memory_order` is outermost first, or empty for row-major.
+/// Uninitialised. `memory_order` is outermost first, or empty for row-major. With `may_pad`, large
+/// 16-bit pieces on tensor cores get a gap after each row, so that the next one is aligned.
 std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& mapping,
-                                const Shape& memory_order);
+                                const Shape& memory_order, bool may_pad = false);
 inline std::shared_ptr<Value> allocate(const Layout& layout) {
   return allocate(layout.dtype, layout.shape, layout.mapping, {});
 }

@@ -3,6 +3,7 @@
 
 #include "backends/api/dtypes.h"
 #include "framework/tensor/dispatch.h"
+#include "framework/tensor/narrow.h"
 #include "ops/optim/state.h"
 
 namespace shardgrad::optim {
@@ -42,17 +43,19 @@ struct SgdUpdate {
   }
 };
 
-// Of a parameter, its mean and variance, and its gradient.
+// Of a parameter, its mean and variance, its 16-bit copy if it has one, and its gradient.
 struct AdamUpdate {
   static constexpr std::string_view name = "Adam";
   AdamStep step;
+  bool has_copy;
 
   static void rule(Rule& rule) {
-    rule.written = 3;
+    rule.written = rule.inputs.size() - 1;
     rule.keeps_layout = true;
   }
   void kernel(const KernelCall& call) const {
-    call.backend().adam(call.in(0), call.in(1), call.in(2), call.in(3), step);
+    call.backend().adam(call.in(0), call.in(1), call.in(2), call.in(has_copy ? 4 : 3),
+                        has_copy ? &call.in(3) : nullptr, step);
   }
 };
 
@@ -76,7 +79,15 @@ void step_adam(Optimizer& optimizer, const AdamOptions& options, bool decoupled)
                         .l2 = decoupled ? 0 : group->weight_decay,
                         .decay = decoupled ? group->weight_decay : 0,
                         .step = ++state->steps};
-    run_many(AdamUpdate{step}, state->parameter, state->built_in[0], state->built_in[1], grad);
+    const Tensor& parameter = state->parameter;
+    const Tensors& moments = state->built_in;
+    // Writing autocast's next copy now spares the next forward pass from reading the parameter.
+    if (const Tensor copy = next_narrow_copy(parameter); copy.defined()) {
+      run_many(AdamUpdate{step, true}, parameter, moments[0], moments[1], copy, grad);
+      keep_narrow_copy(parameter, copy);
+    } else {
+      run_many(AdamUpdate{step, false}, parameter, moments[0], moments[1], grad);
+    }
   }
 }
 

@@ -182,7 +182,7 @@ TEST_CASE("adam follows the published update") {
       v[i] = 0.99 * v[i] + 0.01 * g * g;
       p[i] -= 0.1 * m[i] / (1 - 0.729) / (std::sqrt(v[i] / (1 - 0.970299)) + 1e-3);
     }
-    backend().adam(parameter, mean, variance, grad, step);
+    backend().adam(parameter, mean, variance, grad, nullptr, step);
     CHECK_VALUES(parameter, p);
     CHECK_VALUES(mean, m);
     CHECK_VALUES(variance, v);

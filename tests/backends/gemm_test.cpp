@@ -22,8 +22,9 @@ void check_product(int64_t m, int64_t n, int64_t k, DType dtype) {
   const Array bias = random_array({n}, dtype, Order::scattered);
   const Values shifts = values_of(bias);
   const Values plain = product(a.data(), b.data(), m, n, k);
+  Values start(m * n);
   Values shifted = plain;
-  for (int64_t i = 0; i < m * n; ++i) shifted[i] += shifts[i % n];
+  for (int64_t i = 0; i < m * n; ++i) shifted[i] += start[i] = shifts[i % n];
 
   constexpr std::array kLayouts{Order::row_major, Order::column_major, Order::scattered};
   for (size_t i = 0; i < 9; ++i) {
@@ -37,6 +38,10 @@ void check_product(int64_t m, int64_t n, int64_t k, DType dtype) {
       const Array out({m, n}, dtype, kLayouts[i % 2 + 1]);
       backend().gemm(out, left, right, nullptr);
       CHECK_VALUES(out, plain);
+      const Array total({m, n}, start, dtype, kLayouts[(i + i / 3) % 3]);
+      const Strided& sum = total;
+      backend().gemm(sum, left, right, &sum);
+      CHECK_VALUES(total, shifted);
     });
   }
 }

@@ -48,7 +48,7 @@ void check_norm(const Shape& shape, bool centered, bool affine) {
     const Array mean({shape[0]}, compute, order), rstd({shape[0]}, compute, order);
     const Array weight_grad({width}, compute, order), bias_grad({width}, compute, order);
     const Normalization norm{in, affine ? &weight : nullptr, mean, rstd, centered};
-    backend().normalize(y, norm, affine ? &bias : nullptr, kEps);
+    backend().normalize(y, nullptr, norm, affine ? &bias : nullptr, kEps);
     backend().normalize_backward(x_grad, weight_grad, bias_grad, norm,
                                  Array(shape, y_grad, dtype, order));
     CHECK_VALUES(y, expected.y);
@@ -70,7 +70,7 @@ TEST_CASE("normalize and its backward match the definition") {
 TEST_CASE("a large mean does not spoil the variance") {
   for_each_isa([] {
     const Array x({1, 2}, {1e6 - 1, 1e6 + 1}), y({1, 2}), mean({1}), rstd({1});
-    backend().normalize(y, {x, nullptr, mean, rstd, true}, nullptr, 0);
+    backend().normalize(y, nullptr, {x, nullptr, mean, rstd, true}, nullptr, 0);
     CHECK(values_of(y) == Values{-1, 1});
   });
 }

@@ -1,9 +1,8 @@
 # The tests that any GPU can run. They are compiled once, and linked with each back end.
-add_library(gpu_tests OBJECT main.cpp memory_test.cpp ops_test.cpp paths_test.cpp
-            training_test.cpp ../ops/op_cases.cpp ../ops/sweep.cpp)
+add_library(gpu_tests OBJECT main.cpp cudnn_test.cpp memory_test.cpp ops_test.cpp paths_test.cpp
+            training_test.cpp tuned_test.cpp ../ops/op_cases.cpp ../ops/sweep.cpp)
 shardgrad_configure(gpu_tests)
 shardgrad_use_internals(gpu_tests)
-target_sources(gpu_tests PRIVATE cudnn_test.cpp)
 target_link_libraries(gpu_tests PUBLIC test_support)
 set(skipped 77)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS SHARDGRAD_SKIPPED=${skipped})
@@ -30,14 +29,13 @@ target_compile_options(test_stand_in PRIVATE -O0 -fsanitize=alignment
 target_link_libraries(test_stand_in PRIVATE stand_in doctest::doctest)
 add_test(NAME stand_in COMMAND test_stand_in)
 
-add_executable(test_cuda_on_stand_in hooks_test.cpp)
+add_executable(test_cuda_on_stand_in costs_test.cpp cudnn_calls_test.cpp hooks_test.cpp)
 shardgrad_configure(test_cuda_on_stand_in)
+shardgrad_use_internals(test_cuda_on_stand_in)
 target_link_libraries(test_cuda_on_stand_in PRIVATE gpu_tests shardgrad_cuda_stand_in)
-foreach(suite ops training memory calls)
+foreach(suite ops tuned cudnn training memory calls costs)
   add_test(NAME stand_in_${suite} COMMAND test_cuda_on_stand_in --test-suite=${suite})
 endforeach()
-target_sources(test_cuda_on_stand_in PRIVATE cudnn_calls_test.cpp)
-add_test(NAME stand_in_cudnn COMMAND test_cuda_on_stand_in --test-suite=cudnn)
 foreach(peer crashed silent)
   add_test(NAME stand_in_${peer}_peer
            COMMAND test_cuda_on_stand_in --no-skip "--test-case=a ${peer} peer*")

@@ -3,21 +3,6 @@
 
 using namespace testing;
 
-namespace {
-
-// Runs the same program on the CPU and on a GPU.
-template <class Program>
-void check_like_cpu(double tolerance, const Program& program) {
-  const Tensors wanted = program(cpu());
-  const Tensors got = program(gpu());
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    INFO("result ", i);
-    CHECK_VALUES(got[i], wanted[i], tolerance);
-  }
-}
-
-}  // namespace
-
 TEST_SUITE_BEGIN("ops");
 
 TEST_CASE("Adam keeps the order of updates, over more tensors than fit in a launch") {

@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/api/format.h"
+#include "backends/api/formula.h"
 #include "common/flags.h"
 #include "tests/cuda/budget/workloads.h"
 #include "tests/cuda/stand_in/hooks.h"
@@ -70,6 +71,11 @@ int64_t unpooled_bytes(Device device) {
   return stand_in::allocated_bytes(device.index()) - memory_stats(device).live_bytes;
 }
 
+void replace_all(std::string& text, std::string_view old, std::string_view fresh) {
+  for (size_t at = 0; (at = text.find(old)) != std::string::npos;)
+    text.replace(at, old.size(), fresh);
+}
+
 // Kernels are private to their files, so only the program's symbol table has their names.
 std::string name_of(const void* kernel) {
   const std::string command = detail::format("addr2line -Cfe /proc/{}/exe {:x}", getpid(),
@@ -82,9 +88,15 @@ std::string name_of(const void* kernel) {
   std::string name = line.data();
   for (const std::string_view noise :
        {"void ", "shardgrad::", "detail::", "cuda::", "(anonymous namespace)::"}) {
-    for (size_t at = 0; (at = name.find(noise)) != std::string::npos;) name.erase(at, noise.size());
+    replace_all(name, noise, "");
   }
-  return name.substr(0, name.rfind('('));
+  name = name.substr(0, name.rfind('('));
+#define FORMULA(formula, ...)                                                                   \
+  replace_all(name, detail::format("(Formula){},", static_cast<int>(detail::Formula::formula)), \
+              #formula ",");
+#include "backends/api/formulas.inc"
+#undef FORMULA
+  return name;
 }
 
 void print_kernels(const std::vector<Cost>& costs) {

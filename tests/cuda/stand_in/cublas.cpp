@@ -54,6 +54,7 @@ struct Matrices {
   [[nodiscard]] int64_t bytes(int64_t batch) const {
     return (stride == 0 ? 1 : batch) * rows * columns * element_size();
   }
+  [[nodiscard]] bool is_ragged() const { return rows * element_size() % 16 != 0; }
   [[nodiscard]] bool is_aligned(int64_t batch) const {
     const auto bytes = [&](int64_t count) {
       return static_cast<uintptr_t>(count * element_size());
@@ -140,7 +141,8 @@ struct Product {
                      d.bytes(batch) + (bias == nullptr ? 0 : bias_column().bytes(1)),
             .flops = 2 * batch * d.rows * d.columns * a.width(),
             .aligned = a.is_aligned(batch) && b.is_aligned(batch) && d.is_aligned(batch),
-            .half = a.element_size() == 2};
+            .half = a.element_size() == 2,
+            .ragged = a.is_ragged() || b.is_ragged() || d.is_ragged()};
   }
 
   void run(int64_t index) const {

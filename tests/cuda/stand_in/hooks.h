@@ -33,6 +33,7 @@ struct Cost {
   int64_t flops = 0;             ///< Of its matrix products.
   bool aligned = true;           ///< Whether their rows start at multiples of 16 bytes.
   bool half = false;             ///< Whether their factors are 16-bit floats.
+  bool ragged = false;           ///< Whether some rows' length is no multiple of 16 bytes.
 };
 /// From now on devices only count: no work runs, no memory is touched, and reads give zeros. Call
 /// it before anything is allocated.

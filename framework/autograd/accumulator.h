@@ -1,0 +1,44 @@
+// Where the parts of a gradient meet during backward.
+#pragma once
+
+#include <span>
+
+#include "framework/tensor/tensor_impl.h"
+
+namespace shardgrad::detail {
+
+/// The gradient of one vertex, as it builds up.
+struct Slot {
+  explicit Slot(Vertex* of) : vertex(of) {}
+
+  Vertex* vertex;
+  SmallVector<Tensor, 1> sums;  // One for each layout in which a part has arrived.
+  int64_t awaited = 0;          // The parts that are still to come.
+  bool reached = false;
+  bool wanted = false;   // The caller gets this gradient...
+  bool to_leaf = false;  // ...by its being added to the leaf's grad().
+  bool useful = false;   // It is wanted, or leads to one that is.
+  Tensor result;
+};
+
+/// Lends one kernel what a slot has gathered so far, so that it can add its part in place.
+class Accumulator {
+ public:
+  explicit Accumulator(Slot& slot) : slot_(slot) {}
+
+  /// A sum in this layout that a kernel with these operands may write to, or null. It is taken from
+  /// the slot, or else is the leaf's grad() of earlier passes.
+  std::shared_ptr<Value> claim(const Layout& layout, std::span<const Value* const> operands);
+  /// Whether the claim was of grad(), so that nothing remains to be delivered.
+  [[nodiscard]] bool has_reached_leaf() const { return leaf_lock_.owns_lock(); }
+
+ private:
+  ValuePtr take_sum(const Layout& layout);
+  ValuePtr borrow_grad(const Layout& layout, std::span<const Value* const> operands);
+
+  Slot& slot_;
+  std::shared_ptr<TensorImpl> leaf_;
+  std::unique_lock<SpinLock> leaf_lock_;  // Other threads' passes may add to the same grad().
+};
+
+}  // namespace shardgrad::detail
