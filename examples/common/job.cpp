@@ -19,7 +19,8 @@ bool was_launched() {
 }
 
 int rank = 0, size = 1;
-std::function<DeviceMesh(const std::vector<MeshAxis>&)> make_mesh = cpu_mesh;
+std::function<DeviceMesh(const std::vector<MeshAxis>&)> make_mesh = cpu_mesh,
+                                                        make_cpu_mesh = cpu_mesh;
 [[maybe_unused]] bool on_gpus = false;
 
 }  // namespace
@@ -47,12 +48,12 @@ void run_as_job(const std::function<void()>& program) {
   const mpi::Session session;
   rank = session.rank();
   size = session.size();
-  make_mesh = [&](const std::vector<MeshAxis>& axes) {
+  make_cpu_mesh = [&](const std::vector<MeshAxis>& axes) { return session.cpu_mesh(axes); };
+  make_mesh = make_cpu_mesh;
 #ifdef EXAMPLES_HAVE_CUDA
-    if (on_gpus) return session.gpu_mesh(axes);
+  if (on_gpus)
+    make_mesh = [&](const std::vector<MeshAxis>& axes) { return session.gpu_mesh(axes); };
 #endif
-    return session.cpu_mesh(axes);
-  };
   if (rank > 0 && std::freopen("/dev/null", "w", stdout) == nullptr) {
     throw IoError("cannot open /dev/null");
   }
@@ -68,7 +69,9 @@ DeviceMesh job_mesh(const std::vector<MeshAxis>& axes) { return make_mesh(axes);
 
 bool first_process_says(bool answer) {
   if (size == 1) return answer;
-  const TensorLayout answers(DType::int64, {size}, {job_mesh({{"process", size}}), {Sharded{0}}});
+  // On CPUs: where each process has several GPUs, a mesh of one each would take a neighbour's.
+  const DeviceMesh processes = make_cpu_mesh({{"process", size}});
+  const TensorLayout answers(DType::int64, {size}, {processes, {Sharded{0}}});
   return from_locals(answers, {full({1}, int64_t{answer})}).to_vector<int64_t>()[0] != 0;
 }
 
