@@ -86,12 +86,16 @@ std::byte* LocalDevice::allocate_fresh(int64_t bytes, int64_t capacity) {
     release_cache();
     memory = backend_.allocate(index_, capacity);
   }
-  const ProcessLock::Hold hold(lock_);
   if (memory == nullptr) {
-    stats_.live_bytes -= bytes;
+    {
+      const ProcessLock::Hold hold(lock_);
+      stats_.live_bytes -= bytes;
+    }
+    backend_.synchronize(index_);  // Names the cause, if the device is broken and not merely full.
     fail<OutOfMemory>("{} has no room for {} bytes more, with {} in use", handle(), bytes,
-                      stats_.live_bytes);
+                      stats().live_bytes);
   }
+  const ProcessLock::Hold hold(lock_);
   stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
   highest_peak_ = std::max(highest_peak_, stats_.peak_bytes);
   if (is_watched(backend_)) forbid(memory + bytes, capacity - bytes);
@@ -155,7 +159,12 @@ std::string to_string(const MemoryStats& stats) {
                         stats.peak_bytes, stats.cached_bytes);
 }
 
-void synchronize(Device device) { LocalDevice::of(device).backend().synchronize(device.index()); }
+void synchronize(Device device) {
+  // Another process's device has no work of ours, and touching a GPU makes a context on it.
+  if (!detail::ProcessGroup::is_local(device)) return;
+  LocalDevice::of(device).backend().synchronize(device.index());
+}
+
 MemoryStats memory_stats(Device device) { return LocalDevice::of(device).stats(); }
 void reset_peak_memory(Device device) { LocalDevice::of(device).reset_peak(); }
 void release_cached_memory(Device device) { LocalDevice::of(device).release_cache(); }

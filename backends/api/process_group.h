@@ -29,8 +29,14 @@ class ProcessGroup {
   /// Of the texts that the members' owners pass, the first by rank that is not empty, if any.
   virtual std::string first_text(std::string text, std::span<const Device> members) = 0;
 
-  /// Runs `action` when the job ends in good order, while the processes can still communicate.
-  virtual void on_close(std::function<void()> action) = 0;
+  /// Notes that a back end starts a collective among the members by its own means, such as NCCL.
+  virtual void count_collective(std::span<const Device> members) = 0;
+  /// Says which process has failed, or has left before its part in a collective. Empty if none has.
+  virtual std::string lost_peer() = 0;
+
+  /// As the job ends, `finish` waits for a back end's collectives, unless this process has failed.
+  /// `release` runs after the farewells, and is told whether any process has failed.
+  virtual void on_close(std::function<void()> finish, std::function<void(bool failed)> release) = 0;
 
   /// A communicator for host memory, among devices of several processes. Every process that owns
   /// one of them makes this call.

@@ -15,6 +15,9 @@ namespace shardgrad::detail::cuda {
 namespace {
 
 constexpr int64_t kSlabBytes = int64_t{16} << 20;
+// A queue has ten marks, so the host may get 640 to 704 launches ahead. That leaves room for calls
+// that queue more than one thing, as cuBLAS may.
+constexpr int64_t kLaunchesPerMark = 64;
 
 // Whether anything in this process uses GPU 0. The runtime cannot tell, so it lends us the driver's
 // function. In doubt the answer is yes.
@@ -69,33 +72,51 @@ void Event::precede(Stream stream) const {
   check(cudaStreamWaitEvent(stream.handle, handle(), 0), "cudaStreamWaitEvent");
 }
 
-Context::Context(Backend& backend, int index) : device_(backend, index) {
-  const OnDevice on(index);
-  for (cudaStream_t* stream : {&compute_, &communication_}) {
+Context::Context(LocalDevice& device) : device_(device) {
+  const OnDevice on(index());
+  for (cudaStream_t* stream : {&compute_.handle, &communication_.handle}) {
     check(cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
   }
   void* memory = nullptr;
   check(cudaMalloc(&memory, sizeof(Fault)), "cudaMalloc");
   fault_ = static_cast<Fault*>(memory);
-  check(cudaMemsetAsync(fault_, 0, sizeof(Fault), compute_), "cudaMemsetAsync");
+  check(cudaMemsetAsync(fault_, 0, sizeof(Fault), compute_.handle), "cudaMemsetAsync");
+}
+
+// Once about 1,000 launches are queued, the next one blocks inside CUDA, and behind a collective
+// with a dead peer it never returns. So the host waits earlier, where it can watch the peers.
+Stream Context::pace(Queue& queue) {
+  const Stream stream{index(), queue.handle};
+  if (watch_ == nullptr || ++queue.launches % kLaunchesPerMark != 0) return stream;
+  std::optional<Event>& oldest =
+      queue.marks[queue.launches / kLaunchesPerMark % queue.marks.size()];
+  if (oldest) wait_for(*oldest);
+  oldest = Event(stream);
+  return stream;
 }
 
 void Context::launch_deferred() {
   if (deferred_ == nullptr) return;
   const OnDevice on(index());
-  std::exchange(deferred_, nullptr)->launch_on(compute_);
+  const Stream compute = pace(compute_);
+  std::exchange(deferred_, nullptr)->launch_on(compute.handle);
   check(cudaGetLastError(), "a kernel launch");
 }
 
 Stream Context::stream() {
-  const std::lock_guard lock(deferred_mutex_);
+  const std::lock_guard lock(queue_mutex_);
   launch_deferred();
-  return {index(), compute_};
+  return pace(compute_);
+}
+
+Stream Context::communication_stream() {
+  const std::lock_guard lock(queue_mutex_);
+  return pace(communication_);
 }
 
 void Context::defer(FunctionRef<bool(Deferred&)> join,
                     FunctionRef<std::unique_ptr<Deferred>()> start) {
-  const std::lock_guard lock(deferred_mutex_);
+  const std::lock_guard lock(queue_mutex_);
   if (deferred_ != nullptr && join(*deferred_)) return;
   launch_deferred();
   deferred_ = start();
@@ -117,7 +138,7 @@ void Context::wait_for(const Event& event) {
   while ((status = cudaEventQuery(event.handle())) == cudaErrorNotReady) {
     const std::chrono::duration<double> waited = Clock::now() - start;
     watch(waited.count() > gpu_collective_timeout() &&
-          cudaStreamQuery(communication_) == cudaErrorNotReady);
+          cudaStreamQuery(communication_.handle) == cudaErrorNotReady);
     cudaGetLastError();  // "Not ready" is no error for the next launch to find.
     if (waited > std::chrono::milliseconds(5)) {
       std::this_thread::sleep_for(std::chrono::microseconds(50));
@@ -137,11 +158,11 @@ void Context::finish() {
   if (!may_have_fault_.exchange(false)) return;
   const OnDevice on(index());
   Fault fault{};
-  check(cudaMemcpyAsync(&fault, fault_, sizeof(Fault), cudaMemcpyDeviceToHost, compute_),
+  check(cudaMemcpyAsync(&fault, fault_, sizeof(Fault), cudaMemcpyDeviceToHost, compute_.handle),
         "cudaMemcpyAsync");
-  check(cudaStreamSynchronize(compute_), "cudaStreamSynchronize");
+  check(cudaStreamSynchronize(compute_.handle), "cudaStreamSynchronize");
   if (fault.kind == Fault::none) return;
-  check(cudaMemsetAsync(fault_, 0, sizeof(Fault), compute_), "cudaMemsetAsync");
+  check(cudaMemsetAsync(fault_, 0, sizeof(Fault), compute_.handle), "cudaMemsetAsync");
   if (fault.kind == Fault::division_by_zero) {
     fail<ValueError>("integer division by zero, in an earlier op on {}", device_.handle());
   }
@@ -181,15 +202,30 @@ void Context::upload(std::byte* to, const std::byte* from, int64_t bytes) {
 void Context::download(std::byte* to, const std::byte* from, int64_t bytes) {
   finish();  // First, because a copy to pageable memory blocks, with no deadline.
   const OnDevice on(index());
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, compute_), "cudaMemcpyAsync");
-  check(cudaStreamSynchronize(compute_), "cudaStreamSynchronize");
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, compute_.handle),
+        "cudaMemcpyAsync");
+  check(cudaStreamSynchronize(compute_.handle), "cudaStreamSynchronize");
+}
+
+void Context::start_library(FunctionRef<void()> start) {
+  try {
+    start();
+  } catch (const Error&) {  // Not only OutOfMemory: a library may just say that it did not start.
+    device_.release_cache();
+    start();
+  }
 }
 
 void Context::with_blas(FunctionRef<void(Blas&)> use) {
   const OnDevice on(index());
   const Stream compute = stream();
+  if (blas_ == nullptr) {
+    start_library([&] {
+      const std::lock_guard lock(blas_mutex_);
+      if (blas_ == nullptr) blas_ = new Blas(compute.handle);
+    });
+  }
   const std::lock_guard lock(blas_mutex_);
-  if (blas_ == nullptr) blas_ = new Blas(compute.handle);
   use(*blas_);
 }
 

@@ -69,10 +69,10 @@ class Deferred {
 
 class Blas;
 
-/// Made when a GPU is first asked for, and never destroyed: at exit, CUDA may be gone before us.
+/// Made when a GPU is first used, and never destroyed: at exit, CUDA may be gone before us.
 class Context {
  public:
-  Context(Backend& backend, int index);
+  explicit Context(LocalDevice& device);
 
   static Context& of(int index);
   static Context& of(const Strided& array) { return of(array.device->index()); }
@@ -80,9 +80,10 @@ class Context {
   [[nodiscard]] LocalDevice& device() { return device_; }
   [[nodiscard]] int index() const { return device_.index(); }
 
-  /// The compute stream, with any deferred work already on it.
+  /// The compute stream, with any deferred work already on it. Ask for a stream anew for each
+  /// launch: that is how the host is kept from filling its queue.
   Stream stream();
-  [[nodiscard]] Stream communication_stream() const { return {index(), communication_}; }
+  Stream communication_stream();
 
   /// Offers the deferred work to `join`. If there is none, or `join` declines, that work is
   /// launched and `start()` takes its place.
@@ -99,8 +100,13 @@ class Context {
   void upload(std::byte* to, const std::byte* from, int64_t bytes);
   void download(std::byte* to, const std::byte* from, int64_t bytes);
 
-  /// From now on, waits poll, and call `watch(overdue)`, which throws if a peer has failed.
+  /// From now on, waits poll, and call `watch(overdue)`, which throws if a peer has failed. So does
+  /// a launch that is far ahead of the GPU.
   void watch_peers(void (*watch)(bool overdue)) { watch_ = watch; }
+
+  /// For a library that allocates outside the pool. If `start` fails, it gets a second try with the
+  /// pool's cache emptied.
+  void start_library(FunctionRef<void()> start);
 
   /// Calls `use` with the device current, and with the device's cuBLAS state to itself.
   void with_blas(FunctionRef<void(Blas&)> use);
@@ -113,22 +119,30 @@ class Context {
     std::optional<Event> last_use;
   };
 
+  // A stream, and marks at even steps through the work that it was given last.
+  struct Queue {
+    cudaStream_t handle = nullptr;
+    int64_t launches = 0;
+    std::array<std::optional<Event>, 10> marks;
+  };
+
+  Stream pace(Queue& queue);
   void launch_deferred();
   void wait_for(const Event& event);
   Slab& slab_with_room(int64_t bytes);
 
-  LocalDevice device_;
-  cudaStream_t compute_ = nullptr, communication_ = nullptr;
+  LocalDevice& device_;
+  Queue compute_, communication_;
   Fault* fault_ = nullptr;
   std::atomic<bool> may_have_fault_ = false;
   std::atomic<void (*)(bool)> watch_ = nullptr;
 
   // No tensor memory is allocated under these locks, since the pool holds its own while it frees.
-  std::mutex deferred_mutex_, upload_mutex_, blas_mutex_;
+  std::mutex queue_mutex_, upload_mutex_, blas_mutex_;
   std::unique_ptr<Deferred> deferred_;
   std::array<Slab, 8> slabs_;
   size_t current_slab_ = 0;
-  Blas* blas_ = nullptr;
+  std::atomic<Blas*> blas_ = nullptr;
 };
 
 }  // namespace shardgrad::detail::cuda

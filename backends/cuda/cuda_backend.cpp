@@ -2,6 +2,7 @@
 #include "backends/cuda/cuda_backend.h"
 
 #include <algorithm>
+#include <deque>
 #include <set>
 #include <vector>
 
@@ -26,10 +27,13 @@ class Gpus {
   [[nodiscard]] int count() const { return static_cast<int>(contexts_.size()); }
   [[nodiscard]] cudaError_t status() const { return status_; }
 
+  // Naming a GPU makes no context on it, since a mesh also names those of other processes.
+  [[nodiscard]] LocalDevice& device(int index) { return devices_[index]; }
+
   Context& context(int index) {
     if (Context* existing = contexts_[index]) return *existing;
     const std::lock_guard lock(mutex_);
-    if (contexts_[index] == nullptr) contexts_[index] = new Context(backend_, index);
+    if (contexts_[index] == nullptr) contexts_[index] = new Context(devices_[index]);
     return *contexts_[index];
   }
 
@@ -54,12 +58,15 @@ class Gpus {
   Gpus() {
     int count = 0;
     status_ = cudaGetDeviceCount(&count);
-    if (status_ == cudaSuccess) contexts_ = std::vector<std::atomic<Context*>>(count);
+    if (status_ != cudaSuccess) return;
+    for (int index = 0; index < count; ++index) devices_.emplace_back(backend_, index);
+    contexts_ = std::vector<std::atomic<Context*>>(count);
   }
 
   CudaBackend backend_;
   cudaError_t status_;
   std::mutex mutex_;
+  std::deque<LocalDevice> devices_;
   std::vector<std::atomic<Context*>> contexts_;
   std::set<std::pair<int, int>> connected_;
 };
@@ -97,10 +104,11 @@ void transfer(const Strided& out, const Strided& in) {
 
 Context& Context::of(int index) { return Gpus::get().context(index); }
 
-// A failure other than a full device breaks the context, so the next checked call reports it.
+// A failure other than a full device lasts, so the next checked call reports it.
 std::byte* CudaBackend::allocate(int device, int64_t bytes) noexcept {
   try {
-    const OnDevice on(device);
+    // The context comes first, while the GPU still has room for it.
+    const OnDevice on(Context::of(device).index());
     void* memory = nullptr;
     check(cudaMalloc(&memory, bytes), "cudaMalloc");
     return static_cast<std::byte*>(memory);
@@ -164,7 +172,7 @@ Device gpu(int index) {
     detail::fail<DeviceError>("gpu({}): there is no such GPU, since CUDA finds {}", index,
                               gpus.count());
   }
-  return gpus.context(index).device().handle();
+  return gpus.device(index).handle();
 }
 
 }  // namespace shardgrad

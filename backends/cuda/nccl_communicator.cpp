@@ -12,6 +12,8 @@
 namespace shardgrad::detail::cuda {
 namespace {
 
+using Kind = NcclRanks::Kind;
+
 ncclDataType_t type_of(DType dtype) {
   switch (dtype) {
     case DType::int32: return ncclInt32;
@@ -73,8 +75,8 @@ class Operation final : public InFlight {
 
   void deliver(const Strided& to, const Strided& from) { deliveries_.emplace_back(to, from); }
 
-  void start(NcclRanks::Call call) {
-    ranks_.issue(call);
+  void start(Kind kind, int64_t bytes, NcclRanks::Call call) {
+    ranks_.issue(kind, bytes, call);
     marks_ = ranks_.mark();
   }
 
@@ -110,12 +112,13 @@ class NcclCommunicator final : public Communicator {
                              : joined_message(*operation, values, i, dtype));
     }
     if (messages[0].sent.numel() == 0) return nullptr;
-    operation->start([&](size_t i, ncclComm_t communicator, cudaStream_t stream) {
+    const auto call = [&](size_t i, ncclComm_t communicator, cudaStream_t stream) {
       const auto& [sent, received] = messages[i];
       check(ncclAllReduce(sent.data, received.data, sent.numel(), type_of(dtype), ncclSum,
                           communicator, stream),
             "ncclAllReduce");
-    });
+    };
+    operation->start(Kind::all_reduce, messages[0].sent.bytes(), call);
     return operation;
   }
 
@@ -129,11 +132,12 @@ class NcclCommunicator final : public Communicator {
       messages.push_back({operation.to_send(with_dim_first(*value.in[i], joined.dim), dtype),
                           operation.to_receive(with_dim_first(*value.out[i], joined.dim), dtype)});
     }
-    operation.start([&](size_t i, ncclComm_t communicator, cudaStream_t stream) {
+    const auto call = [&](size_t i, ncclComm_t communicator, cudaStream_t stream) {
       const auto& [sent, received] = messages[i];
       check(ncclAllGather(sent.data, received.data, sent.bytes(), ncclUint8, communicator, stream),
             "ncclAllGather");
-    });
+    };
+    operation.start(Kind::all_gather, messages[0].sent.bytes(), call);
     operation.wait();
   }
 
@@ -150,12 +154,13 @@ class NcclCommunicator final : public Communicator {
               ? Message{operation.to_send(in, dtype), operation.to_receive(out, dtype)}
               : padded_message(operation, in, out, split.ranges, dtype));
     }
-    operation.start([&](size_t i, ncclComm_t communicator, cudaStream_t stream) {
+    const auto call = [&](size_t i, ncclComm_t communicator, cudaStream_t stream) {
       const auto& [sent, received] = messages[i];
       check(ncclReduceScatter(sent.data, received.data, received.numel(), type_of(dtype), ncclSum,
                               communicator, stream),
             "ncclReduceScatter");
-    });
+    };
+    operation.start(Kind::reduce_scatter, messages[0].sent.bytes(), call);
     operation.wait();
   }
 
@@ -223,7 +228,7 @@ class NcclCommunicator final : public Communicator {
              operation.to_receive(value.out[i]->sliced(joined.dim, joined.ranges[peer]), dtype)});
       }
     }
-    operation.start([&](size_t i, ncclComm_t communicator, cudaStream_t stream) {
+    const auto call = [&](size_t i, ncclComm_t communicator, cudaStream_t stream) {
       for (int peer = 0; peer < size_; ++peer) {
         const auto& [sent, received] = messages[i * size_ + peer];
         if (sent.numel() > 0) {
@@ -235,7 +240,8 @@ class NcclCommunicator final : public Communicator {
                 "ncclRecv");
         }
       }
-    });
+    };
+    operation.start(Kind::point_to_point, 0, call);  // The members' sizes differ.
     operation.wait();
   }
 

@@ -69,12 +69,18 @@ Job::Job(bool started_mpi) : started_mpi_(started_mpi), places_(traffic_.everyon
 }
 
 void Job::close(bool failed) noexcept {
-  try {
-    failed = !traffic_.leave(failed);
-    for (; !failed && !closers_.empty(); closers_.pop_back()) closers_.back()();
-  } catch (...) {
-    failed = true;
+  const auto attempt = [&](FunctionRef<void()> step) {
+    try {
+      step();
+    } catch (...) {
+      failed = true;
+    }
+  };
+  for (const Closer& closer : closers_) {
+    if (!failed) attempt(closer.finish);
   }
+  attempt([&] { failed = !traffic_.leave(failed); });
+  for (; !closers_.empty(); closers_.pop_back()) attempt([&] { closers_.back().release(failed); });
   traffic_.close(!failed);
   if (failed) {
     a_job_has_failed = true;
@@ -99,6 +105,8 @@ Team& Job::team_of(std::span<const Device> members) {
   ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
   return traffic_.team(ranks);
 }
+
+void Job::count_collective(std::span<const Device> members) { traffic_.count(team_of(members)); }
 
 std::unique_ptr<Communicator> Job::make_communicator(std::span<const Device> members) {
   return make_mpi_communicator(members);

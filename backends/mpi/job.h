@@ -22,7 +22,11 @@ class Job final : public ProcessGroup {
   [[nodiscard]] int place_on_machine(int rank) const override { return places_[rank]; }
   void broadcast(std::span<std::byte> bytes, std::span<const Device> members) override;
   std::string first_text(std::string text, std::span<const Device> members) override;
-  void on_close(std::function<void()> action) override { closers_.push_back(std::move(action)); }
+  void count_collective(std::span<const Device> members) override;
+  std::string lost_peer() override { return traffic_.lost_peer(); }
+  void on_close(std::function<void()> finish, std::function<void(bool)> release) override {
+    closers_.push_back({std::move(finish), std::move(release)});
+  }
   std::unique_ptr<Communicator> make_communicator(std::span<const Device> members) override;
 
   Traffic& traffic() { return traffic_; }
@@ -31,6 +35,11 @@ class Job final : public ProcessGroup {
   [[nodiscard]] MPI_Op operation(Combine combine, DType dtype) const;
 
  private:
+  struct Closer {
+    std::function<void()> finish;
+    std::function<void(bool)> release;
+  };
+
   explicit Job(bool started_mpi);
   void broadcast_in(Team& team, int root, std::span<std::byte> bytes);
 
@@ -38,7 +47,7 @@ class Job final : public ProcessGroup {
   Traffic traffic_{MPI_COMM_WORLD};
   std::vector<int> places_;
   MPI_Op float_max_ = MPI_OP_NULL, float_min_ = MPI_OP_NULL;
-  std::vector<std::function<void()>> closers_;
+  std::vector<Closer> closers_;
 };
 
 }  // namespace shardgrad::detail

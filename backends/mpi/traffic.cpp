@@ -151,6 +151,30 @@ int64_t Traffic::started_with(int rank) const {
   return count;
 }
 
+std::string Traffic::describe(int rank, const Farewell& farewell) const {
+  return format("process {} {} while process {} waited for it", rank,
+                farewell.failed != 0 ? "failed" : "ended its mpi::Session", rank_);
+}
+
+void Traffic::count(Team& team) {
+  const std::lock_guard lock(mutex_);
+  ++team.started;
+}
+
+std::string Traffic::lost_peer() {
+  const std::lock_guard lock(mutex_);
+  check_open();
+  // Any thread may wait for a GPU, but MPI may have been started for one alone.
+  if (may_use_thread_ || std::this_thread::get_id() == opener_) hear_farewells();
+  for (const auto& [rank, farewell] : heard_) {
+    // One that fails aborts even the collectives that it has started.
+    if (farewell.failed != 0 || farewell.finished < started_with(rank)) {
+      return describe(rank, farewell);
+    }
+  }
+  return {};
+}
+
 void Traffic::wait(const Transfer& transfer) {
   wait_until([&] {
     const std::lock_guard lock(mutex_);
@@ -160,9 +184,7 @@ void Traffic::wait(const Transfer& transfer) {
     hear_farewells();
     for (const auto& [rank, farewell] : heard_) {
       // One that merely finished first has done its part.
-      if (farewell.finished >= started_with(rank)) continue;
-      fail<DeviceError>("process {} {} while process {} waited for it", rank,
-                        farewell.failed != 0 ? "failed" : "ended its mpi::Session", rank_);
+      if (farewell.finished < started_with(rank)) fail<DeviceError>("{}", describe(rank, farewell));
     }
     return false;
   });

@@ -76,6 +76,11 @@ class Traffic {
     wait(*transfer);
   }
 
+  /// For a collective that MPI does not carry. The caller finishes it before `leave`.
+  void count(Team& team);
+  /// Says which process has failed, or has left before its part in a collective. Empty if none has.
+  std::string lost_peer();
+
   /// Tells the others that this process leaves, and says whether all did so in good order. After a
   /// failure it waits only briefly for their word.
   bool leave(bool failed);
@@ -92,9 +97,11 @@ class Traffic {
   void advance();
   void hear_farewells();
   [[nodiscard]] int64_t started_with(int rank) const;
+  [[nodiscard]] std::string describe(int rank, const Farewell& farewell) const;
   void stop_thread();
 
   int rank_ = 0;
+  const std::thread::id opener_ = std::this_thread::get_id();
   bool is_open_ = true;
   std::map<std::vector<int>, Team> teams_;
   Team* everyone_ = nullptr;

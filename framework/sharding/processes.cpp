@@ -95,6 +95,8 @@ DeviceMesh deal_mesh(ProcessGroup& group, const std::vector<MeshAxis>& axes, Dev
       const int first = group.place_on_machine(rank) * each % std::max(devices_per_machine, 1);
       for (int i = 0; i < each; ++i) devices.push_back(group.deal(device(first + i), rank));
     }
+    // Starts this process's own, so that all hear of one that cannot start.
+    for (const Device each_device : devices) synchronize(each_device);
   });
   const DeviceMesh mesh(std::move(devices), shape, std::move(names));
   // Making a communicator blocks, so it is done now, when all are known to be here.

@@ -29,14 +29,17 @@ target_compile_options(test_stand_in PRIVATE -O0 -fsanitize=alignment
 target_link_libraries(test_stand_in PRIVATE stand_in doctest::doctest)
 add_test(NAME stand_in COMMAND test_stand_in)
 
-add_executable(test_cuda_on_stand_in costs_test.cpp cudnn_calls_test.cpp hooks_test.cpp)
+add_executable(test_cuda_on_stand_in costs_test.cpp cudnn_calls_test.cpp hooks_test.cpp
+               nccl_test.cpp)
 shardgrad_configure(test_cuda_on_stand_in)
 shardgrad_use_internals(test_cuda_on_stand_in)
 target_link_libraries(test_cuda_on_stand_in PRIVATE gpu_tests shardgrad_cuda_stand_in)
 foreach(suite ops tuned cudnn training memory calls costs)
   add_test(NAME stand_in_${suite} COMMAND test_cuda_on_stand_in --test-suite=${suite})
 endforeach()
-foreach(peer crashed silent)
+add_test(NAME stand_in_start COMMAND test_cuda_on_stand_in --no-skip --test-suite=start)
+set_tests_properties(stand_in_start PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+foreach(peer crashed silent stuck stalled failing)
   add_test(NAME stand_in_${peer}_peer
            COMMAND test_cuda_on_stand_in --no-skip "--test-case=a ${peer} peer*")
   set_tests_properties(stand_in_${peer}_peer PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")

@@ -3,8 +3,6 @@
 
 #include <shardgrad/backends/gpu.h>
 
-#include "backends/api/communicator.h"
-#include "backends/api/process_group.h"
 #include "tests/cuda/training.h"
 
 using namespace testing;
@@ -31,28 +29,6 @@ struct GapChecker : doctest::IReporter {
   void log_message(const doctest::MessageData& /*message*/) override {}
   void test_case_skipped(const doctest::TestCaseData& /*test*/) override {}
 };
-
-// A job whose one process owns every device.
-struct LoneProcess final : detail::ProcessGroup {
-  [[nodiscard]] int rank() const override { return 0; }
-  [[nodiscard]] int size() const override { return 1; }
-  [[nodiscard]] int place_on_machine(int /*rank*/) const override { return 0; }
-  void broadcast(std::span<std::byte> /*bytes*/, std::span<const Device> /*members*/) override {}
-  std::string first_text(std::string text, std::span<const Device> /*members*/) override {
-    return text;
-  }
-  void on_close(std::function<void()> action) override { actions.push_back(std::move(action)); }
-  std::unique_ptr<detail::Communicator> make_communicator(
-      std::span<const Device> /*members*/) override {
-    return detail::make_shared_memory_communicator();
-  }
-
-  std::vector<std::function<void()>> actions;
-};
-
-Tensor sum_across(const DeviceMesh& mesh) {
-  return sum(ones({mesh.size(), 3}, {.on = split_on(mesh, 0)}), 0).to({mesh, {Replicated{}}});
-}
 
 }  // namespace
 
@@ -166,49 +142,4 @@ TEST_CASE("a failing call is a DeviceError, and later work is right") {
   }
 }
 
-TEST_CASE("a failing NCCL call is a DeviceError, and leaves no group open") {
-  const DeviceMesh mesh({gpu(3), gpu(1)}, {2}, {"x"});
-  for (const char* function : {"ncclGetUniqueId", "ncclCommInitRank", "ncclAllReduce"}) {
-    INFO(std::string(function));
-    stand_in::fail_next(function);
-    CHECK_ERROR(DeviceError, sum_across(mesh).to(cpu()));
-    CHECK_EQ(calls("ncclGroupStart"), calls("ncclGroupEnd"));
-  }
-}
-
-TEST_CASE("a job releases NCCL as it closes, and needs a GPU for each position") {
-  static LoneProcess job;  // Meshes last for ever, and so must what their devices point to.
-  const DeviceMesh mesh({job.deal(gpu(0), 0), job.deal(gpu(2), 0)}, {2}, {"x"});
-  const Tensor total = sum_across(mesh);
-  const int64_t destroyed = calls("ncclCommDestroy");
-  for (const auto& action : job.actions) action();
-  CHECK_EQ(calls("ncclCommDestroy") - destroyed, 2);
-  CHECK_VALUES(total, {2, 2, 2});
-  CHECK_ERROR(DeviceError, sum_across(mesh), "parted");
-
-  const DeviceMesh crowded({job.deal(gpu(0), 0), job.deal(gpu(0), 0), job.deal(gpu(1), 1)}, {3},
-                           {"x"});
-  CHECK_ERROR(DeviceError, sum_across(crowded), "twice");
-}
-
 TEST_SUITE_END();
-
-// Each of these spoils the GPUs for the rest of its process.
-TEST_CASE("a crashed peer is a DeviceError" * doctest::skip()) {
-  const DeviceMesh mesh = gpu_mesh({{"x", 2}});
-  CHECK_VALUES(sum_across(mesh), {2, 2, 2});
-  stand_in::set_peer(1, stand_in::Peer::crashed);
-  CHECK_ERROR(DeviceError, sum_across(mesh).to(cpu()), "NCCL");
-  CHECK_GT(calls("ncclCommAbort"), 0);
-  CHECK_ERROR(DeviceError, sum_across(mesh).to(cpu()));
-}
-
-TEST_CASE("a silent peer is a DeviceError after the deadline" * doctest::skip()) {
-  const DeviceMesh mesh = gpu_mesh({{"x", 2}});
-  CHECK_VALUES(sum_across(mesh), {2, 2, 2});
-  set_gpu_collective_timeout(0.05);
-  stand_in::set_peer(1, stand_in::Peer::silent);
-  CHECK_ERROR(DeviceError, sum_across(mesh).to(cpu()));
-  CHECK_GT(calls("ncclCommAbort"), 0);
-  CHECK_ERROR(DeviceError, sum_across(mesh).to(cpu()));
-}

@@ -327,3 +327,40 @@ TEST_CASE("a dead peer holds up a stream until the communicator is aborted") {
   CHECK(cudaStreamQuery(stream) == cudaSuccess);
   stand_in::set_peer(1, stand_in::Peer::alive);
 }
+
+TEST_CASE("a launch into a full queue behind a dead peer is caught") {
+  const Pair pair;
+  cudaSetDevice(0);
+  const auto launch_behind = [&](int count) {
+    pair.all_reduce(4, 4);
+    for (int i = 0; i < count; ++i) launch(fill, 1, 1, pair.gpus[0].stream, pair.out[0], 1);
+  };
+  launch_behind(1100);
+  stand_in::set_peer(1, stand_in::Peer::silent);
+  CHECK(last_words([&] { launch_behind(900); }) == "it survived");
+  CHECK(last_words([&] { launch_behind(1100); }) == Contains("queue is full"));
+  stand_in::set_peer(1, stand_in::Peer::alive);
+}
+
+TEST_CASE("an abort that waits for another communicator's stuck kernel is caught") {
+  const Pair first, second;
+  const auto abort_both = [&](bool grouped) {
+    stand_in::set_peer(1, stand_in::Peer::silent);
+    first.all_reduce(4, 4);
+    second.all_reduce(4, 4);
+    if (grouped) ncclGroupStart();
+    for (const Pair* pair : {&first, &second}) ncclCommAbort(pair->comms[0]);
+    if (grouped) ncclGroupEnd();
+  };
+  CHECK(last_words([&] { abort_both(true); }) == "it survived");
+  CHECK(last_words([&] { abort_both(false); }) == Contains("for ever"));
+}
+
+TEST_CASE("a first collective allocates, and the use of a communicator that failed is caught") {
+  const Pair pair;
+  stand_in::set_capacity(1, stand_in::allocated_bytes(1) + stand_in::kNcclBufferBytes - 1);
+  pair.all_reduce(4, 4);
+  stand_in::set_capacity(1, stand_in::kDefaultCapacity);
+  CHECK(doctest::String(ncclGetLastError(nullptr)) == Contains("out of memory"));
+  CHECK(last_words([&] { pair.all_reduce(4, 4); }) == Contains("can only be aborted"));
+}

@@ -24,6 +24,7 @@ class Training {
     loss.backward();
     return loss;
   }
+  [[nodiscard]] Tensors parameters() const { return model_.parameters(); }
   void update() { optimizer_.step(); }
 
   /// Reads none of them until the last step has been queued.

@@ -1,7 +1,7 @@
 # The pretend CUDA runtime, cuBLAS and NCCL. Only the toolkit's headers are used.
 add_library(stand_in STATIC
   arena.cpp calls.cpp costs.cpp cublas.cpp devices.cpp fiber.cpp grid.cpp memory.cpp nccl.cpp
-  streams.cpp)
+  nccl_link.cpp nccl_requests.cpp streams.cpp)
 shardgrad_configure(stand_in)
 target_compile_features(stand_in PUBLIC cxx_std_20)
 target_include_directories(stand_in PUBLIC ${PROJECT_SOURCE_DIR})

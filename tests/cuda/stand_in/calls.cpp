@@ -32,6 +32,7 @@ std::pair<const char*, const char*> describe(cudaError_t error) {
     case cudaSuccess: return {"cudaSuccess", "no error"};
     case cudaErrorMemoryAllocation: return {"cudaErrorMemoryAllocation", "out of memory"};
     case cudaErrorInvalidDevice: return {"cudaErrorInvalidDevice", "invalid device ordinal"};
+    case cudaErrorDevicesUnavailable: return {"cudaErrorDevicesUnavailable", "device is busy"};
     case cudaErrorNotReady: return {"cudaErrorNotReady", "device not ready"};
     default: return {"cudaErrorUnknown", "unknown error"};
   }
@@ -50,7 +51,11 @@ void misuse(const char* rule) {
   std::abort();
 }
 
-int current_device() { return device_of_thread; }
+int current_device() {
+  require(make_context(device_of_thread), "the current device is unavailable");
+  return device_of_thread;
+}
+
 cudaError_t remember(cudaError_t error) { return last_error = error; }
 void count_host_wait() { ++ledger().host_waits; }
 
@@ -87,6 +92,7 @@ cudaError_t cudaGetDevice(int* device) {
 
 cudaError_t cudaSetDevice(int device) {
   if (!exists(device)) return remember(cudaErrorInvalidDevice);
+  if (!make_context(device)) return remember(cudaErrorDevicesUnavailable);
   device_of_thread = device;
   return cudaSuccess;
 }

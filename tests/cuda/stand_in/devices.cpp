@@ -1,7 +1,8 @@
-// Peer access, and the one function of the driver that the back end borrows.
+// Contexts, peer access, and the one function of the driver that the back end borrows.
 #include <cuda.h>
 
 #include <array>
+#include <atomic>
 
 #include "tests/cuda/stand_in/machine.h"
 
@@ -9,16 +10,30 @@ using namespace stand_in;
 
 namespace {
 
+std::array<std::atomic<bool>, kDevices> contexts, unavailable_devices;
+
 // As in a machine with two PCIe switches, only neighbours reach each other.
 bool are_neighbours(int a, int b) { return a != b && a / 2 == b / 2; }
 
 CUresult context_state(CUdevice device, unsigned* flags, int* active) {
   *flags = 0;
-  *active = allocated_bytes(device) > 0 ? 1 : 0;
+  *active = has_context(device) ? 1 : 0;
   return CUDA_SUCCESS;
 }
 
 }  // namespace
+
+namespace stand_in {
+
+bool has_context(int device) { return contexts.at(device); }
+void set_unavailable(int device, bool unavailable) { unavailable_devices.at(device) = unavailable; }
+
+bool make_context(int device) {
+  if (!has_context(device)) contexts[device] = !unavailable_devices[device];
+  return has_context(device);
+}
+
+}  // namespace stand_in
 
 cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int device, int peerDevice) {
   if (Call(__func__).fails()) return remember(cudaErrorUnknown);

@@ -15,6 +15,14 @@ inline constexpr int64_t kDefaultCapacity = int64_t{4} << 30;
 void set_capacity(int device, int64_t bytes);
 int64_t allocated_bytes(int device);
 
+/// What NCCL takes on each device at a communicator's first request of each kind.
+inline constexpr int64_t kNcclBufferBytes = int64_t{8} << 20;
+
+/// Whether this process has used the device in a way that makes a CUDA context.
+bool has_context(int device);
+/// As if another process held the device in exclusive mode: cudaSetDevice fails.
+void set_unavailable(int device, bool unavailable);
+
 /// A wait checks only a few of the gaps between allocations. This checks them all.
 void check_gaps();
 

@@ -5,6 +5,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <mutex>
@@ -33,7 +34,10 @@ inline void require(bool kept, const char* rule) {
   if (!kept) misuse(rule);
 }
 
+/// Makes a context there, as any call that acts on the current device does.
 int current_device();
+/// False if the device is unavailable.
+bool make_context(int device);
 /// Keeps the error for cudaGetLastError, as the runtime does with every error that it returns.
 cudaError_t remember(cudaError_t error);
 void count_host_wait();
@@ -53,6 +57,8 @@ bool is_pinned(const void* pointer);
 /// The bytes must lie in one live allocation of the device.
 void require_extent(int device, const void* pointer, size_t bytes, size_t alignment = 1);
 void check_some_gaps();
+/// Counts bytes that a library holds, or gives back if negative. False if they do not fit.
+bool reserve(int device, int64_t bytes);
 
 /// Work for one or more streams. It runs once all of them have come to it and the host waits.
 struct Work {
@@ -67,5 +73,12 @@ int device_of_stream(cudaStream_t stream);
 void enqueue(std::span<const cudaStream_t> streams, Work work);
 inline void enqueue(cudaStream_t stream, Work work) { enqueue({&stream, 1}, std::move(work)); }
 void wait_for(int device);
+
+/// Another process needs the stream's work so far, so it runs even if this host never waits.
+void await_elsewhere(cudaStream_t stream);
+/// Runs what it can of such work, for a call that holds the lock while it waits.
+void advance_awaited_work();
+/// The pause between two looks at another process.
+inline constexpr std::chrono::microseconds kNap{200};
 
 }  // namespace stand_in

@@ -120,6 +120,13 @@ void require_extent(int device, const void* pointer, size_t bytes, size_t alignm
 
 void check_some_gaps() { check_next_gaps(kGapsPerWait); }
 
+bool reserve(int device, int64_t bytes) {
+  Heap& heap = memory().heaps[device];
+  if (bytes > 0 && bytes > heap.capacity - heap.allocated) return false;
+  heap.allocated += bytes;
+  return true;
+}
+
 void check_gaps() {
   const Call call(__func__);
   check_next_gaps(memory().live.size());
@@ -183,6 +190,15 @@ cudaError_t cudaFree(void* devPtr) {
   Heap& heap = memory().heaps[device];
   heap.allocated -= static_cast<int64_t>(bytes);
   heap.freed.emplace(footprint(bytes), start);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  const Heap& heap = memory().heaps[current_device()];
+  *free = std::max<int64_t>(heap.capacity - heap.allocated, 0);
+  *total = heap.capacity;
   return cudaSuccess;
 }
 

@@ -1,29 +1,35 @@
-// NCCL among the devices of one process, driven by one thread. Calls are matched when their group
-// ends, and then run as one piece of work on all of their streams.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+// NCCL's calls, and the life of a communicator. Among the devices of one process, driven by one
+// thread, calls are matched when their group ends, and run as one piece of work on all of their
+// streams. Between processes, each rank's part is work of its own.
 #include <nccl.h>
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
-#include <map>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "tests/cuda/stand_in/machine.h"
+#include "tests/cuda/stand_in/nccl_link.h"
 
 namespace stand_in {
 namespace {
 
-/// What the ranks of a communicator share.
+/// What a process's ranks of a communicator share.
 struct Clique {
+  LinkAddress address;
   int size;
+  std::array<int, kDevices> device_of_rank{};
   Devices devices = 0;
-  unsigned ranks = 0;
-  bool aborted = false;
+  unsigned ranks = 0;                    // Those in this process, one bit each.
+  std::shared_ptr<Link> link = nullptr;  // Null if that is all of them.
+  unsigned connected = 0;                // The kinds of request so far, one bit each.
+  std::array<int64_t, kDevices> held{};  // Bytes, by rank.
+  bool failed = false, aborted = false;
+
+  [[nodiscard]] bool has(int rank) const { return (ranks & only(rank)) != 0; }
 };
 
 }  // namespace
@@ -37,30 +43,27 @@ struct ncclComm {
 namespace stand_in {
 namespace {
 
-enum class Kind { all_reduce, all_gather, reduce_scatter, send, receive };
-
-struct Request {
-  Kind kind;
-  const void* in;
-  void* out;
-  size_t count;
-  ncclDataType_t type;
-  cudaStream_t stream;
-  ncclRedOp_t op = ncclSum;
-  int peer = -1;
-};
-
-/// One request of each rank, or a send and its receive.
-using Match = std::vector<Request>;
-using RequestsByRank = std::vector<std::vector<Request>>;
-
 struct Group {
   int depth = 0;
-  std::map<uint64_t, std::shared_ptr<Clique>> forming;  // By unique id.
+  ncclResult_t error = ncclSuccess;  // A failure spoils the whole group: none of it runs.
+  std::vector<std::shared_ptr<Clique>> forming;
   std::vector<std::pair<std::shared_ptr<Clique>, RequestsByRank>> requests;
+  Devices freeing = 0;
 };
 thread_local Group group;
 std::array<Peer, kDevices> peers{};
+
+std::string& last_message() {
+  static auto* message = new std::string;
+  return *message;
+}
+
+ncclResult_t complain(ncclResult_t error, std::string message) {
+  last_message() = std::move(message);
+  return error;
+}
+
+ncclResult_t fail_as_asked() { return complain(ncclSystemError, "a test asked for this"); }
 
 bool any_peer_is(Peer state, Devices devices) {
   for (int device = 0; device < kDevices; ++device) {
@@ -69,104 +72,44 @@ bool any_peer_is(Peer state, Devices devices) {
   return false;
 }
 
-template <class Visitor>
-auto with_type(ncclDataType_t type, Visitor visitor) {
-  switch (type) {
-    case ncclInt8: return visitor(int8_t{});
-    case ncclUint8: return visitor(uint8_t{});
-    case ncclInt32: return visitor(int32_t{});
-    case ncclInt64: return visitor(int64_t{});
-    case ncclFloat16: return visitor(__half{});
-    case ncclBfloat16: return visitor(__nv_bfloat16{});
-    case ncclFloat32: return visitor(float{});
-    case ncclFloat64: return visitor(double{});
-    default: misuse("the stand-in does not know this data type");
-  }
-}
-
-size_t size_of(ncclDataType_t type) {
-  return with_type(type, [](auto zero) { return sizeof zero; });
-}
-
-// NCCL promises nothing about NaN in a maximum or a minimum, so here it is lost.
-template <class T>
-T combine(ncclRedOp_t op, T a, T b) {
-  if constexpr (!std::is_arithmetic_v<T>) {
-    return T(combine(op, static_cast<float>(a), static_cast<float>(b)));
-  } else {
-    using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-    switch (op) {
-      case ncclSum: return static_cast<T>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
-      case ncclProd: return static_cast<T>(static_cast<Wrapping>(a) * static_cast<Wrapping>(b));
-      case ncclMax: return std::isnan(a) || b > a ? b : a;
-      case ncclMin: return std::isnan(a) || b < a ? b : a;
-      default: misuse("the stand-in does not know this reduction");
+ncclResult_t form(Clique& clique) {
+  const bool is_whole = clique.ranks == only(clique.size) - 1;
+  if (!is_whole) {
+    clique.link = std::make_shared<Link>(clique.address, clique.size);
+    for (int rank = 0; rank < clique.size; ++rank) {
+      if (clique.has(rank)) clique.link->set_device(rank, clique.device_of_rank[rank]);
     }
+    clique.link->meet(clique.ranks);
   }
-}
-
-template <class T>
-void run(const Match& match) {
-  const Request& first = match.front();
-  const auto input = [](const Request& request) { return static_cast<const T*>(request.in); };
-  if (first.kind == Kind::send) {
-    std::memmove(match[1].out, first.in, first.count * sizeof(T));
-    return;
-  }
-  std::vector<T> whole;
-  const bool scatters = first.kind == Kind::reduce_scatter;
-  const size_t length = scatters ? first.count * match.size() : first.count;
-  for (const Request& request : match) {
-    if (first.kind == Kind::all_gather || &request == &first) {
-      whole.insert(whole.end(), input(request), input(request) + length);
-    } else {
-      for (size_t i = 0; i < length; ++i) whole[i] = combine(first.op, whole[i], input(request)[i]);
+  clique.address.close();
+  Devices taken = 0;
+  for (int rank = 0; rank < clique.size; ++rank) {
+    const int device = is_whole ? clique.device_of_rank[rank] : clique.link->device(rank);
+    if ((taken & only(device)) != 0) {
+      return complain(ncclInvalidUsage, "two ranks are on GPU " + std::to_string(device));
     }
+    taken |= only(device);
   }
-  for (size_t rank = 0; rank < match.size(); ++rank) {
-    std::copy_n(whole.begin() + (scatters ? rank * first.count : 0),
-                scatters ? first.count : whole.size(), static_cast<T*>(match[rank].out));
-  }
+  return ncclSuccess;
 }
 
-// Removes the first request that `wanted` accepts.
-template <class Predicate>
-Request take(std::vector<Request>& requests, Predicate wanted) {
-  const auto found = std::ranges::find_if(requests, wanted);
-  require(found != requests.end(), "a call has no counterpart on another rank, and would hang");
-  const Request request = *found;
-  requests.erase(found);
-  return request;
-}
-
-std::vector<Match> match_up(RequestsByRank ranks) {
-  std::vector<Match> matches;
-  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    while (!ranks[rank].empty()) {
-      const Request next = ranks[rank].front();
-      Match& match = matches.emplace_back();
-      if (next.peer < 0) {
-        for (auto& requests : ranks) {
-          match.push_back(take(requests, [](const Request& other) { return other.peer < 0; }));
-          require(match.back().kind == next.kind && match.back().op == next.op,
-                  "the ranks call different collectives");
-        }
-      } else {
-        const int from = next.kind == Kind::send ? rank : next.peer;
-        const int to = next.kind == Kind::send ? next.peer : rank;
-        match = {take(ranks[from], [&](auto& r) { return r.kind == Kind::send && r.peer == to; }),
-                 take(ranks[to], [&](auto& r) { return r.kind != Kind::send && r.peer == from; })};
-      }
-      for (const Request& request : match) {
-        require(request.count == next.count, "the ranks' counts differ");
-        require(request.type == next.type, "the ranks' data types differ");
-      }
+// The first request of each kind allocates. If it is a collective, it waits for the other hosts.
+ncclResult_t connect(Clique& clique, const Request& request) {
+  const unsigned kind = only(static_cast<int>(request.peer < 0 ? request.kind : Kind::send));
+  if ((clique.connected & kind) != 0) return ncclSuccess;
+  clique.connected |= kind;
+  for (int rank = 0; rank < clique.size; ++rank) {
+    if (!clique.has(rank)) continue;
+    if (!reserve(clique.device_of_rank[rank], kNcclBufferBytes)) {
+      return complain(ncclUnhandledCudaError, "out of memory for a connection's buffers");
     }
+    clique.held[rank] += kNcclBufferBytes;
   }
-  return matches;
+  if (clique.link != nullptr && request.peer < 0) clique.link->meet(clique.ranks);
+  return ncclSuccess;
 }
 
-void submit(const std::shared_ptr<Clique>& clique, const RequestsByRank& ranks) {
+void submit_together(const std::shared_ptr<Clique>& clique, const RequestsByRank& ranks) {
   std::vector<cudaStream_t> streams;
   Devices devices = 0;
   for (const auto& requests : ranks) {
@@ -177,9 +120,7 @@ void submit(const std::shared_ptr<Clique>& clique, const RequestsByRank& ranks) 
   }
   const auto run_all = [clique, matches = match_up(ranks)] {
     if (clique->aborted) return;
-    for (const Match& match : matches) {
-      if (match[0].count > 0) with_type(match[0].type, [&]<class T>(T) { run<T>(match); });
-    }
+    for (const Match& match : matches) run(match);
   };
   const auto can_run = [clique, devices] {
     return clique->aborted ||
@@ -188,64 +129,90 @@ void submit(const std::shared_ptr<Clique>& clique, const RequestsByRank& ranks) 
   enqueue(streams, {devices, run_all, can_run});
 }
 
-// Acts on what has been asked for, unless a group is still open.
-ncclResult_t flush() {
-  if (group.depth > 0) return ncclSuccess;
-  const Group ended = std::exchange(group, {});
+void submit_apart(const std::shared_ptr<Clique>& clique, const RequestsByRank& ranks) {
+  for (int rank = 0; rank < clique->size; ++rank) {
+    if (ranks[rank].empty()) continue;
+    cudaStream_t stream = ranks[rank][0].stream;
+    require(std::ranges::count(ranks[rank], stream, &Request::stream) == std::ssize(ranks[rank]),
+            "between processes, the stand-in takes one stream for each rank of a group");
+    const auto exchange = std::make_shared<Link::Exchange>(clique->link, rank, ranks[rank]);
+    const auto finish = [=] {
+      if (!clique->aborted) exchange->write_results();
+    };
+    const auto can_finish = [=] { return clique->aborted || exchange->advance(); };
+    enqueue(stream, {only(clique->device_of_rank[rank]), finish, can_finish});
+    await_elsewhere(stream);
+  }
+}
+
+ncclResult_t carry_out(const Group& ended) {
   require(ended.forming.empty() || ended.requests.empty(),
           "a group both makes communicators and uses them");
-  for (const auto& [id, clique] : ended.forming) {
-    require(clique->ranks == (1U << clique->size) - 1, "a rank never joins, so this would hang");
+  for (int device = 0; device < kDevices; ++device) {
+    if ((ended.freeing & only(device)) != 0) wait_for(device);  // As cudaFree does.
   }
-  for (const auto& [clique, ranks] : ended.requests) submit(clique, ranks);
+  if (ended.error != ncclSuccess) return ended.error;
+  for (const auto& clique : ended.forming) {
+    if (const ncclResult_t error = form(*clique); error != ncclSuccess) return error;
+  }
+  for (const auto& [clique, ranks] : ended.requests) {
+    for (const auto& requests : ranks) {
+      for (const Request& request : requests) {
+        if (const ncclResult_t error = connect(*clique, request); error != ncclSuccess)
+          return error;
+      }
+    }
+    (clique->link == nullptr ? submit_together : submit_apart)(clique, ranks);
+  }
   return ncclSuccess;
 }
 
-// A failure spoils the whole group: none of it runs.
-thread_local bool spoiled = false;
+// Ends a call. Unless a group is still open, this acts on all that has been asked for.
+ncclResult_t flush(const Call& call) {
+  const ncclResult_t own = call.fails() ? fail_as_asked() : ncclSuccess;
+  if (own != ncclSuccess) group.error = own;
+  if (group.depth > 0) return own;
+  const Group ended = std::exchange(group, {});
+  const ncclResult_t result = carry_out(ended);
+  for (const auto& clique : ended.forming) clique->failed = result != ncclSuccess;
+  for (const auto& [clique, ranks] : ended.requests) clique->failed = result != ncclSuccess;
+  return result;
+}
 
-void check_buffers(const ncclComm& comm, const Request& request) {
-  if (request.count == 0) return;
-  const size_t size = size_of(request.type), piece = request.count * size;
-  const size_t in_bytes = request.kind == Kind::reduce_scatter ? piece * comm.clique->size : piece;
-  const size_t out_bytes = request.kind == Kind::all_gather ? piece * comm.clique->size : piece;
-  if (request.kind != Kind::receive) require_extent(comm.device, request.in, in_bytes, size);
-  if (request.kind != Kind::send) require_extent(comm.device, request.out, out_bytes, size);
-  if (request.peer >= 0) return;
-  const auto* in = static_cast<const std::byte*>(request.in);
-  const auto* out = static_cast<const std::byte*>(request.out);
-  const size_t own = piece * comm.rank;
-  const bool in_place = in + (in_bytes > piece ? own : 0) == out + (out_bytes > piece ? own : 0);
-  require(in_place || in + in_bytes <= out || out + out_bytes <= in,
-          "the buffers overlap, but not in the way that counts as in place");
+Clique& live(ncclComm_t comm) {
+  require(comm != nullptr && comm->clique != nullptr, "the communicator does not exist");
+  return *comm->clique;
 }
 
 ncclResult_t ask(const Call& call, ncclComm_t comm, const Request& request) {
-  if (call.fails()) {
-    spoiled = group.depth > 0;
-    return ncclInternalError;
-  }
-  require(comm != nullptr && comm->clique != nullptr, "the communicator does not exist");
+  const Clique& clique = live(comm);
+  require(!clique.failed, "after an error, a communicator can only be aborted");
   require(device_of_stream(request.stream) == comm->device, "the stream is another device's");
   const bool direct = request.kind == Kind::send || request.kind == Kind::receive;
-  require(!direct || (request.peer >= 0 && request.peer < comm->clique->size), "no such peer");
-  check_buffers(*comm, request);
+  require(!direct || (request.peer >= 0 && request.peer < clique.size), "no such peer");
+  check_buffers(request, comm->device, comm->rank, clique.size);
   auto found = std::ranges::find_if(group.requests,
                                     [&](const auto& entry) { return entry.first == comm->clique; });
   if (found == group.requests.end()) {
-    found = group.requests.emplace(found, comm->clique, RequestsByRank(comm->clique->size));
+    found = group.requests.emplace(found, comm->clique, RequestsByRank(clique.size));
   }
   found->second[comm->rank].push_back(request);
-  return flush();
+  return flush(call);
 }
 
-// The handle's memory stays, so that a later use can be told.
-void retire(ncclComm_t comm, bool abort) {
+// An abort stops the communicator's kernels at once. The wait for its device comes as the group
+// ends. The handle's memory stays, so that a later use can be told.
+ncclResult_t retire(const Call& call, ncclComm_t comm, bool abort) {
   static auto* retired = new std::vector<ncclComm_t>;
-  require(comm->clique != nullptr, "the communicator does not exist");
-  comm->clique->aborted |= abort;
+  if (comm == nullptr) return ncclSuccess;
+  Clique& clique = live(comm);
+  require(abort || !clique.failed, "after an error, a communicator can only be aborted");
+  clique.aborted |= abort;
+  reserve(comm->device, -clique.held[comm->rank]);
+  group.freeing |= only(comm->device);
   comm->clique = nullptr;
   retired->push_back(comm);
+  return flush(call);
 }
 
 }  // namespace
@@ -261,32 +228,33 @@ using namespace stand_in;
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   const Call call(__func__);
-  if (call.fails()) return ncclSystemError;
-  static uint64_t issued = 0;
-  ++issued;
+  if (call.fails()) return fail_as_asked();
+  const LinkAddress address = LinkAddress::create();
   *uniqueId = {};
-  std::memcpy(uniqueId->internal, &issued, sizeof issued);
+  std::memcpy(uniqueId->internal, &address, sizeof address);
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank) {
   const Call call(__func__);
-  if (call.fails()) {
-    spoiled = group.depth > 0;
-    return ncclSystemError;
-  }
-  uint64_t id = 0;
-  std::memcpy(&id, commId.internal, sizeof id);
-  require(id != 0, "the id is not from ncclGetUniqueId");
+  *comm = nullptr;
+  if (call.fails()) return flush(call);
+  LinkAddress address{};
+  std::memcpy(&address, commId.internal, sizeof address);
+  require(address.process != 0, "the id is not from ncclGetUniqueId");
   require(rank >= 0 && rank < nranks && nranks <= kDevices, "no such rank");
-  auto& clique = group.forming[id];
-  if (!clique) clique = std::make_shared<Clique>(Clique{nranks});
-  require(clique->size == nranks && (clique->ranks >> rank & 1U) == 0, "the ranks disagree");
-  require((clique->devices & only(current_device())) == 0, "two ranks share a device");
-  clique->ranks |= 1U << rank;
-  clique->devices |= only(current_device());
-  *comm = new ncclComm{clique, rank, current_device()};
-  return flush();
+  auto found = std::ranges::find(group.forming, address, &Clique::address);
+  if (found == group.forming.end()) {
+    found = group.forming.insert(found, std::make_shared<Clique>(Clique{address, nranks}));
+  }
+  Clique& clique = **found;
+  require(clique.size == nranks && !clique.has(rank), "the ranks disagree");
+  require((clique.devices & only(current_device())) == 0, "two ranks share a device");
+  clique.ranks |= only(rank);
+  clique.devices |= only(current_device());
+  clique.device_of_rank[rank] = current_device();
+  *comm = new ncclComm{*found, rank, current_device()};
+  return flush(call);
 }
 
 ncclResult_t ncclGroupStart() {
@@ -298,10 +266,7 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   const Call call(__func__);
   require(group.depth-- > 0, "no group is open");
-  spoiled |= call.fails();
-  if (group.depth > 0 || !std::exchange(spoiled, false)) return flush();
-  group = {};
-  return ncclInternalError;
+  return flush(call);
 }
 
 ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
@@ -338,27 +303,27 @@ ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   const Call call(__func__);
-  require(comm != nullptr && comm->clique != nullptr, "the communicator does not exist");
-  *asyncError = any_peer_is(Peer::crashed, comm->clique->devices) ? ncclRemoteError : ncclSuccess;
+  *asyncError = ncclSuccess;
+  if (any_peer_is(Peer::crashed, live(comm).devices)) {
+    live(comm).failed = true;
+    *asyncError = complain(ncclRemoteError, "a connection was closed");
+  }
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const Call call(__func__);
-  if (comm != nullptr) retire(comm, true);
-  return ncclSuccess;
-}
+ncclResult_t ncclCommAbort(ncclComm_t comm) { return retire(Call(__func__), comm, true); }
+ncclResult_t ncclCommDestroy(ncclComm_t comm) { return retire(Call(__func__), comm, false); }
 
-ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+const char* ncclGetLastError(ncclComm_t /*comm*/) {
   const Call call(__func__);
-  if (comm != nullptr) retire(comm, false);
-  return ncclSuccess;
+  return last_message().c_str();
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
   switch (result) {
     case ncclSuccess: return "no error";
     case ncclRemoteError: return "a peer has gone";
+    case ncclInvalidUsage: return "invalid usage";
     default: return "the call failed";
   }
 }

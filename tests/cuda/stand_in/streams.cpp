@@ -1,7 +1,9 @@
 // Streams are queues that run as late as they may, and only as far as they must. So work that lacks
 // a wait for another stream runs before that stream does.
+#include <algorithm>
 #include <deque>
 #include <memory>
+#include <thread>
 #include <unordered_set>
 #include <utility>
 #include <vector>
@@ -11,8 +13,8 @@
 namespace stand_in {
 namespace {
 
-// A real queue is bounded too. Beyond this the oldest work runs.
-constexpr int64_t kLongestQueue = 16384;
+// As on a GPU, a launch beyond this blocks until older work has run.
+constexpr int64_t kLongestQueue = 1024;
 
 /// The moment when a stream has finished its first `count` entries.
 struct Mark {
@@ -33,6 +35,7 @@ struct Entry {
 struct CUstream_st {
   int device;
   int64_t finished = 0;
+  int64_t awaited = 0;  // How many entries other processes need.
   std::deque<std::shared_ptr<stand_in::Entry>> queue;
 
   stand_in::Mark end() { return {this, finished + static_cast<int64_t>(queue.size())}; }
@@ -51,6 +54,7 @@ struct Handles {
   std::vector<cudaStream_t> streams;
   std::unordered_set<cudaEvent_t> events;
   int64_t entries = 0;
+  bool has_background_thread = false;
 };
 Handles& handles() {
   static auto* handles = new Handles;
@@ -78,9 +82,9 @@ bool advance(Mark goal) {
       continue;
     }
     if (entry.work.run) {
-      if (entry.work.can_run && !entry.work.can_run()) return false;
       culprit = entry.origin;
       reach(entry.work.touches);
+      if (entry.work.can_run && !entry.work.can_run()) return false;
       entry.work.run();
       entry.work.run = nullptr;  // For the other streams that hold the entry.
     }
@@ -110,8 +114,20 @@ void push(cudaStream_t stream, std::shared_ptr<Entry> entry) {
 }
 
 void shorten(cudaStream_t stream) {
-  if (std::ssize(stream->queue) > kLongestQueue) {
-    run_until({stream, stream->finished + kLongestQueue / 2});
+  if (std::ssize(stream->queue) <= kLongestQueue) return;
+  run_until({stream, stream->finished + kLongestQueue / 8});
+  require(std::ssize(stream->queue) <= kLongestQueue,
+          "the queue is full behind a collective, so a dead peer would block this for ever");
+}
+
+// The thread ends when no work is awaited.
+void advance_in_background() {
+  const auto is_awaited = [](cudaStream_t stream) { return stream->finished < stream->awaited; };
+  for (bool goes_on = true; goes_on;) {
+    std::this_thread::sleep_for(kNap);
+    const Call call(__func__);
+    advance_awaited_work();
+    goes_on = handles().has_background_thread = std::ranges::any_of(handles().streams, is_awaited);
   }
 }
 
@@ -137,6 +153,17 @@ void enqueue(std::span<const cudaStream_t> streams, Work work) {
   }
   for (cudaStream_t stream : streams) push(stream, entry);
   for (cudaStream_t stream : streams) shorten(stream);
+}
+
+void await_elsewhere(cudaStream_t stream) {
+  stream->awaited = stream->end().count;
+  if (!std::exchange(handles().has_background_thread, true)) {
+    std::thread(advance_in_background).detach();
+  }
+}
+
+void advance_awaited_work() {
+  for (cudaStream_t stream : handles().streams) run_until({stream, stream->awaited});
 }
 
 void wait_for(int device) {
@@ -182,6 +209,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   require(flags == cudaEventWaitDefault, "the stand-in does not know these flags");
   const Mark mark = live(event).mark;
   if (mark.stream != nullptr) push(stream, std::make_shared<Entry>(Entry{{mark}, {}, __func__}));
+  shorten(stream);
   return cudaSuccess;
 }
 
