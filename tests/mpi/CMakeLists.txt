@@ -39,6 +39,31 @@ shardgrad_test_mpi(kill ${must_fail} "signal 9" ${mpirun} 3 ${scenario} kill)
 shardgrad_test_mpi(linger ${must_fail} "process 1 failed" ${mpirun} 2 ${scenario} linger)
 shardgrad_test_mpi(quit ${must_fail} "process 0 ended" ${mpirun} 2 ${scenario} quit)
 
+if(TARGET shardgrad_cuda_stand_in)
+  add_executable(test_mpi_on_stand_in gpus_test.cpp)
+  shardgrad_configure(test_mpi_on_stand_in)
+  shardgrad_use_internals(test_mpi_on_stand_in)
+  target_link_libraries(test_mpi_on_stand_in PRIVATE
+                        test_support shardgrad_cuda_stand_in shardgrad::mpi MPI::MPI_CXX)
+  function(shardgrad_test_mpi_gpus name count cases)
+    shardgrad_test_mpi(gpus_${name} ${mpirun} ${count} $<TARGET_FILE:test_mpi_on_stand_in>
+                       "--test-case=${cases}")
+    set_tests_properties(mpi_gpus_${name} PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+  endfunction()
+  shardgrad_test_mpi_gpus(on_2 2 "any:*,two:*")
+  shardgrad_test_mpi_gpus(on_4 4 "any:*")
+  shardgrad_test_mpi_gpus(throw 4 "throw:*")
+  shardgrad_test_mpi_gpus(launches 4 "launches:*")
+  foreach(mishap quit early unread)
+    shardgrad_test_mpi_gpus(${mishap} 2 "${mishap}:*")
+  endforeach()
+
+  if(SHARDGRAD_BUILD_PROGRAMS)
+    shardgrad_test_mpi(gpus_example ${CMAKE_CURRENT_SOURCE_DIR}/check_gpu_example.sh
+                       $<TARGET_FILE:train_gpt_on_stand_in> ${MPIEXEC_EXECUTABLE})
+  endif()
+endif()
+
 add_test(NAME killed_saves COMMAND ${PROJECT_SOURCE_DIR}/scripts/check_saves.sh kill ${scenario})
 add_test(NAME full_disk COMMAND ${PROJECT_SOURCE_DIR}/scripts/check_saves.sh full ${scenario})
 set_tests_properties(full_disk PROPERTIES SKIP_RETURN_CODE 77)
