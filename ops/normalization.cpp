@@ -3,6 +3,7 @@
 #include <shardgrad/ops/reduction.h>
 
 #include "backends/api/scoped.h"
+#include "ops/batch_norm.h"
 #include "ops/fused_sums.h"
 
 namespace shardgrad {
@@ -247,31 +248,26 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   const Tensor shift = per_channel("bias", bias, x);
   check_parameter("running mean", running_mean, {x.size(1)}, x);
   check_parameter("running variance", running_var, {x.size(1)}, x);
-  const Tensor wide = widened(x);
+  if (!training) {
+    return standardize(x, per_channel("running mean", running_mean, x),
+                       per_channel("running variance", running_var, x), eps, scale, shift)
+        .to(reduced_type(x.dtype()));
+  }
 
   DimSet others;
   for (int64_t dim = 0; dim < x.dim(); ++dim) {
     if (dim != 1) others.add(dim);
   }
   const auto count = static_cast<double>(others.count_in(shape_of(x)));
-  if (training && count == 1) {
+  if (count == 1) {
     fail<ValueError>("training needs more than one value per channel, but got shape {}", x.shape());
   }
-  const Tensor center =
-      training ? mean(wide, others.dims(), true) : per_channel("running mean", running_mean, x);
-  const Tensor centered = wide - center;
-  const Tensor variance =
-      training ? sum_of_squared_differences(centered, 0, others, true) / std::max(count, 1.0)
-               : per_channel("running variance", running_var, x);
-  const Tensor rstd = rsqrt(variance + eps);
-  Tensor y =
-      affine(centered, scale.defined() ? rstd * scale : rstd, shift).to(reduced_type(x.dtype()));
-
-  if (training && running_mean.defined() && count > 0 && !thread_state.recomputing) {
-    update_running({running_mean, running_var}, {center, variance.detach() * (count / (count - 1))},
-                   momentum);
+  const NormalizedBatch batch = normalize_batch(x, others, eps, scale, shift);
+  if (running_mean.defined() && count > 0 && !thread_state.recomputing) {
+    update_running({running_mean, running_var},
+                   {batch.mean, batch.variance * (count / (count - 1))}, momentum);
   }
-  return y;
+  return batch.y;
 }
 
 }  // namespace shardgrad

@@ -2,6 +2,8 @@
 // for. It has the calls of `Floats`, so one kernel can be compiled for either.
 #pragma once
 
+#include <concepts>
+
 #include "backends/cuda/elements.h"
 
 namespace shardgrad::detail::cuda {

@@ -129,8 +129,8 @@ class Convolver {
           row_under(pixels.start, 0) * row_size,
           (row_under(pixels.stop - 1, shape_.window.kernel[0] - 1) + 1) * row_size};
       with_float_type(x_.dtype, [&]<class T>(T) {
-        run_threads(x_, elements.stop - elements.start, add_patches<T>, x_.as<T>(), patches.as<T>(),
-                    shape_, pixels, elements);
+        run_threads(x_, elements.stop - elements.start, add_patches<T>, operand<T>(x_),
+                    operand<T>(patches), shape_, pixels, elements);
       });
     });
   }

@@ -26,7 +26,9 @@ class PlanCache {
   bool with_plan(Context& context, const Graph& graph, FunctionRef<void(const Plan&)> use) {
     const OnDevice on(context.index());
     const std::lock_guard lock(mutex_);
-    if (handle_ == nullptr) handle_ = make_handle(context.stream().handle);
+    if (handle_ == nullptr) {
+      context.start_library([&] { handle_ = make_handle(context.stream().handle); });
+    }
     auto found = entries_.find(graph);
     if (found == entries_.end()) {
       if (entries_.size() == kMostPlans) forget_oldest(context);

@@ -66,20 +66,18 @@ void for_each_batch(const Strided& out, const Strided& a, const Strided& b,
   product.c.batch_stride = whole.strides[0];
   product.b.batch_stride = whole.strides[1];
   product.a.batch_stride = whole.strides[2];
-  Context::of(out).with_blas([&](Blas& blas) {
-    for (int64_t number = 0; number < batches.count() / whole.size; ++number) {
-      Loop::Offsets offsets{};
-      int64_t rest = number;
-      for (const Loop::Dim& dim : dims) {
-        for (size_t i = 0; i < 3; ++i) offsets[i] += rest % dim.size * dim.strides[i];
-        rest /= dim.size;
-      }
-      product.c.data = out.at(offsets[0]);
-      product.b.data = a.at(offsets[1]);
-      product.a.data = b.at(offsets[2]);
-      call(blas, product);
+  for (int64_t number = 0; number < batches.count() / whole.size; ++number) {
+    Loop::Offsets offsets{};
+    int64_t rest = number;
+    for (const Loop::Dim& dim : dims) {
+      for (size_t i = 0; i < 3; ++i) offsets[i] += rest % dim.size * dim.strides[i];
+      rest /= dim.size;
     }
-  });
+    product.c.data = out.at(offsets[0]);
+    product.b.data = a.at(offsets[1]);
+    product.a.data = b.at(offsets[2]);
+    Context::of(out).with_blas([&](Blas& blas) { call(blas, product); });
+  }
 }
 
 void run_product(const Strided& out, const Strided& a, const Strided& b, bool accumulate) {

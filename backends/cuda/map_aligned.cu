@@ -92,7 +92,7 @@ Kernel kernel_of_one_type(Formula formula) {
   return nullptr;
 }
 
-// What autocast mixes: casts, and a 16-bit branch that meets a float32 stream.
+// What autocast mixes: casts, a 16-bit branch that meets a float32 stream, and batch norm's passes.
 template <class Half>
 Kernel kernel_of_two_types(Formula formula, unsigned wide) {
   const auto is = [&](Formula wanted, unsigned sides) {
@@ -104,6 +104,10 @@ Kernel kernel_of_two_types(Formula formula, unsigned wide) {
   if (is(Formula::add, 0b101)) return map_rows<Formula::add, Half, 0b101>;
   if (is(Formula::mul, 0b011)) return map_rows<Formula::mul, Half, 0b011>;
   if (is(Formula::mul, 0b101)) return map_rows<Formula::mul, Half, 0b101>;
+  if (is(Formula::standardize, 0b11100)) return map_rows<Formula::standardize, Half, 0b11100>;
+  if (is(Formula::standardize, 0b11101)) return map_rows<Formula::standardize, Half, 0b11101>;
+  if (is(Formula::multiply_add, 0b1100)) return map_rows<Formula::multiply_add, Half, 0b1100>;
+  if (is(Formula::multiply_add, 0b1110)) return map_rows<Formula::multiply_add, Half, 0b1110>;
   return nullptr;
 }
 

@@ -19,38 +19,33 @@ bool has_copies_in_other_processes(const Mapping& mapping) {
 
 }  // namespace
 
-std::shared_ptr<Value> Accumulator::claim(const Layout& layout,
-                                          std::span<const Value* const> operands) {
-  if (Backward::is_recorded() || has_copies_in_other_processes(layout.mapping)) return nullptr;
-  ValuePtr sum = take_sum(layout);
-  if (!sum && slot_.to_leaf) sum = borrow_grad(layout, operands);
-  if (sum) ++sum->storage->version;
-  return std::const_pointer_cast<Value>(std::move(sum));
+// Whatever the answer, the slot has the same layouts in the same order afterwards, so processes
+// that answer differently still make the same collective calls.
+std::shared_ptr<Value> Accumulator::claim(const Layout& layout) {
+  // A single number that is Partial would be reduced at once, and so change its layout.
+  if (Backward::is_recorded() || layout.shape.empty() ||
+      has_copies_in_other_processes(layout.mapping)) {
+    return nullptr;
+  }
+  const Tensor* sum = std::ranges::find(slot_.sums, layout, layout_of);
+  if (sum == slot_.sums.end()) sum = leaf_grad();
+  has_lent_ = sum != nullptr && layout_of(*sum) == layout && !sum->requires_grad() &&
+              is_exclusive(*sum) && !value_of(*sum)->storage->exposed;
+  if (!has_lent_) {
+    leaf_lock_ = {};
+    return nullptr;
+  }
+  ++value_of(*sum)->storage->version;
+  return std::const_pointer_cast<Value>(value_of(*sum));
 }
 
-ValuePtr Accumulator::take_sum(const Layout& layout) {
-  Tensor* sum = std::ranges::find(slot_.sums, layout, layout_of);
-  if (sum == slot_.sums.end() || sum->requires_grad() || !is_exclusive(*sum)) return nullptr;
-  ValuePtr value = value_of(*sum);
-  std::rotate(sum, sum + 1, slot_.sums.end());
-  slot_.sums.pop_back();
-  return value;
-}
-
-ValuePtr Accumulator::borrow_grad(const Layout& layout, std::span<const Value* const> operands) {
+// Only for a leaf's one and only part, which would be added to grad() at once in any case.
+const Tensor* Accumulator::leaf_grad() {
+  if (!slot_.to_leaf || slot_.awaited != 1 || !slot_.sums.empty()) return nullptr;
   leaf_ = slot_.vertex->leaf.lock();
   if (!leaf_ || !leaf_->requires_grad) return nullptr;
-  std::unique_lock lock(leaf_->mutex);
-  if (!leaf_->grad.defined() || leaf_->grad.requires_grad()) return nullptr;
-  const ValuePtr& grad = TensorImpl::of(leaf_->grad)->value;
-  if (grad->layout != layout || !grad->is_writable()) return nullptr;
-  for (const Value* operand : operands) {
-    for (size_t i = 0; operand != nullptr && i < grad->pieces.size(); ++i) {
-      if (grad->pieces[i].overlaps(operand->pieces[i])) return nullptr;
-    }
-  }
-  leaf_lock_ = std::move(lock);
-  return grad;
+  leaf_lock_ = std::unique_lock(leaf_->mutex);
+  return leaf_->grad.defined() ? &leaf_->grad : nullptr;
 }
 
 }  // namespace shardgrad::detail

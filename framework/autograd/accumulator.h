@@ -1,8 +1,6 @@
 // Where the parts of a gradient meet during backward.
 #pragma once
 
-#include <span>
-
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -26,17 +24,17 @@ class Accumulator {
  public:
   explicit Accumulator(Slot& slot) : slot_(slot) {}
 
-  /// A sum in this layout that a kernel with these operands may write to, or null. It is taken from
-  /// the slot, or else is the leaf's grad() of earlier passes.
-  std::shared_ptr<Value> claim(const Layout& layout, std::span<const Value* const> operands);
-  /// Whether the claim was of grad(), so that nothing remains to be delivered.
-  [[nodiscard]] bool has_reached_leaf() const { return leaf_lock_.owns_lock(); }
+  /// A sum in this layout that nothing else can see, or null. It is the slot's own, or else the
+  /// leaf's grad() of earlier passes, and it stays where it is.
+  std::shared_ptr<Value> claim(const Layout& layout);
+  /// Whether the part went into such a sum, so that nothing remains to be delivered.
+  [[nodiscard]] bool has_lent() const { return has_lent_; }
 
  private:
-  ValuePtr take_sum(const Layout& layout);
-  ValuePtr borrow_grad(const Layout& layout, std::span<const Value* const> operands);
+  const Tensor* leaf_grad();
 
   Slot& slot_;
+  bool has_lent_ = false;
   std::shared_ptr<TensorImpl> leaf_;
   std::unique_lock<SpinLock> leaf_lock_;  // Other threads' passes may add to the same grad().
 };

@@ -175,7 +175,7 @@ void compute_results(const OpType& type, const void* op, const Rule& rule, const
                      Results& results) {
   if (accumulator != nullptr) {
     const Layout layout{rule.outputs[0].dtype, rule.outputs[0].shape, placed.choice.outputs[0]};
-    if (std::shared_ptr<Value> sum = accumulator->claim(layout, operands)) {
+    if (std::shared_ptr<Value> sum = accumulator->claim(layout)) {
       results.push_back(std::move(sum));
       return run_kernel(type, op, *placed.mesh, operands, results, true);
     }

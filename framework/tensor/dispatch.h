@@ -139,7 +139,7 @@ void add_gradient(Backward& backward, size_t input, const Op& op, const T&... op
   const std::array<const Tensor*, sizeof...(T)> pointers{&operands...};
   Accumulator accumulator(backward.slot(input));
   Outputs outputs = dispatch(op.name, kOpType<Op>, &op, pointers, &accumulator);
-  if (!accumulator.has_reached_leaf()) backward.set(input, outputs[0].take());
+  if (!accumulator.has_lent()) backward.set(input, outputs[0].take());
 }
 
 }  // namespace shardgrad::detail

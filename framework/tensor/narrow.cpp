@@ -47,6 +47,12 @@ void set_copy(TensorImpl& impl, NarrowCopy copy) {
   std::swap(*impl.narrow, copy);
 }
 
+// `recompute` must know of x, though no op reads it when an earlier copy serves.
+void note_read(const Tensor& x) {
+  const Tensor* read = &x;
+  if (RecordHook* hook = thread_state.record_hook) hook->on_op({&read, 1}, {});
+}
+
 ValuePtr earlier_copy(TensorImpl& impl, DType dtype) {
   const std::lock_guard lock(impl.mutex);
   NarrowCopy* copy = current_copy(impl, dtype);
@@ -60,8 +66,7 @@ ValuePtr copy_of(const Tensor& x, DType dtype) {
   TensorImpl& impl = *TensorImpl::of(x);
   const uint64_t version = value_of(x)->storage->version;
   if (ValuePtr copy = earlier_copy(impl, dtype)) {
-    const Tensor* read = &x;
-    if (RecordHook* hook = thread_state.record_hook) hook->on_op({&read, 1}, {});
+    note_read(x);
     return copy;
   }
   const Scoped unrecorded(thread_state.grad_enabled, false);
@@ -92,6 +97,7 @@ Tensor shared_cast(const Tensor& x, DType dtype) {
   if (cast.defined()) {
     if (cast.requires_grad() == (thread_state.grad_enabled && x.requires_grad()) &&
         Processes(value.mesh()).all(value.may_remember())) {
+      note_read(x);
       return cast;
     }
     set_copy(impl, {});  // In every process, since the copy remembers what was communicated.
@@ -107,7 +113,10 @@ Tensor cast_in_place_of(const Tensor& x, DType dtype) {
   // Other gradients are reduced as they are scattered, at half the cost in 16 bits.
   const bool stays_put = value.layout.mapping.is_replicated() ||
                          (value.storage->is_parameter && value.storage->storage_axes == 0);
-  if (x.dtype() == dtype || !casts_by_piece(x) || !stays_put) return shared_cast(x, dtype);
+  // Rounding a gradient to float16 can overflow, so that must happen on every layout or on none.
+  if (x.dtype() == dtype || !casts_by_piece(x) || !stays_put || dtype == DType::float16) {
+    return shared_cast(x, dtype);
+  }
   if (!thread_state.grad_enabled) return TensorImpl::make(copy_of(x, dtype));
   return at_vertex(copy_of(x, dtype), vertex_of(x), x.requires_grad());
 }
@@ -125,11 +134,7 @@ Tensor next_narrow_copy(const Tensor& parameter) {
   NarrowCopy last{};
   if (const std::lock_guard lock(impl.mutex); impl.narrow) std::swap(last, *impl.narrow);
   if (!last.is_wanted || value.storage->may_borrow()) return {};
-  // A graph that has saved the last copy must keep its values.
-  if (last.held.use_count() == 1 && last.held->storage.use_count() == 1) {
-    last.held->storage->storage_axes = value.storage->storage_axes.load();
-    return TensorImpl::make(last.held);
-  }
+  last.held.reset();  // So that the pool can give its memory to the next.
   try {
     const std::shared_ptr<Value> copy =
         allocate(last.dtype, value.layout.shape, value.layout.mapping, value.memory_order(), true);

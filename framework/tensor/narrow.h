@@ -10,9 +10,9 @@ namespace shardgrad::detail {
 /// communicated copy, and one reduction of their gradients.
 Tensor shared_cast(const Tensor& x, DType dtype);
 
-/// As `shared_cast`, for an op that can give a gradient in x's own dtype. Unless that gradient may
-/// have to travel, the copy stands where x does in the graph, so nothing is cast on the way back.
-/// Only that op may see the result.
+/// As `shared_cast`, for an op that can give a gradient in x's own dtype. A bfloat16 copy stands
+/// where x does in the graph, so that nothing is cast on the way back, unless x is a sharded
+/// activation or is fully sharded. Only that op may see the result.
 Tensor cast_in_place_of(const Tensor& x, DType dtype);
 
 /// The dtype in which an op that makes a float32 tensor beside x should write a copy too, if any.

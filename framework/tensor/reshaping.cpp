@@ -58,7 +58,7 @@ bool can_view_as(const Value& value, const Shape& shape) {
 Tensor copy_to_reshape(const Tensor& x, const Shape& shape) {
   Tensor copy = row_major_copy(x);
   const Value& base = *value_of(x);
-  if (base.storage->is_padded && base.as_one_array().reshaped(shape)) {
+  if (base.storage->padded_row && base.as_one_array().reshaped(shape)) {
     auto& value = const_cast<Value&>(*value_of(copy));  // Nothing else has seen it yet.
     value.origin = base.origin ? base.origin : base.storage;
     value.origin_version = value.origin->version;

@@ -14,18 +14,27 @@ namespace {
 // Shorter rows would waste too much, and smaller arrays' products take no time anyway.
 constexpr int64_t kShortestPaddedRow = 32, kSmallestPaddedArray = 4096;
 
-// Lays the piece out with aligned rows, if it lacks them and they are worth having. Gives the bytes
-// that it then spans.
+int64_t row_dim(const Shape& order) { return order.empty() ? -1 : order[-1]; }
+
+// It goes by the first position's piece, which is the largest, so that all processes agree.
+bool is_worth_padding(const Layout& layout, const Shape& order) {
+  if (layout.shape.size() < 2 || !is_half(layout.dtype) ||
+      !layout.mapping.mesh->device_of(0).backend().has_tensor_cores()) {
+    return false;
+  }
+  const Shape piece = layout.local_shape(0);
+  const int64_t row = piece[row_dim(order)];
+  if (row < kShortestPaddedRow || numel(piece) < std::max(kSmallestPaddedArray, 2 * row))
+    return false;
+  return row * element_size(layout.dtype) % kRowAlignment != 0 ||
+         layout.shape[row_dim(order)] % row != 0;
+}
+
+// Lays the piece out with aligned rows, and gives the bytes that it then spans.
 int64_t pad_rows(Strided& piece, const Shape& order) {
-  if (piece.rank() < 2 || !is_half(piece.dtype) || !piece.backend().has_tensor_cores()) {
-    return piece.bytes();
-  }
-  int64_t& row = piece.shape[order.empty() ? -1 : order[-1]];
-  const int64_t length = row;
-  if (length < kShortestPaddedRow || piece.numel() < std::max(kSmallestPaddedArray, 2 * length)) {
-    return piece.bytes();
-  }
-  row = round_up(length, kRowAlignment / element_size(piece.dtype));
+  int64_t& row = piece.shape[row_dim(order)];
+  const int64_t length =
+      std::exchange(row, round_up(row, kRowAlignment / element_size(piece.dtype)));
   piece.set_dense_strides(order);
   const int64_t bytes = piece.bytes();
   row = length;
@@ -74,9 +83,8 @@ bool Value::is_contiguous() const {
 }
 
 bool Value::has_padded_rows() const {
-  return storage->is_padded && std::ranges::any_of(pieces, [](const Strided& piece) {
-           return !is_dense(piece) && with_padding(piece).is_contiguous();
-         });
+  return storage->padded_row && !layout.shape.empty() &&
+         layout.shape[row_dim(memory_order())] == storage->padded_row;
 }
 
 bool Value::repeats_elements() const {
@@ -120,6 +128,8 @@ std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& 
   Storage& storage = *(value->storage = make_recycled<Storage>());
   const Mesh& mesh = *mapping.mesh;
   const bool is_whole = mapping.is_replicated();
+  const bool pads = may_pad && is_worth_padding(value->layout, memory_order);
+  if (pads) storage.padded_row = shape[row_dim(memory_order)];
   for (size_t i = 0; i < mesh.local_positions.size(); ++i) {
     Strided& piece = value->pieces.emplace_default();
     piece.device = &mesh.device_of(i);
@@ -127,14 +137,10 @@ std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& 
     piece.shape = shape;
     if (!is_whole) cut_to_piece(piece.shape, mapping, mesh.local_positions[i]);
     piece.set_dense_strides(memory_order);
-    int64_t bytes = piece.bytes();
-    if (may_pad) {
-      const int64_t dense_bytes = std::exchange(bytes, pad_rows(piece, memory_order));
-      storage.is_padded = storage.is_padded || bytes != dense_bytes;
-    }
+    const int64_t bytes = pads ? pad_rows(piece, memory_order) : piece.bytes();
     piece.data = storage.blocks.emplace_back(*piece.device, bytes).data();
   }
-  if (storage.is_padded || (!memory_order.empty() && !is_whole)) {
+  if (pads || (!memory_order.empty() && !is_whole)) {
     Strided whole{.shape = shape};
     whole.set_dense_strides(memory_order);
     value->whole_strides = std::make_unique<Shape>(whole.strides);
@@ -164,7 +170,7 @@ bool is_exclusive(const ValuePtr& value) {
   if (thread_state.grad_enabled && !value->mesh().is_all_local()) return false;
   if (storage.lender || storage.is_parameter || !value->is_writable()) return false;
   return std::ranges::all_of(value->pieces, [&](const Strided& piece) {
-    return is_dense(piece) || (storage.is_padded && with_padding(piece).is_contiguous());
+    return is_dense(piece) || (storage.padded_row && with_padding(piece).is_contiguous());
   });
 }
 

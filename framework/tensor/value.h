@@ -22,7 +22,8 @@ struct Storage {
   /// A bit for each mesh axis that splits it only to save memory, as `fully_shard` asks.
   std::atomic<uint8_t> storage_axes = 0;
 
-  bool is_padded = false;  // See `allocate`.
+  /// If `allocate` padded its rows, their length in the whole tensor. It is so in every process.
+  std::optional<int64_t> padded_row;
 
   /// Whether its memory may be another storage's.
   [[nodiscard]] bool may_borrow() const { return lender || exposed; }

@@ -64,7 +64,8 @@ TEST_CASE("a linear layer's backward is its products, however many parts a gradi
   const Tensor x = leaf(on_gpu({16, 32}));
   const Tensors weights{leaf(on_gpu({8, 32})), leaf(on_gpu({8, 32}))};
   const Tensor g = on_gpu({16, 8}, DType::bfloat16);
-  for (int pass = 0; pass < 2; ++pass) {  // The second adds to the gradients of the first.
+  for (int pass = 0; pass < 2; ++pass) {  // The second adds to the weights' gradients.
+    x.set_grad({});
     const Tensor y = under_autocast([&] { return linear(x, weights[0]) + linear(x, weights[1]); });
     const std::vector<Cost> costs = costs_of([&] { y.backward(g); });
     CHECK_EQ(costs.size(), 4);

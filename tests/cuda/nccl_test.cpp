@@ -111,6 +111,14 @@ TEST_CASE("the cache makes way for cuBLAS") {
   stand_in::set_capacity(0, stand_in::kDefaultCapacity);
 }
 
+TEST_CASE("the cache makes way for cuDNN") {
+  const Tensor x = ones({1, 8, 1, 1}, {.dtype = DType::bfloat16, .on = gpu(2)});
+  static_cast<void>(ones({1000000}, {.on = gpu(2)}));
+  stand_in::fail_next("cudnnCreate");
+  CHECK_VALUES(conv2d(x, x), Numbers{8});
+  CHECK_LT(memory_stats(gpu(2)).cached_bytes, 4 * 1000000);
+}
+
 TEST_CASE("the cache makes way for NCCL's first collective of each kind") {
   const DeviceMesh mesh = gpu_mesh({{"x", 2}});
   const Tensor rows = ones({2, 2}, {.on = split_on(mesh, 0)});

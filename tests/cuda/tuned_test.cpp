@@ -91,6 +91,36 @@ TEST_CASE("norms of aligned rows, from one element to too many for registers") {
   }
 }
 
+TEST_CASE("batch norm of 16-bit images is that of their float64 values") {
+  for (const DType dtype : kStored) {
+    for (const std::optional<DType> autocast : {std::optional<DType>(), {DType::bfloat16}}) {
+      Dice dice(9);
+      const Tensor pixels = dice.uniform({3, 4, 5, 32}, 20, 28).to(dtype);
+      const Tensor slopes = dice.uniform(pixels.shape()).to(dtype);
+      const Tensor weight = dice.uniform({32}).to(DType::float32);
+      const auto results = [&](Device device, DType type, const auto& norm) {
+        const Tensors inputs{leaf(pixels.to(type).to(device)), leaf(weight.to(device)),
+                             leaf(weight.to(device))};
+        const Tensor y = norm(inputs[0], inputs[1], inputs[2]);
+        Tensors all = grad({y}, inputs, {slopes.to(device)});
+        all.push_back(y);
+        return all;
+      };
+      const Tensors wanted = results(cpu(), DType::float64, [](auto x, auto w, auto b) {
+        const Tensor centered = x - mean(x, {0, 1, 2});
+        return centered * rsqrt(mean(square(centered), {0, 1, 2}) + 1e-5) * w + b;
+      });
+      const Tensors got = results(gpu(), dtype, [&](auto x, auto w, auto b) {
+        const AutocastGuard guard(autocast);
+        return permute(batch_norm(permute(x, {0, 3, 1, 2}), {}, {}, w, b, true), {0, 2, 3, 1});
+      });
+      for (size_t i = 0; i < got.size(); ++i) {
+        CHECK_VALUES(got[i].to(wanted[i].dtype()), wanted[i], rounding_of(dtype));
+      }
+    }
+  }
+}
+
 TEST_CASE("a product reads the 16-bit copy that a norm made, until the norm's result changes") {
   for (const DType dtype : kHalves) {
     check_like_cpu(rounding_of(dtype), [&](Device device) {
@@ -185,6 +215,21 @@ TEST_CASE("the copy that Adam leaves is of the new weights, until something else
     }();
     optimizer.step();
     CHECK_VALUES(grad({sum(y)}, {x})[0](0), sum(old, 0), 1e-5);
+  }
+}
+
+TEST_CASE("a graph that gathered a weight's copy outlives Adam's steps") {
+  const DeviceMapping rows = split_on(mesh_of_gpus({{"x", 2}}), 0);
+  const Tensor weight = leaf(ones({4, 4}, {.on = rows}));
+  const Tensor x = leaf(ones({64, 4}, {.on = rows}));
+  optim::Adam optimizer({weight}, {.lr = 0.25});
+  for (int step = 0; step < 3; ++step) {
+    const AutocastGuard guard(DType::bfloat16);
+    const Tensor loss = sum(linear(x, weight));
+    loss.backward({}, {.retain_graph = true});
+    optimizer.step();
+    optimizer.zero_grad();
+    CHECK_VALUES(grad({loss}, {x})[0], full({64, 4}, 4.0 - step), 1e-2);
   }
 }
 

@@ -16,8 +16,9 @@ TEST_CASE("products add to the gradient of earlier passes, which keeps its ident
   const Tensor x = floats({1, 2, 3, 4}, Shape{2, 2});
   const Tensor w = leaf(floats({1, 0, 0, 1}, Shape{2, 2}));
   sum(matmul(x, w)).backward();
+  sum(matmul(w, x)).backward();
   const Tensor handle = w.grad();
-  sum(matmul(x, w) + matmul(w, x)).backward();
+  sum(matmul(x, w)).backward();
   CHECK_VALUES(handle, Numbers{11, 15, 15, 19});
 
   static_cast<void>(grad({sum(matmul(x, w))}, {w}));
@@ -39,6 +40,26 @@ TEST_CASE("a product does not add to a gradient that it reads, or that another t
   CHECK_VALUES(a.grad(), Numbers{4, 6, 4, 6});
   CHECK_VALUES(b.grad(), Numbers{1, 2, 3, 4});
   CHECK_VALUES(seed, Numbers{1, 2, 3, 4});
+}
+
+TEST_CASE("grad() does not change while the pass still needs its old value") {
+  const Tensor x = ones({2, 2});
+  const Tensor w = leaf(x);
+  w.set_grad(ones({2, 2}));
+  (matmul(x, w) * 2 + w).backward(w.grad());
+  CHECK_VALUES(w.grad(), Numbers{6, 6, 6, 6});
+  const Tensor earlier = sum(w * w.grad());
+  (earlier + sum(matmul(x, w))).backward();
+  CHECK_VALUES(w.grad(), Numbers{14, 14, 14, 14});
+}
+
+TEST_CASE("under float16 autocast a gradient overflows on every layout alike") {
+  for (const DeviceMapping& on : {DeviceMapping(cpu()), split_on(line(2), 0)}) {
+    const Tensor x = leaf(ones({2, 1}, {.on = on}));
+    const AutocastGuard guard(DType::float16);
+    (sum(matmul(x * 1, full({1, 1}, 1000.0))) * 1000).backward();
+    CHECK(all(isinf(x.grad())).item<bool>());
+  }
 }
 
 TEST_CASE("a graph that saved a gradient notices when a product adds to it") {
@@ -108,12 +129,14 @@ TEST_CASE("a shared copy is not used once its source has changed, by whatever ro
 }
 
 TEST_CASE("recompute notices a write to a tensor of which it read only a shared copy") {
-  const Tensor w = floats({2}, Shape{1, 1});
-  const Tensor x = leaf(floats({3}, Shape{1, 1}));
-  const Tensor keeps_copy = under_autocast([&] { return linear(x, w); });
-  const Tensor y = under_autocast([&] {
-    return recompute([&](const Tensors& in) { return Tensors{linear(in[0], w)}; }, {x})[0];
-  });
-  w.fill_(5);
-  CHECK_ERROR(AutogradError, y.backward(), "written to");
+  for (const DeviceMapping& on : {DeviceMapping(cpu()), split_on(line(2), 0)}) {
+    const Tensor x = ones({2, 1}, {.on = on});
+    const Tensor w = leaf(floats({3}, Shape{1, 1}));
+    const Tensor keeps_copy = under_autocast([&] { return linear(x, w); });
+    const Tensor y = under_autocast([&] {
+      return sum(recompute([&](const Tensors& in) { return Tensors{linear(in[0], w)}; }, {x})[0]);
+    });
+    x.fill_(5);
+    CHECK_ERROR(AutogradError, y.backward(), "written to");
+  }
 }

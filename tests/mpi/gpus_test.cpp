@@ -54,6 +54,15 @@ TEST_CASE("any: a process makes a context on its own GPU alone") {
   }
 }
 
+TEST_CASE("two: processes agree that rows are padded, though only one has a large piece") {
+  const mpi::Session session;
+  const DeviceMesh mesh = session.gpu_mesh({{"x", 2}});
+  const Tensor y = linear(ones({3, 54, 16}, {.dtype = DType::bfloat16, .on = split_on(mesh, 0)}),
+                          ones({41, 16}, {.dtype = DType::bfloat16}));
+  CHECK_ERROR(ShardingError, flatten(y, 1).fill_(0), "cannot write to the view");
+  CHECK_ERROR(ShardingError, flatten(y * 2, 1).fill_(0), "cannot write to the view");
+}
+
 TEST_CASE("two: all hear of a GPU that cannot start") {
   const mpi::Session session;
   stand_in::set_unavailable(3, true);

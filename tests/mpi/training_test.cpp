@@ -38,6 +38,18 @@ TEST_CASE("mpi: the GPT has one device's losses in every style") {
   }
 }
 
+TEST_CASE("mpi: processes reduce a gradient's parts in one order, wherever each can add in place") {
+  const DeviceMesh mesh = job_line();
+  // The first piece has two rows, and the others one, so only theirs are dense when sliced.
+  const int64_t rows = mesh.size() + 1;
+  const Tensor x = leaf(ones({rows, 4}, {.on = DeviceMapping{mesh, {Replicated{}}}}));
+  const Tensor a = matmul(ones({rows, rows}, {.on = split_on(mesh, 1)}), x);
+  const Tensor b = x * ones({rows, 4}, {.on = split_on(mesh, 1)});
+  const Tensor c = cat({x, ones({rows, 4}, {.on = split_on(mesh, 0)})}, 1);
+  (sum(a * a) + sum(b * b) + sum(c * c)).backward();
+  CHECK_VALUES(x.grad(), full({rows, 4}, 2 * rows * rows + 4, {.dtype = DType::float32}));
+}
+
 TEST_CASE("mpi: a run resumes on the same mesh, on another, and in one process") {
   const std::filesystem::path path = shared_path("run");
   ResumableRun run(on_grid("fsdp,tensor"));

@@ -104,7 +104,7 @@ class PretendPlan final : public Plan {
     const int device = device_of_stream(stream_);
     require(device == current_device(), "the handle's device is not current");
     require_extent(device, workspace, workspace_bytes_, kAlignment);
-    int64_t bytes = 0;
+    int64_t bytes = 2 * workspace_bytes_;  // Written once, and read once.
     for (size_t role = 0; role < kRoles; ++role) {
       const Operand& operand = graph_->operands[role];
       require(operand.exists() == (pointers[role] != nullptr), "the pointers are not the graph's");
