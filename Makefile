@@ -66,6 +66,7 @@ bench:
 # What a step would cost a GPU, counted without one. make gpu-budget ARGS="--only gpt2 --kernels"
 gpu-budget:
 	@scripts/install_packages.sh build test >&2
+	@scripts/install_cudnn_frontend.sh >&2
 	@cmake --preset release >&2
 	@cmake --build --preset release --target gpu_budget >&2
 	@$(BUILD)/tests/cuda/budget/gpu_budget $(ARGS)

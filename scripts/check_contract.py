@@ -212,11 +212,8 @@ def main() -> None:
     run("ccache", *compiler, "-I", ROOT / "include", "-c", program, "-o", build / "contract.o")
 
     cache = (build / "CMakeCache.txt").read_text()
-    needed = re.findall(
-        r"^(?:CUDA_(?:cublas|cublasLt|cudart)|SHARDGRAD_NCCL|MPI_mpi)_LIBRARY:FILEPATH=(/.*)",
-        cache,
-        re.M,
-    )
+    names = "CUDA_(?:cublas|cublasLt|cudart|nvrtc)|SHARDGRAD_(?:NCCL|CUDNN)|MPI_mpi"
+    needed = re.findall(rf"^(?:{names})_LIBRARY:FILEPATH=(/.*)", cache, re.M)
     libraries = [build / f"libshardgrad{part}.a" for part in ("_cuda", "_mpi", "")]
     run("c++", build / "contract.o", *libraries, *needed, "-o", build / "contract")
     calls = sum(line.startswith("USED") for line in lines)

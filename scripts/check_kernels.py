@@ -48,7 +48,8 @@ def faults_of(entry: dict[str, str]) -> dict[str, list[str]]:
             continue
         checks = {
             "no 16-byte load": re.search("ld" + SIXTEEN_BYTES, code),
-            "no 16-byte store": WRITES_NO_ROWS.search(name) or re.search("st" + SIXTEEN_BYTES, code),
+            "no 16-byte store": WRITES_NO_ROWS.search(name)
+            or re.search("st" + SIXTEEN_BYTES, code),
             "local memory": MAY_USE_STACK.search(name) or stacks[name] == "0",
         }
         faults[name] = [fault for fault, passed in checks.items() if not passed]
