@@ -106,14 +106,16 @@ TEST_CASE("batch norm of 16-bit images is that of their float64 values") {
         all.push_back(y);
         return all;
       };
-      const Tensors wanted = results(cpu(), DType::float64, [](auto x, auto w, auto b) {
-        const Tensor centered = x - mean(x, {0, 1, 2});
-        return centered * rsqrt(mean(square(centered), {0, 1, 2}) + 1e-5) * w + b;
-      });
-      const Tensors got = results(gpu(), dtype, [&](auto x, auto w, auto b) {
-        const AutocastGuard guard(autocast);
-        return permute(batch_norm(permute(x, {0, 3, 1, 2}), {}, {}, w, b, true), {0, 2, 3, 1});
-      });
+      const Tensors wanted =
+          results(cpu(), DType::float64, [](const Tensor& x, const Tensor& w, const Tensor& b) {
+            const Tensor centered = x - mean(x, {0, 1, 2});
+            return centered * rsqrt(mean(square(centered), {0, 1, 2}) + 1e-5) * w + b;
+          });
+      const Tensors got =
+          results(gpu(), dtype, [&](const Tensor& x, const Tensor& w, const Tensor& b) {
+            const AutocastGuard guard(autocast);
+            return permute(batch_norm(permute(x, {0, 3, 1, 2}), {}, {}, w, b, true), {0, 2, 3, 1});
+          });
       for (size_t i = 0; i < got.size(); ++i) {
         CHECK_VALUES(got[i].to(wanted[i].dtype()), wanted[i], rounding_of(dtype));
       }
@@ -173,9 +175,9 @@ TEST_CASE("padded rows change no value, and a write that they would lose is refu
         y, relu(y), flatten(y), y.contiguous(), transpose(y, 0, 2) + 1, cat({y, y}, 2), sum(y, 2)};
   });
   const Tensor y = linear(x.to(gpu()), weight.to(gpu()));
-  CHECK_EQ(y.strides(), Shape{50 * 104, 104, 1});
+  CHECK_EQ(y.strides(), Shape{5200, 104, 1});
   CHECK_EQ(relu(y).strides(), y.strides());
-  CHECK_EQ(y.contiguous().strides(), Shape{50 * 101, 101, 1});
+  CHECK_EQ(y.contiguous().strides(), Shape{5050, 101, 1});
   CHECK_ERROR(ShardingError, flatten(y).fill_(0), "cannot write to the view");
 
   const DeviceMesh mesh = mesh_of_gpus({{"x", 2}});

@@ -129,7 +129,7 @@ class Llama : public nn::Module {
 };
 
 template <class Model>
-Workload next_tokens(std::shared_ptr<Model> model, int64_t vocabulary, const Shape& batch,
+Workload next_tokens(const std::shared_ptr<Model>& model, int64_t vocabulary, const Shape& batch,
                      Device device) {
   return {model, [model, ids = randint(0, vocabulary, batch, {.on = device}),
                   next = randint(0, vocabulary, batch, {.on = device})] {
