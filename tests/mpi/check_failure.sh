@@ -7,13 +7,14 @@ shift
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 
-timeout 60 "$@" 2>&1 | while IFS= read -r line; do
+timeout 60 "$@" 2>&1 | while IFS= read -r line || [[ -n $line ]]; do
   echo "$EPOCHSECONDS $line"
 done >"$log"
 status=${PIPESTATUS[0]}
 cat "$log"
 
-mishap=$(awk '$2 == "mishap" { print $1; exit }' "$log")
+# The processes' output may be mixed within a line.
+mishap=$(awk '/mishap/ { print $1; exit }' "$log")
 [[ -n $mishap ]] || exit 1
 echo "status $status after about $((EPOCHSECONDS - mishap)) s"
 ((status != 0 && EPOCHSECONDS - mishap < 10)) && grep -Eq "$pattern" "$log"
