@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "framework/tensor/creation.h"
+#include "framework/tensor/host_data.h"
 #include "framework/tensor/random.h"
 #include "ops/common.h"
 
@@ -217,8 +218,10 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   check_shape(scores);  // They are never all in memory, but they are numbered.
   const Tensor mask = prepared_mask(options.mask, batch, scores);
 
-  const Tensor out = run(Attend{settings_for(options, qs[-1], ks[-2])}, as_4d(q, batch, heads),
-                         as_4d(k, batch, key_heads), as_4d(v, batch, key_heads), mask);
+  const Settings settings = settings_for(options, qs[-1], ks[-2]);
+  if (options.dropout > 0) check_same_draw(*layout_of(q).mapping.mesh, settings.keep.draw);
+  const Tensor out = run(Attend{settings}, as_4d(q, batch, heads), as_4d(k, batch, key_heads),
+                         as_4d(v, batch, key_heads), mask);
   return rank(rows) == 3 ? out : standalone(reshape(out, concat(rows, {vs[-1]})));
 }
 

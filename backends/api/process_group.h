@@ -2,15 +2,36 @@
 
 #include <shardgrad/backends/device.h>
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
 namespace shardgrad::detail {
 
 class Communicator;
+
+/// What a process is about to do with others. The hashes are compared, and the text is for errors.
+struct CollectiveCall {
+  uint64_t kind, arguments;
+  std::string text;
+};
+
+/// Ends the message of an error that a call in only some processes has caused.
+inline constexpr std::string_view kSameCallsAdvice =
+    "Every process must make the calls that communicate. Compute a value in all, and put only its "
+    "printing under `if (rank == 0)`. Call a save in all, with the same path";
+
+/// Two processes whose calls differ.
+struct Disagreement {
+  bool same_kind;
+  std::array<int, 2> ranks;
+  std::array<std::string, 2> texts;
+};
 
 /// The processes of one job. The devices that it deals out point to it, so it must outlive them.
 class ProcessGroup {
@@ -28,6 +49,20 @@ class ProcessGroup {
 
   /// Of the texts that the members' owners pass, the first by rank that is not empty, if any.
   virtual std::string first_text(std::string text, std::span<const Device> members) = 0;
+
+  /// Replaces each number with its sum over the members' owners, modulo 2^64.
+  virtual void sum(std::span<uint64_t> numbers, std::span<const Device> members) = 0;
+
+  /// Waits until each of the members' owners has made its next call, and compares them. All get
+  /// the same answer.
+  virtual std::optional<Disagreement> compare(const CollectiveCall& call,
+                                              std::span<const Device> members) = 0;
+  /// Makes a failure this process's next call, and does not wait. Its next `compare` gives the
+  /// outcome.
+  virtual void report_failure(const CollectiveCall& failure, std::span<const Device> members) = 0;
+  /// Ends all communication, since the processes are out of step. Whoever waits for this one, and
+  /// every later call here, gets a DeviceError with the cause.
+  virtual void abandon(const std::string& cause) = 0;
 
   /// Notes that a back end starts a collective among the members by its own means, such as NCCL.
   virtual void count_collective(std::span<const Device> members) = 0;

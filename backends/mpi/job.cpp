@@ -14,8 +14,8 @@
 namespace shardgrad::detail {
 namespace {
 
-// After a failure MPI is still running, but some of its processes will never answer.
-constinit std::atomic<bool> a_job_has_failed = false;
+// MPI is still running then, but some of its processes may never answer.
+constinit std::atomic<bool> a_job_is_unfinished = false;
 
 // MPI's own max and min may lose a NaN.
 template <class T, bool IsMax>
@@ -44,7 +44,8 @@ Job& Job::open() {
   if (finalized != 0) {
     fail<DeviceError>("mpi::Session: MPI has ended, and cannot start again; keep one session");
   }
-  if (a_job_has_failed) fail<DeviceError>("mpi::Session: a process failed in an earlier session");
+  if (a_job_is_unfinished)
+    fail<DeviceError>("mpi::Session: a process never left an earlier session");
   if (running == 0) {
     int provided = 0;
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided));
@@ -79,13 +80,21 @@ void Job::close(bool failed) noexcept {
   for (const Closer& closer : closers_) {
     if (!failed) attempt(closer.finish);
   }
-  attempt([&] { failed = !traffic_.leave(failed); });
+  Traffic::Outcome outcome;
+  attempt([&] { outcome = traffic_.leave(failed); });
+  failed = outcome.failed;
   for (; !closers_.empty(); closers_.pop_back()) attempt([&] { closers_.back().release(failed); });
-  traffic_.close(!failed);
-  if (failed) {
-    a_job_has_failed = true;
+  // MPI wants every collective ended, so those who left early now answer the checks of the others.
+  attempt([&] {
+    Team& everyone = traffic_.everyone();
+    while (outcome.all_left && everyone.checks < outcome.most_checks) checker_.start(everyone, {});
+  });
+  traffic_.close(outcome.all_left);
+  if (!outcome.all_left) {
+    a_job_is_unfinished = true;
     return;
   }
+  checker_.close();
   MPI_Op_free(&float_max_);
   MPI_Op_free(&float_min_);
   if (started_mpi_) MPI_Finalize();
@@ -104,6 +113,30 @@ Team& Job::team_of(std::span<const Device> members) {
   std::ranges::sort(ranks);
   ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
   return traffic_.team(ranks);
+}
+
+void Job::sum(std::span<uint64_t> numbers, std::span<const Device> members) {
+  const auto transfer = std::make_shared<Transfer>();
+  transfer->numbers.assign(numbers.begin(), numbers.end());
+  traffic_.run(team_of(members), transfer, [&](MPI_Comm comm, MPI_Request* request) {
+    return MPI_Iallreduce(MPI_IN_PLACE, transfer->numbers.data(), static_cast<int>(numbers.size()),
+                          MPI_UINT64_T, MPI_SUM, comm, request);
+  });
+  std::ranges::copy(transfer->numbers, numbers.begin());
+}
+
+std::optional<Disagreement> Job::compare(const CollectiveCall& call,
+                                         std::span<const Device> members) {
+  checker_.start(team_of(members), call);
+  std::optional<Disagreement> found = checker_.finish();
+  traffic_.set_last_error({});
+  return found;
+}
+
+void Job::report_failure(const CollectiveCall& failure, std::span<const Device> members) {
+  checker_.start(team_of(members), failure);
+  traffic_.set_last_error(failure.text);
+  traffic_.advance_in_background();  // The others hear of it, whatever this process does next.
 }
 
 void Job::count_collective(std::span<const Device> members) { traffic_.count(team_of(members)); }

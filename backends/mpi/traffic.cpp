@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "backends/api/fail.h"
+#include "backends/api/process_group.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -15,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kFarewellTag = 1, kNewTeamTag = 2;
 constexpr std::chrono::microseconds kBusyWait = 2ms, kNap = 50us, kBackgroundNap = 500us;
-constexpr std::chrono::seconds kWaitAfterFailure = 2s;
+constexpr std::chrono::seconds kWaitAfterFailure = 5s, kWaitToClose = 1s;
 
 // A short wait must not add latency, and a long one must not take a core from those who work.
 void wait_until(FunctionRef<bool()> ready) {
@@ -52,6 +53,7 @@ Traffic::Traffic(MPI_Comm world) {
   Team all;
   check_mpi(MPI_Comm_dup(world, &all.comm));
   check_mpi(MPI_Comm_set_errhandler(all.comm, MPI_ERRORS_RETURN));
+  check_mpi(MPI_Comm_dup(all.comm, &all.check_comm));
   int size = 0;
   int threading = 0;
   check_mpi(MPI_Comm_size(all.comm, &size));
@@ -72,9 +74,14 @@ void Traffic::check_open() const {
   }
 }
 
+void Traffic::check_in_step() const {
+  check_open();
+  if (abandoned_) fail<DeviceError>("the processes are out of step since this: {}", last_error_);
+}
+
 Team& Traffic::team(const std::vector<int>& ranks) {
   const std::lock_guard lock(mutex_);
-  check_open();
+  check_in_step();
   if (const auto found = teams_.find(ranks); found != teams_.end()) return found->second;
   Team team{.ranks = ranks};
   MPI_Group all = MPI_GROUP_NULL;
@@ -83,6 +90,7 @@ Team& Traffic::team(const std::vector<int>& ranks) {
   check_mpi(MPI_Group_incl(all, team.size(), ranks.data(), &some));
   check_mpi(MPI_Comm_create_group(everyone_->comm, some, kNewTeamTag, &team.comm));
   check_mpi(MPI_Comm_set_errhandler(team.comm, MPI_ERRORS_RETURN));
+  check_mpi(MPI_Comm_dup(team.comm, &team.check_comm));
   MPI_Group_free(&some);
   MPI_Group_free(&all);
   return teams_.emplace(ranks, team).first->second;
@@ -90,7 +98,7 @@ Team& Traffic::team(const std::vector<int>& ranks) {
 
 void Traffic::start(Team& team, const std::shared_ptr<Transfer>& transfer, Start call) {
   const std::lock_guard lock(mutex_);
-  check_open();
+  check_in_step();
   advance();  // Without the thread, this is when earlier ones get on.
   pending_.reserve(pending_.size() + 1);
   check_mpi(call(team.comm, &transfer->request_));
@@ -132,6 +140,20 @@ void Traffic::stop_thread() {
   if (thread_.joinable()) thread_.join();
 }
 
+void Traffic::say_farewell(bool failed, bool left) {
+  for (const int rank : everyone_->ranks) {
+    if (rank == rank_) continue;
+    const auto unfinished = std::ranges::count_if(pending_, [&](const auto& transfer) {
+      return transfer->team_->index_of(rank) < transfer->team_->size();
+    });
+    Farewell& farewell = said_.emplace_back(Farewell{
+        failed ? 1 : 0, left ? 1 : 0, started_with(rank) - unfinished, everyone_->checks, {}});
+    last_error_.copy(farewell.cause.data(), farewell.cause.size() - 1);
+    check_mpi(MPI_Isend(&farewell, sizeof(Farewell), MPI_BYTE, rank, kFarewellTag, everyone_->comm,
+                        &sends_.emplace_back(MPI_REQUEST_NULL)));
+  }
+}
+
 void Traffic::hear_farewells() {
   while (true) {
     int arrived = 0;
@@ -151,9 +173,13 @@ int64_t Traffic::started_with(int rank) const {
   return count;
 }
 
-std::string Traffic::describe(int rank, const Farewell& farewell) const {
-  return format("process {} {} while process {} waited for it", rank,
-                farewell.failed != 0 ? "failed" : "ended its mpi::Session", rank_);
+std::string Traffic::describe(int rank, const Farewell& farewell,
+                              const std::string& purpose) const {
+  const std::string text = format("process {} {} while process {} waited for it{}{}", rank,
+                                  farewell.failed != 0 ? "failed" : "ended its mpi::Session", rank_,
+                                  purpose.empty() ? "" : " in ", purpose);
+  if (farewell.cause[0] != 0) return format("{}. Its error: {}", text, farewell.cause.data());
+  return farewell.failed != 0 ? text : format("{}. {}", text, kSameCallsAdvice);
 }
 
 void Traffic::count(Team& team) {
@@ -164,34 +190,52 @@ void Traffic::count(Team& team) {
 std::string Traffic::lost_peer() {
   const std::lock_guard lock(mutex_);
   check_open();
+  if (abandoned_) return last_error_;
   // Any thread may wait for a GPU, but MPI may have been started for one alone.
   if (may_use_thread_ || std::this_thread::get_id() == opener_) hear_farewells();
   for (const auto& [rank, farewell] : heard_) {
     // One that fails aborts even the collectives that it has started.
     if (farewell.failed != 0 || farewell.finished < started_with(rank)) {
-      return describe(rank, farewell);
+      return describe(rank, farewell, {});
     }
   }
   return {};
 }
 
 void Traffic::wait(const Transfer& transfer) {
+  std::string lost;
   wait_until([&] {
     const std::lock_guard lock(mutex_);
-    check_open();
+    check_in_step();
     advance();
     if (transfer.done_) return true;
     hear_farewells();
-    for (const auto& [rank, farewell] : heard_) {
-      // One that merely finished first has done its part.
-      if (farewell.finished < started_with(rank)) fail<DeviceError>("{}", describe(rank, farewell));
-    }
-    return false;
+    // One that merely finished first has done its part.
+    const auto missing = std::ranges::find_if(heard_, [&](const auto& entry) {
+      return entry.second.finished < started_with(entry.first);
+    });
+    if (missing != heard_.end()) lost = describe(missing->first, missing->second, transfer.purpose);
+    return !lost.empty();
   });
-  check_mpi(transfer.status_);
+  if (lost.empty()) return check_mpi(transfer.status_);
+  abandon(lost);
+  fail<DeviceError>("{}", lost);
 }
 
-bool Traffic::leave(bool failed) {
+void Traffic::set_last_error(const std::string& error) {
+  const std::lock_guard lock(mutex_);
+  if (!abandoned_) last_error_ = error;
+}
+
+void Traffic::abandon(const std::string& cause) {
+  const std::lock_guard lock(mutex_);
+  check_open();
+  if (std::exchange(abandoned_, true)) return;
+  last_error_ = cause;
+  say_farewell(true, false);
+}
+
+Traffic::Outcome Traffic::leave(bool failed) {
   stop_thread();
   check_open();
   try {
@@ -201,37 +245,48 @@ bool Traffic::leave(bool failed) {
   }
 
   const std::lock_guard lock(mutex_);
-  said_.resize(everyone_->size());
-  std::vector<MPI_Request> sends(said_.size(), MPI_REQUEST_NULL);
-  for (const int rank : everyone_->ranks) {
-    if (rank == rank_) continue;
-    const auto unfinished = std::ranges::count_if(pending_, [&](const auto& transfer) {
-      return transfer->team_->index_of(rank) < transfer->team_->size();
-    });
-    said_[rank] = {failed ? 1 : 0, started_with(rank) - unfinished};
-    check_mpi(MPI_Isend(&said_[rank], sizeof(Farewell), MPI_BYTE, rank, kFarewellTag,
-                        everyone_->comm, &sends[rank]));
-  }
-
+  Outcome outcome{.failed = failed || abandoned_, .most_checks = everyone_->checks};
+  say_farewell(outcome.failed, true);
   Clock::time_point deadline = Clock::time_point::max();
   wait_until([&] {
+    advance();
     hear_farewells();
-    for (const auto& [rank, farewell] : heard_) failed = failed || farewell.failed != 0;
-    if (failed) deadline = std::min(deadline, Clock::now() + kWaitAfterFailure);
+    int left = 1;
+    for (const auto& [rank, farewell] : heard_) {
+      left += farewell.left;
+      outcome.failed = outcome.failed || farewell.failed != 0;
+      outcome.most_checks = std::max(outcome.most_checks, farewell.checks);
+    }
+    if (outcome.failed) deadline = std::min(deadline, Clock::now() + kWaitAfterFailure);
     int sent = 0;
-    check_mpi(MPI_Testall(everyone_->size(), sends.data(), &sent, MPI_STATUSES_IGNORE));
-    return (sent != 0 && heard_.size() + 1 == said_.size()) || Clock::now() > deadline;
+    check_mpi(
+        MPI_Testall(static_cast<int>(sends_.size()), sends_.data(), &sent, MPI_STATUSES_IGNORE));
+    outcome.all_left = sent != 0 && left == everyone_->size();
+    return outcome.all_left || Clock::now() > deadline;
   });
-  if (!failed) heard_.clear();  // All are still here for whatever runs as the job closes.
-  return !failed;
+  if (outcome.all_left) {  // All are still here for whatever runs as the job closes.
+    heard_.clear();
+    abandoned_ = false;
+  }
+  return outcome;
 }
 
-void Traffic::close(bool in_good_order) {
+void Traffic::close(bool all_left) {
   stop_thread();
   const std::lock_guard lock(mutex_);
   is_open_ = false;
-  if (!in_good_order) return;
-  for (auto& [ranks, team] : teams_) MPI_Comm_free(&team.comm);
+  if (!all_left) return;
+  // One that a process never started cannot end, and MPI cannot cancel it.
+  const Clock::time_point deadline = Clock::now() + kWaitToClose;
+  wait_until([&] {
+    advance();
+    return pending_.empty() || Clock::now() > deadline;
+  });
+  if (!pending_.empty()) return;
+  for (auto& [ranks, team] : teams_) {
+    MPI_Comm_free(&team.comm);
+    MPI_Comm_free(&team.check_comm);
+  }
 }
 
 }  // namespace shardgrad::detail

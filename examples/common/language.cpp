@@ -50,13 +50,13 @@ void train_on_tokens(Gpt& model, const Tensor& ids, const LanguageFlags& flags,
 
   const Checkpoint checkpoint{flags.checkpoint, model, optimizer, "step"};
   int64_t step = checkpoint.resume();
-  loader.seek({step / loader.size(), step % loader.size()});
   while (step < flags.steps) {
     const int64_t stop = std::min(step + kStepsPerReport, flags.steps);
     Progress progress("steps " + std::to_string(step + 1) + " to " + std::to_string(stop),
                       stop - step, flags.print_losses);
     for (; step < stop; ++step) {
-      const Tensors batch = *loader.begin();  // The next batch, of this epoch or the next.
+      loader.seek({step / loader.size(), step % loader.size()});
+      const Tensors batch = *loader.begin();
       const Tensor loss = [&] {
         const AutocastGuard autocast(flags.bf16 ? std::optional(DType::bfloat16) : std::nullopt);
         return model.loss(batch[0].to(DType::int64), batch[1].to(DType::int64));

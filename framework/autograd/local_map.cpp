@@ -4,6 +4,8 @@
 
 #include "backends/api/backend.h"
 #include "framework/autograd/graph.h"
+#include "framework/tensor/host_data.h"
+#include "framework/tensor/lineage.h"
 #include "framework/tensor/reshard.h"
 
 namespace shardgrad {
@@ -97,7 +99,10 @@ using namespace detail;
 
 Tensor from_locals(const TensorLayout& layout, const std::vector<Tensor>& pieces) {
   const OpScope scope("from_locals");
-  return put_together(Plain::of(layout), pieces);
+  Tensor whole = put_together(Plain::of(layout), pieces);
+  check_replicas(Plain::of(layout), pieces);
+  set_fresh_lineage(*value_of(whole));
+  return whole;
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the API fixes this signature.

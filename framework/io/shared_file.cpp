@@ -64,7 +64,9 @@ class Gatherer {
       }
     }
     const Exchange exchange{{&words}, {&words}};
-    if (const auto sum = communicator_->all_reduce({&exchange, 1}, Combine::sum)) sum->wait();
+    Processes(value_.mesh()).collective("a gather of " + describe(value_.layout), 0, [&] {
+      if (const auto sum = communicator_->all_reduce({&exchange, 1}, Combine::sum)) sum->wait();
+    });
   }
 
  private:

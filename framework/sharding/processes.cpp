@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "backends/api/fail.h"
+#include "backends/api/hash.h"
 #include "backends/api/process_group.h"
+#include "backends/api/scoped.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -25,6 +27,28 @@ struct ErrorTypes {
 using Errors = ErrorTypes<ValueError, IndexError, ShardingError, AutogradError, OutOfMemory,
                           DeviceError, FormatError, IoError>;
 
+constinit thread_local bool works_alone = false;
+
+std::string for_current_op(std::string_view call) {
+  return current_op.empty() ? std::string(call) : format("{} for {}", call, escaped(current_op));
+}
+
+// Nothing says which call of one process now belongs with which of another, so none may follow.
+[[noreturn]] void fail_out_of_step(ProcessGroup& group, const Disagreement& found) {
+  const auto& [same_kind, ranks, texts] = found;
+  const std::string cause =
+      same_kind ? format(
+                      "processes {} and {} are both in {}, but not with the same tensor: they "
+                      "made it by different ops, or from different numbers",
+                      ranks[0], ranks[1], texts[0])
+                : format(
+                      "the processes make different calls: process {} is in {}; process {} is "
+                      "in {}",
+                      ranks[0], texts[0], ranks[1], texts[1]);
+  group.abandon(cause);
+  fail<DeviceError>("{}. {}", cause, kSameCallsAdvice);
+}
+
 }  // namespace
 
 bool Processes::is_first() const {
@@ -34,13 +58,22 @@ bool Processes::is_first() const {
 
 std::string Processes::first_text(std::string text) const {
   if (devices_.empty()) return text;
-  return ProcessGroup::of(devices_[0])->first_text(std::move(text), devices_);
+  collective("a vote", 0,
+             [&] { text = ProcessGroup::of(devices_[0])->first_text(text, devices_); });
+  return text;
+}
+
+void Processes::sum(std::span<uint64_t> numbers) const {
+  if (devices_.empty()) return;
+  collective(format("a sum of {} numbers", numbers.size()), 0,
+             [&] { ProcessGroup::of(devices_[0])->sum(numbers, devices_); });
 }
 
 void Processes::together(FunctionRef<void()> work) const {
   if (devices_.empty()) return work();
   std::string failure;
   try {
+    const Scoped alone(works_alone, true);
     work();
   } catch (const std::exception& error) {
     failure = format("{}{} (in process {})", Errors::code_of(error), error.what(),
@@ -55,6 +88,61 @@ void Processes::check_same(std::string_view subject, const std::string& text) co
   together([&] {
     if (text != first) fail<ValueError>("the processes {}: {} and {}", subject, first, text);
   });
+}
+
+bool Processes::checks_calls() const { return !devices_.empty() && !works_alone; }
+
+void Processes::check_arguments(std::string_view call, const std::string& arguments,
+                                std::string_view subject, std::string_view advice) const {
+  if (!checks_calls()) return;
+  ProcessGroup& group = *ProcessGroup::of(devices_[0]);
+  const std::string kind = for_current_op(call);
+  const auto found = group.compare(
+      {hash_of(kind), hash_of(arguments), format("{} ({})", kind, arguments)}, devices_);
+  if (!found) return;
+  if (!found->same_kind) fail_out_of_step(group, *found);
+  fail<ValueError>("the processes {}: process {} is in {}; process {} is in {}. {}", subject,
+                   found->ranks[0], found->texts[0], found->ranks[1], found->texts[1], advice);
+}
+
+void Processes::collective(const std::string& call, uint64_t lineage,
+                           FunctionRef<void()> start) const {
+  if (devices_.empty()) return start();
+  ProcessGroup& group = *ProcessGroup::of(devices_[0]);
+  const std::string text = for_current_op(call);
+  if (const auto found = group.compare({hash_of(text), lineage, text}, devices_)) {
+    fail_out_of_step(group, *found);
+  }
+  try {
+    start();
+  } catch (const std::exception& error) {
+    group.abandon(error.what());
+    throw;
+  }
+}
+
+void Processes::report_failure(const std::exception& error) const noexcept {
+  if (!checks_calls()) return;
+  try {
+    // Messages may differ, as when each process has a bad label of its own.
+    const uint64_t kind = hash_next(hash_of(current_op), Errors::code_of(error));
+    ProcessGroup::of(devices_[0])
+        ->report_failure({kind, 0, format("a call that failed ({})", error.what())}, devices_);
+  } catch (const std::exception&) {
+    return;  // Communication has ended, so nobody waits for this process.
+  }
+}
+
+bool spans_processes(const Mesh& mesh, size_t axis) {
+  if (mesh.is_all_local()) return false;
+  const int64_t stride = row_major_strides(mesh.shape)[static_cast<int64_t>(axis)];
+  for (int64_t at = stride; at < mesh.size(); ++at) {
+    if (mesh.coordinate(at, axis) > 0 &&
+        ProcessGroup::owner(mesh.devices[at]) != ProcessGroup::owner(mesh.devices[at - stride])) {
+      return true;
+    }
+  }
+  return false;
 }
 
 bool pieces_differ_by_process(const Layout& layout) {

@@ -3,7 +3,9 @@
 #include <shardgrad/framework/views.h>
 
 #include "backends/api/dtypes.h"
+#include "backends/api/scoped.h"
 #include "framework/sharding/processes.h"
+#include "framework/tensor/lineage.h"
 #include "framework/tensor/reduce.h"
 
 namespace shardgrad {
@@ -205,6 +207,7 @@ const Tensor& Tensor::copy_(const Tensor& source) const {
 }
 
 const Tensor& Tensor::fill_(Scalar value) const {
+  const Scoped arguments(op_arguments, hash_number(0, value));
   run_many(Fill{value}, *this);
   return *this;
 }

@@ -3,6 +3,9 @@
 #include <cmath>
 
 #include "backends/api/dtypes.h"
+#include "backends/api/scoped.h"
+#include "framework/tensor/host_data.h"
+#include "framework/tensor/lineage.h"
 #include "framework/tensor/reshard.h"
 
 namespace shardgrad {
@@ -27,6 +30,7 @@ DType default_dtype(Scalar value) {
 
 Tensor constant(std::string_view name, const Shape& shape, Scalar value, DType dtype,
                 const TensorOptions& options) {
+  const Scoped arguments(op_arguments, hash_number(0, value));
   return create(name, shape, dtype, options,
                 [&](const KernelCall& call) { fill(call.out(), value); });
 }
@@ -83,6 +87,7 @@ Tensor copy_of(const void* values, size_t count, DType dtype, const Shape& shape
     fail<ValueError>("shape {} needs {} values, but got {}", shape, numel(shape), count);
   }
   const Strided host = host_array(const_cast<void*>(values), dtype, shape);
+  const Scoped arguments(op_arguments, check_same_data(*Plain::of(options.on).mesh, host));
   return create("tensor", shape, dtype, options, [&](const KernelCall& call) {
     Strided part = host;
     for (int64_t dim = 0; dim < rank(shape); ++dim) {
@@ -142,6 +147,7 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, const TensorOptions& optio
   const OpScope scope("arange");
   const bool integers =
       !is_floating_point(promote(promote(start.dtype(), stop.dtype()), step.dtype()));
+  const Scoped arguments(op_arguments, hash_number(hash_number(0, start), step));
   return create("arange", {count_steps(start, stop, step, integers)},
                 integers ? DType::int64 : DType::float32, options,
                 [&](const KernelCall& call) { write_steps(call, start, step); });
@@ -149,6 +155,7 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, const TensorOptions& optio
 
 Tensor linspace(double start, double stop, int64_t count, const TensorOptions& options) {
   const double step = count > 1 ? (stop - start) / static_cast<double>(count - 1) : 0;
+  const Scoped arguments(op_arguments, hash_number(hash_number(0, start), stop));
   return create("linspace", {count}, DType::float32, options, [&](const KernelCall& call) {
     write_steps(call, start, step);
     // The steps' rounding must not move the end.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "framework/sharding/processes.h"
+#include "framework/tensor/lineage.h"
 #include "framework/tensor/placement.h"
 #include "framework/tensor/profiler.h"
 #include "framework/tensor/reshard.h"
@@ -210,22 +212,44 @@ int64_t bytes_of(const Operands& operands, const Outputs& outputs) {
   return bytes;
 }
 
-}  // namespace
-
-GlobalIndex KernelCall::global_index(const Layout& layout, const Shape& strides) const {
-  GlobalIndex index{0, strides};
-  for (int64_t dim = 0; dim < rank(strides); ++dim) {
-    index.first += range(layout, dim).start * strides[dim];
+[[gnu::noinline]] void record_lineage(std::string_view name, Effect effect, size_t written,
+                                      Inputs inputs, const Operands& operands,
+                                      const Results& results) {
+  SmallVector<uint64_t, 4> sources;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (operands[i] == nullptr) continue;
+    // A tensor of this process alone got its lineage as it was uploaded.
+    const Value& input = *TensorImpl::of(*inputs[i])->value;
+    sources.push_back(lineage_of(input.mesh().is_all_local() ? *operands[i] : input));
   }
-  return index;
+  // A copy that one process has kept and another makes anew must count as the same.
+  const bool is_copy = effect == Effect::move || effect == Effect::convert;
+  const uint64_t lineage = is_copy ? sources[0] : lineage_after(name, sources);
+  for (size_t i = 0; i < written; ++i) set_lineage(*operands[i], lineage);
+  for (const std::shared_ptr<Value>& result : results) {
+    if (effect == Effect::view) {
+      set_view_lineage(result, lineage);
+    } else {
+      // A kernel may have added to a gradient's running sum.
+      set_lineage(*result, is_copy ? lineage : lineage + lineage_of(*result));
+    }
+  }
 }
 
-Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inputs inputs,
-                 Accumulator* accumulator) {
-  const OpScope scope(name);
-  const ProfileScope profile;
+// The others may have no error, and be on their way to a collective.
+[[gnu::cold]] void report_failure(const std::exception& error, const Rule& rule) {
+  const Mesh* mesh = rule.preferred ? rule.preferred->mesh : nullptr;
+  for (const Rule::Input& input : rule.inputs) {
+    if (input.layout != nullptr && !input.layout->mapping.mesh->is_all_local()) {
+      mesh = input.layout->mapping.mesh;
+    }
+  }
+  if (mesh != nullptr && thread_state.tracer == nullptr) Processes(*mesh).report_failure(error);
+}
 
-  Rule rule;
+Outputs run_op(std::string_view name, const OpType& type, const void* op, Inputs inputs,
+               Accumulator* accumulator, Rule& rule) {
+  const ProfileScope profile;
   Operands operands;
   for (const Tensor* input : inputs) {
     const Value* value = input->defined() ? value_of(*input).get() : nullptr;
@@ -242,6 +266,9 @@ Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inpu
     describe_results(type, op, rule, placed, inputs, operands, results);
   } else {
     compute_results(type, op, rule, placed, inputs, operands, accumulator, results);
+  }
+  if (!placed.mesh->is_all_local() && thread_state.tracer == nullptr) {
+    record_lineage(name, type.effect, rule.written, inputs, operands, results);
   }
 
   Outputs outputs;
@@ -267,6 +294,28 @@ Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inpu
                    type.effect == Effect::view ? 0 : bytes_of(operands, outputs));
   }
   return outputs;
+}
+
+}  // namespace
+
+GlobalIndex KernelCall::global_index(const Layout& layout, const Shape& strides) const {
+  GlobalIndex index{0, strides};
+  for (int64_t dim = 0; dim < rank(strides); ++dim) {
+    index.first += range(layout, dim).start * strides[dim];
+  }
+  return index;
+}
+
+Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inputs inputs,
+                 Accumulator* accumulator) {
+  const OpScope scope(name);
+  Rule rule;
+  try {
+    return run_op(name, type, op, inputs, accumulator, rule);
+  } catch (const std::exception& error) {
+    report_failure(error, rule);
+    throw;
+  }
 }
 
 }  // namespace shardgrad::detail

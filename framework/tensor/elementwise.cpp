@@ -1,7 +1,9 @@
 #include "framework/tensor/elementwise.h"
 
 #include "backends/api/dtypes.h"
+#include "backends/api/scoped.h"
 #include "framework/tensor/dispatch.h"
+#include "framework/tensor/lineage.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -118,6 +120,14 @@ DType common_type(const Elementwise& op, OperandList operands) {
   return op.typing == Typing::to_float ? DType::float32 : promoted;
 }
 
+uint64_t hash_of_numbers(OperandList operands) {
+  uint64_t hash = 0;
+  for (const Operand* operand : operands) {
+    if (const std::optional<Scalar>& number = operand->number()) hash = hash_number(hash, *number);
+  }
+  return hash;
+}
+
 }  // namespace
 
 DType result_type(OperandList operands) {
@@ -155,6 +165,7 @@ Tensor map(const Elementwise& op, OperandList operands) {
       inputs[i] = &rounded.emplace_back(inputs[i]->to(common));
     }
   }
+  const Scoped arguments(op_arguments, hash_of_numbers(operands));
   return run(call, Inputs(inputs.data(), operands.size()));
 }
 
@@ -166,6 +177,7 @@ void map_in_place(const Elementwise& op, const Tensor& target, const Operand& op
   }
   Numbers numbers;
   if (const std::optional<Scalar>& number = operand.number()) numbers.set(1, *number);
+  const Scoped arguments(op_arguments, hash_of_numbers(std::array{&operand}));
   run_many(MapInPlace{op.name, op.formula, compute_type(common), numbers}, target,
            operand.tensor());
 }

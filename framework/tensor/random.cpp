@@ -3,12 +3,15 @@
 #include "backends/api/dtypes.h"
 #include "backends/api/scoped.h"
 #include "framework/tensor/creation.h"
+#include "framework/tensor/host_data.h"
+#include "framework/tensor/lineage.h"
 
 namespace shardgrad {
 namespace detail {
 namespace {
 
 constinit ProcessLock generator_lock;
+constinit thread_local DrawProbe* probe = nullptr;
 
 Generator& process_generator() {
   static Generator generator(0);
@@ -21,6 +24,9 @@ Generator& current_generator() {
 
 Tensor sample(std::string_view name, const Shape& shape, DType dtype, const TensorOptions& options,
               const Distribution& distribution) {
+  const OpScope scope(name);
+  const Scoped arguments(op_arguments,
+                         check_same_draw(*Plain::of(options.on).mesh, distribution.draw));
   return create(name, shape, dtype, options, [&](const KernelCall& call) {
     call.backend().random(call.out(), distribution,
                           call.global_index(call.out_layout(), row_major_strides(shape)));
@@ -63,6 +69,10 @@ Draw GeneratorState::advance() {
 
 Draw next_draw() {
   if (thread_state.tracer != nullptr) return {};
+  if (probe != nullptr) {
+    probe->has_drawn_ = true;
+    return {};
+  }
   DrawTape* tape = thread_state.draw_tape;
   if (tape == nullptr) return GeneratorState::advance();
   if (tape->mode_ == DrawTape::Mode::record) {
@@ -78,6 +88,9 @@ Draw next_draw() {
 DrawTape::DrawTape(std::vector<Draw>& draws, Mode mode)
     : draws_(draws), mode_(mode), outer_(std::exchange(thread_state.draw_tape, this)) {}
 DrawTape::~DrawTape() { thread_state.draw_tape = outer_; }
+
+DrawProbe::DrawProbe() : outer_(std::exchange(probe, this)) {}
+DrawProbe::~DrawProbe() { probe = outer_; }
 
 Tensor bernoulli(const Shape& shape, double probability, Draw draw, const TensorOptions& options) {
   return sample("bernoulli", shape, DType::boolean, options,

@@ -39,6 +39,24 @@ class DrawTape {
   DrawTape* outer_;
 };
 
+/// Finds out whether some code draws. While it lives, this thread's draws are all alike, and leave
+/// every generator where it was.
+class DrawProbe {
+ public:
+  DrawProbe();
+  DrawProbe(const DrawProbe&) = delete;
+  DrawProbe& operator=(const DrawProbe&) = delete;
+  ~DrawProbe();
+
+  [[nodiscard]] bool has_drawn() const { return has_drawn_; }
+
+ private:
+  friend Draw next_draw();
+
+  bool has_drawn_ = false;
+  DrawProbe* outer_;
+};
+
 /// A boolean tensor that is true with this probability.
 Tensor bernoulli(const Shape& shape, double probability, Draw draw, const TensorOptions& options);
 

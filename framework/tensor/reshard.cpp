@@ -4,7 +4,10 @@
 
 #include "backends/api/backend.h"
 #include "backends/api/fail.h"
+#include "framework/sharding/processes.h"
 #include "framework/sharding/reshard_plan.h"
+#include "framework/tensor/host_data.h"
+#include "framework/tensor/lineage.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -31,11 +34,10 @@ std::vector<Range> ranges_along(Layout layout, size_t axis, int64_t position) {
   return ranges;
 }
 
-ValuePtr run_collective(const Value& from, const ReshardStep& step) {
+void exchange_along(const ReshardStep& step, const Value& from, const Value& to) {
   const Mesh& mesh = from.mesh();
-  const std::shared_ptr<Value> to = allocate(from.layout.on(step.result));
   for (const Mesh::Group& group : mesh.groups(step.axis)) {
-    const Exchange exchange = exchange_of(group, from, *to);
+    const Exchange exchange = exchange_of(group, from, to);
     const auto cut_of = [&](const Layout& layout, std::vector<Range>& ranges) {
       ranges = ranges_along(layout, step.axis, mesh.local_positions[group.pieces[0]]);
       return Cut{layout.mapping.axes[step.axis].dim, ranges};
@@ -46,12 +48,26 @@ ValuePtr run_collective(const Value& from, const ReshardStep& step) {
     if (step.kind == Kind::all_gather) {
       communicator.all_gather(exchange, cut_of(from.layout, joined));
     } else if (step.kind == Kind::reduce_scatter) {
-      communicator.reduce_scatter(exchange, cut_of(to->layout, split));
+      communicator.reduce_scatter(exchange, cut_of(to.layout, split));
     } else if (step.kind == Kind::all_to_all) {
-      communicator.all_to_all(exchange, cut_of(from.layout, joined), cut_of(to->layout, split));
+      communicator.all_to_all(exchange, cut_of(from.layout, joined), cut_of(to.layout, split));
     } else if (const auto in_flight = communicator.all_reduce({&exchange, 1}, Combine::sum)) {
       in_flight->wait();
     }
+  }
+}
+
+// `source` is the value that the first step began with.
+ValuePtr run_collective(const Value& from, const ReshardStep& step, const Value& source) {
+  const Mesh& mesh = from.mesh();
+  const std::shared_ptr<Value> to = allocate(from.layout.on(step.result));
+  if (spans_processes(mesh, step.axis)) {
+    const std::string call = format("{} along {} of {}", step.collective(),
+                                    in_quotes(mesh.names[step.axis]), describe(from.layout));
+    const uint64_t lineage = hash_next(lineage_of(source), hash_of(describe(to->layout)));
+    Processes(mesh).collective(call, lineage, [&] { exchange_along(step, from, *to); });
+  } else {
+    exchange_along(step, from, *to);
   }
   log_collective(step.collective(), mesh.names[step.axis], step.bytes);
   return to;
@@ -83,7 +99,10 @@ ValuePtr run_locally(const Value& from, const ReshardStep& step) {
 // Each device of the new mesh copies just its own piece, from wherever the parts of it are.
 ValuePtr transfer(const ValuePtr& value, const Mapping& target) {
   const ValuePtr source = readable(value);
+  const bool is_upload = value->mesh().is_all_local();
+  const uint64_t lineage = is_upload ? check_same_data(*target.mesh, source) : lineage_of(*value);
   const std::shared_ptr<Value> result = allocate(value->layout.on(target));
+  if (!target.mesh->is_all_local()) set_lineage(*result, lineage);
   for (size_t i = 0; i < result->pieces.size(); ++i) {
     Shape start;
     for (int64_t dim = 0; dim < rank(result->layout.shape); ++dim) {
@@ -123,7 +142,8 @@ ValuePtr reshard(const ValuePtr& value, const Mapping& target, Sharing sharing) 
   ValuePtr result = changes_mesh ? transfer(value, target.reduced()) : value;
   bool is_own = changes_mesh;
   for (const ReshardStep& step : plan_reshard(result->layout, target).steps) {
-    result = step.communicates() ? run_collective(*result, step) : run_locally(*result, step);
+    result =
+        step.communicates() ? run_collective(*result, step, *value) : run_locally(*result, step);
     is_own = step.communicates();
     // A slice of a gathered copy would keep all of that copy alive.
     if (is_own) sharing = Sharing::never;
@@ -139,12 +159,27 @@ AllReduce::AllReduce(std::span<const std::shared_ptr<Value>> values, size_t axis
     value->layout.mapping.set(axis, Use::replicated);
   }
   if (mesh.axis_size(axis) == 1 || values[0]->pieces.empty()) return;
-  for (const Mesh::Group& group : mesh.groups(axis)) {
-    SmallVector<Exchange, 8> exchanges;
-    for (const auto& value : values) exchanges.push_back(exchange_of(group, *value, *value));
-    if (auto started = group.communicator->all_reduce(exchanges, combine)) {
-      in_flight_.push_back(std::move(started));
+  const auto start = [&] {
+    for (const Mesh::Group& group : mesh.groups(axis)) {
+      SmallVector<Exchange, 8> exchanges;
+      for (const auto& value : values) exchanges.push_back(exchange_of(group, *value, *value));
+      if (auto started = group.communicator->all_reduce(exchanges, combine)) {
+        in_flight_.push_back(std::move(started));
+      }
     }
+  };
+  if (spans_processes(mesh, axis)) {
+    auto lineage = static_cast<uint64_t>(combine);
+    for (const auto& value : values) {
+      lineage = hash_next(hash_next(lineage, lineage_of(*value)), hash_of(describe(value->layout)));
+    }
+    const std::string more = values.size() > 1 ? format(" and {} more", values.size() - 1) : "";
+    const TensorSpec first{values[0]->layout.dtype, values[0]->layout.shape};
+    Processes(mesh).collective(
+        format("all_reduce along {} of {}{}", in_quotes(mesh.names[axis]), first, more), lineage,
+        start);
+  } else {
+    start();
   }
   log_collective(Collective::all_reduce, mesh.names[axis], bytes);
 }
@@ -167,7 +202,7 @@ ValuePtr readable(const ValuePtr& value) {
   return reshard(value, target, Sharing::allowed);
 }
 
-void read_window(const Strided& out, const Shape& start, const Value& value) {
+void read_window(const Strided& out, const Shape& start, const Value& value) try {
   const std::vector<int64_t>& positions = value.mesh().local_positions;
   const Strided* here = std::ranges::find(value.pieces, out.device, &Strided::device);
   const int64_t nearest = positions[here == value.pieces.end() ? 0 : here - value.pieces.begin()];
@@ -176,6 +211,9 @@ void read_window(const Strided& out, const Shape& start, const Value& value) {
       read_overlap(out, start, value, i);
     }
   }
+} catch (const std::exception& error) {
+  Processes(value.mesh()).report_failure(error);  // A GPU tells of a bad label only now.
+  throw;
 }
 
 void read_overlap(const Strided& out, const Shape& start, const Value& value, size_t piece) {

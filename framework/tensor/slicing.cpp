@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "backends/api/scoped.h"
 #include "framework/tensor/basic_ops.h"
 #include "framework/tensor/dispatch.h"
+#include "framework/tensor/lineage.h"
 
 namespace shardgrad {
 namespace detail {
@@ -95,7 +97,10 @@ Span resolve(const Slice& slice, int64_t dim, const Shape& shape) {
   return {dim, start, ceil_div(stop - start, slice.step), slice.step};
 }
 
-Tensor take_span(const Tensor& x, const Span& span) { return run(TakeSpan{span}, x); }
+Tensor take_span(const Tensor& x, const Span& span) {
+  const Scoped arguments(op_arguments, hash_next(hash_next(span.dim, span.start), span.count));
+  return run(TakeSpan{span}, x);
+}
 
 Tensor embed_span(const Tensor& x, const Span& span, int64_t size, Scalar rest) {
   return run(PutSpan{span, size, rest}, x, Tensor());

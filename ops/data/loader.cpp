@@ -5,9 +5,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/api/hash.h"
 #include "backends/api/on_host.h"
 #include "backends/api/philox.h"
 #include "backends/api/shapes.h"
+#include "framework/sharding/processes.h"
+#include "framework/tensor/host_data.h"
+#include "framework/tensor/random.h"
 #include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
 #include "ops/data/own_rows.h"
@@ -62,13 +66,25 @@ std::vector<int64_t> shuffled(int64_t rows, uint64_t seed, int64_t epoch) {
   return order;
 }
 
+// The end of an epoch is the start of the next.
+Loader::Position normalized(Loader::Position position, int64_t batches) {
+  const bool is_past_the_end = position.batch > 0 && position.batch == batches;
+  return is_past_the_end ? Loader::Position{checked_add(position.epoch, 1), 0} : position;
+}
+
 }  // namespace
 
 Loader::Loader(const Tensors& columns, LoaderOptions options)
     : Loader(count_rows(columns), std::bind_front(select_rows, columns), options) {
-  fetch_communicates_ = std::ranges::any_of(columns, [](const Tensor& column) {
-    return !layout_of(column).mapping.mesh->is_all_local();
-  });
+  const OpScope scope("Loader");
+  const Mapping& on = Plain::of(options.on);
+  for (const Tensor& column : columns) {
+    if (!layout_of(column).mapping.mesh->is_all_local()) {
+      fetches_whole_ = true;
+    } else if (splits_rows_among_processes(on)) {
+      check_same_data(*on.mesh, value_of(column));  // No process ever sees another's rows.
+    }
+  }
 }
 
 Loader::Loader(int64_t rows, std::function<Tensors(std::span<const int64_t>)> fetch,
@@ -90,50 +106,76 @@ void Loader::seek(Position position) {
   if (position.epoch < 0 || position.batch < 0 || position.batch > size()) {
     fail<IndexError>("seek: {} is out of range for epochs of {} batches", position, size());
   }
-  const bool is_past_the_end = position.batch > 0 && position.batch == size();
-  position_ = is_past_the_end ? Position{checked_add(position.epoch, 1), 0} : position;
+  position_ = normalized(position, size());
+  resumes_ = true;
 }
 
-Tensors Loader::next() {
-  const int64_t first = position_.batch * options_.batch_size;
+std::vector<int64_t> Loader::rows_at(Position position, uint64_t seed) {
+  const int64_t first = position.batch * options_.batch_size;
   std::vector<int64_t> rows = row_numbers(first, std::min(options_.batch_size, rows_ - first));
-  if (options_.shuffle) {
-    if (order_epoch_ != position_.epoch) order_ = shuffled(rows_, options_.seed, position_.epoch);
-    order_epoch_ = position_.epoch;
-    std::copy_n(order_.begin() + first, rows.size(), rows.begin());
+  if (!options_.shuffle) return rows;
+  if (order_epoch_ != position.epoch || order_seed_ != seed) {
+    order_ = shuffled(rows_, seed, position.epoch);
+    order_epoch_ = position.epoch;
+    order_seed_ = seed;
   }
+  std::copy_n(order_.begin() + first, rows.size(), rows.begin());
+  return rows;
+}
+
+Tensors Loader::batch_at(Position position, uint64_t seed) {
+  const std::vector<int64_t> rows = rows_at(position, seed);
   const Mapping& on = Plain::of(options_.on);
-  Tensors batch;
-  if (splits_rows_among_processes(on) && !fetch_communicates_) {
-    batch = fetch_own_rows(rows, on, fetch_);
-  } else {
-    batch = fetch_(rows);
-    for (Tensor& column : batch)
-      column = column.to(Plain::wrap(mapping_for_rank(on, column.dim())));
+  if (const Processes processes(*on.mesh); processes.checks_calls()) {
+    processes.check_arguments(
+        "the next batch of a Loader",
+        format("{} of {} rows by {}{}", position, rows_, options_.batch_size,
+               options_.shuffle ? format(", shuffled by seed {}", seed) : ""),
+        "would load different batches",
+        "Give every process the same Loader and seed: each takes its own rows of every batch");
   }
-  seek({position_.epoch, position_.batch + 1});
+  // What `fetch` draws depends on the batch alone, so it repeats after a `seek`.
+  Generator generator(hash_next(hash_next(hash_next(0, seed), position.epoch), position.batch));
+  const RandomGuard guard(generator);
+  if (splits_rows_among_processes(on) && !fetches_whole_) {
+    if (std::optional<Tensors> batch = fetch_own_rows(rows, on, fetch_)) return *std::move(batch);
+    fetches_whole_ = true;
+  }
+  Tensors batch = fetch_(rows);
+  for (Tensor& column : batch) column = column.to(Plain::wrap(mapping_for_rank(on, column.dim())));
   return batch;
 }
 
 Loader::iterator Loader::begin() {
   iterator first;
-  if (size() == 0) {
-    position_.epoch = checked_add(position_.epoch, 1);
-    return first;
+  if (size() == 0 || (!resumes_ && position_.batch > 0)) {
+    position_ = {checked_add(position_.epoch, 1), 0};
   }
+  if (size() == 0) return first;
   first.loader_ = this;
-  first.epoch_ = position_.epoch;
+  first.next_ = position_;
+  first.seed_ = options_.seed == kProgramSeed ? GeneratorState::get().seed : options_.seed;
   ++first;
   return first;
 }
 
+// A loop keeps its own place, so that a look at the loader from inside it does not cut it short.
 Loader::iterator& Loader::iterator::operator++() {
   batch_.clear();
-  if (loader_ == nullptr || loader_->position_.epoch != epoch_) {
-    loader_ = nullptr;
-  } else {
-    batch_ = loader_->next();
+  if (loader_ == nullptr) return *this;
+  Loader& loader = *loader_;
+  if (loader.resumes_) {  // After a `seek`, a loop goes on only within its epoch.
+    next_.batch = loader.position_.epoch == next_.epoch ? loader.position_.batch : loader.size();
   }
+  if (next_.batch == loader.size()) {
+    loader_ = nullptr;
+    return *this;
+  }
+  loader.seek(next_);  // If the fetch fails, the next loop tries it again.
+  batch_ = loader.batch_at(next_, seed_);
+  ++next_.batch;
+  loader.position_ = normalized(next_, loader.size());
+  loader.resumes_ = false;
   return *this;
 }
 

@@ -3,6 +3,7 @@
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/framework/local_map.h>
 #include <shardgrad/framework/views.h>
+#include <shardgrad/ops/data/loader.h>
 
 #include <algorithm>
 #include <cstring>
@@ -12,17 +13,18 @@
 #include "framework/sharding/processes.h"
 #include "framework/tensor/random.h"
 #include "framework/tensor/tensor_impl.h"
+#include "framework/tensor/thread_state.h"
 
-namespace shardgrad::detail {
+namespace shardgrad {
+namespace detail {
 namespace {
 
-// What a fetch did, apart from its values. A process that has no rows learns it from the others.
+// What a fetch gave, apart from its values. A process that has no rows learns it from the others.
 struct Outline {
-  uint64_t draws = 0;
   std::vector<TensorSpec> columns;  // With the whole batch's number of rows.
 
   [[nodiscard]] std::string encoded() const {
-    std::vector<int64_t> words{static_cast<int64_t>(draws)};
+    std::vector<int64_t> words{std::ssize(columns)};
     for (const auto& [dtype, shape] : columns) {
       words.insert(words.end(), {static_cast<int64_t>(dtype), rank(shape)});
       words.insert(words.end(), shape.begin(), shape.end());
@@ -33,17 +35,13 @@ struct Outline {
   static Outline decoded(const std::string& bytes) {
     std::vector<int64_t> words(bytes.size() / sizeof(int64_t));
     std::memcpy(words.data(), bytes.data(), bytes.size());
-    Outline outline{static_cast<uint64_t>(words[0])};
+    Outline outline;
     for (auto word = words.begin() + 1; word != words.end();) {
       TensorSpec& column =
           outline.columns.emplace_back(TensorSpec{static_cast<DType>(*word++), {}});
       for (int64_t dims = *word++; dims > 0; --dims) column.shape.push_back(*word++);
     }
     return outline;
-  }
-
-  [[nodiscard]] std::string described() const {
-    return format("({}) after {} random draws", join(columns), draws);
   }
 };
 
@@ -58,6 +56,59 @@ std::vector<TensorSpec> whole_specs(const Tensors& columns, int64_t own_rows, in
     specs.emplace_back(column.spec()).shape[0] = all_rows;
   }
   return specs;
+}
+
+// The rows of a batch that this process holds.
+struct OwnRows {
+  OwnRows(int64_t rows, const Mapping& mapping) {
+    const Layout layout{DType::int64, {rows}, mapping_for_rank(mapping, 1)};
+    for (const int64_t position : mapping.mesh->local_positions) {
+      const Range run = layout.range(0, position);
+      if (length(run) > 0) runs.emplace(run.start, Run{length(run), 0});
+    }
+    for (auto& [start, run] : runs) run.offset = std::exchange(count, count + run.length);
+  }
+
+  struct Run {
+    int64_t length, offset;  // The offset is among this process's rows.
+  };
+  std::map<int64_t, Run> runs;  // By where they start in the batch.
+  int64_t count = 0;
+};
+
+// `mine` has this process's rows of the tensor. It is not read if there are none.
+Tensor assemble(const TensorSpec& spec, const Mapping& target, const OwnRows& own,
+                const Tensor& mine) {
+  const Layout layout{spec.dtype, spec.shape, target.reduced()};
+  Tensors pieces;
+  for (const int64_t position : target.mesh->local_positions) {
+    const Range rows = layout.range(0, position);
+    if (length(rows) == 0) {
+      pieces.emplace_back(layout.local_shape(position), spec.dtype);
+      continue;
+    }
+    Tensor piece = narrow(mine, 0, own.runs.at(rows.start).offset, length(rows));
+    for (int64_t dim = 1; dim < rank(spec.shape); ++dim) {
+      const Range range = layout.range(dim, position);
+      piece = narrow(piece, dim, range.start, length(range));
+    }
+    pieces.push_back(piece.mapping().mesh().size() == 1 ? piece : piece.to(cpu()));
+  }
+  return from_locals(Plain::wrap(layout), pieces).to(Plain::wrap(target));
+}
+
+// Processes that hold the same shards of the rows count once.
+int64_t total_rows(int64_t here, const Mapping& mapping) {
+  int64_t shards = 1;
+  for (const size_t axis : mapping.axes_of(0)) shards *= mapping.mesh->axis_size(axis);
+  const int64_t first = OwnRows(shards, mapping).runs.begin()->first;
+  std::vector<uint64_t> sums(2 * shards);  // For each shard, rows and processes.
+  sums[2 * first] = here;
+  sums[2 * first + 1] = 1;
+  Processes(*mapping.mesh).sum(sums);
+  uint64_t total = 0;
+  for (size_t i = 0; i < sums.size(); i += 2) total += sums[i] / std::max<uint64_t>(sums[i + 1], 1);
+  return static_cast<int64_t>(total);
 }
 
 }  // namespace
@@ -78,55 +129,69 @@ bool splits_rows_among_processes(const Mapping& mapping) {
          std::ranges::none_of(mapping.axes, counts_back);
 }
 
-Tensors fetch_own_rows(std::span<const int64_t> rows, const Mapping& mapping,
-                       FunctionRef<Tensors(std::span<const int64_t>)> fetch) {
-  const std::vector<int64_t>& positions = mapping.mesh->local_positions;
-  const Layout row_layout{DType::int64, {std::ssize(rows)}, mapping_for_rank(mapping, 1)};
-  std::vector<int64_t> own;
-  std::map<int64_t, int64_t>
-      places;  // From where a run of rows is in the batch, to where in `own`.
-  for (const int64_t position : positions) {
-    const Range run = row_layout.range(0, position);
-    if (length(run) > 0 && places.emplace(run.start, std::ssize(own)).second) {
-      own.insert(own.end(), rows.begin() + run.start, rows.begin() + run.stop);
-    }
+std::optional<Tensors> fetch_own_rows(std::span<const int64_t> rows, const Mapping& mapping,
+                                      FunctionRef<Tensors(std::span<const int64_t>)> fetch) {
+  const OwnRows own(std::ssize(rows), mapping);
+  std::vector<int64_t> wanted;
+  for (const auto& [start, run] : own.runs) {
+    wanted.insert(wanted.end(), rows.begin() + start, rows.begin() + start + run.length);
   }
 
   const Processes processes(*mapping.mesh);
-  const Draw before = GeneratorState::get();
-  const Tensors columns = own.empty() ? Tensors() : fetch(own);
-  Outline here{GeneratorState::get().number - before.number};
-  processes.together(
-      [&] { here.columns = whole_specs(columns, std::ssize(own), std::ssize(rows)); });
-  const Outline first = Outline::decoded(processes.first_text(own.empty() ? "" : here.encoded()));
+  Tensors columns;
+  Outline here;
+  bool has_drawn = false;
   processes.together([&] {
-    if (own.empty() || here.encoded() == first.encoded()) return;
-    fail<ValueError>("Loader: the processes fetched different columns: {} and {}",
-                     first.described(), here.described());
+    if (wanted.empty()) return;
+    const DrawProbe probe;
+    columns = fetch(wanted);
+    has_drawn = probe.has_drawn();
+    if (!has_drawn) here.columns = whole_specs(columns, own.count, std::ssize(rows));
   });
-  if (own.empty() && first.draws > 0)
-    GeneratorState::set({before.seed, before.number + first.draws});
+  const OpScope scope("Loader");
+  if (!processes.all(!has_drawn)) return std::nullopt;
+  const Outline first =
+      Outline::decoded(processes.first_text(wanted.empty() ? "" : here.encoded()));
+  processes.together([&] {
+    if (wanted.empty() || here.columns == first.columns) return;
+    fail<ValueError>("the processes fetched different columns: ({}) and ({})", join(first.columns),
+                     join(here.columns));
+  });
 
+  columns.resize(first.columns.size());
   Tensors batch;
-  for (const auto& [dtype, shape] : first.columns) {
-    const Mapping target = mapping_for_rank(mapping, rank(shape));
-    const Layout layout{dtype, shape, target.reduced()};
-    Tensors pieces;
-    for (const int64_t position : positions) {
-      if (length(layout.range(0, position)) == 0) {
-        pieces.emplace_back(layout.local_shape(position), dtype);
-        continue;
-      }
-      Tensor piece = columns[batch.size()].to(cpu());
-      for (int64_t dim = 0; dim < rank(shape); ++dim) {
-        const Range range = layout.range(dim, position);
-        piece = narrow(piece, dim, dim == 0 ? places[range.start] : range.start, length(range));
-      }
-      pieces.push_back(piece);
-    }
-    batch.push_back(from_locals(Plain::wrap(layout), pieces).to(Plain::wrap(target)));
+  for (const TensorSpec& spec : first.columns) {
+    batch.push_back(
+        assemble(spec, mapping_for_rank(mapping, rank(spec.shape)), own, columns[batch.size()]));
   }
   return batch;
 }
 
-}  // namespace shardgrad::detail
+}  // namespace detail
+
+Tensor data::from_local_rows(const Tensor& rows, const DeviceMapping& on) {
+  using namespace detail;
+  const OpScope scope("from_local_rows");
+  const Processes processes(*Plain::of(on).mesh);
+  Mapping mapping = Plain::of(on);
+  TensorSpec spec{};
+  processes.together([&] {
+    spec = rows.spec();
+    mapping = fitted(mapping, spec.shape);
+    if (mapping.axes_of(0).empty()) fail<ShardingError>("{} does not split dimension 0", on);
+    if (!layout_of(rows).mapping.mesh->is_all_local()) {
+      fail<ShardingError>("needs this process's own rows, but got {}", describe(layout_of(rows)));
+    }
+  });
+  spec.shape[0] = total_rows(rows.size(0), mapping);
+  processes.check_same("have rows of different kinds", format("{} on {}", spec, on));
+  const OwnRows own(spec.shape[0], mapping);
+  processes.together([&] {
+    if (own.count == rows.size(0)) return;
+    fail<ValueError>("of {} rows in all, {} gives this process {}, but it has {}", spec.shape[0],
+                     on, own.count, rows.size(0));
+  });
+  return assemble(spec, mapping, own, rows);
+}
+
+}  // namespace shardgrad

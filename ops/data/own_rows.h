@@ -3,6 +3,7 @@
 
 #include <shardgrad/framework/tensor.h>
 
+#include <optional>
 #include <span>
 
 #include "backends/api/function_ref.h"
@@ -15,8 +16,9 @@ Mapping mapping_for_rank(Mapping mapping, int64_t rank);
 
 bool splits_rows_among_processes(const Mapping& mapping);
 
-/// The batch of `rows`, in that mapping. Every process makes this call.
-Tensors fetch_own_rows(std::span<const int64_t> rows, const Mapping& mapping,
-                       FunctionRef<Tensors(std::span<const int64_t>)> fetch);
+/// The batch of `rows`, in that mapping. Every process makes this call. There is none if `fetch`
+/// draws random numbers, which would not be those that the rows get in a whole batch.
+std::optional<Tensors> fetch_own_rows(std::span<const int64_t> rows, const Mapping& mapping,
+                                      FunctionRef<Tensors(std::span<const int64_t>)> fetch);
 
 }  // namespace shardgrad::detail

@@ -6,6 +6,11 @@ shardgrad_configure(test_mpi)
 shardgrad_use_internals(test_mpi)
 target_link_libraries(test_mpi PRIVATE test_support shardgrad::mpi)
 
+add_executable(test_mpi_disagreement disagreement_test.cpp)
+shardgrad_configure(test_mpi_disagreement)
+shardgrad_use_internals(test_mpi_disagreement)
+target_link_libraries(test_mpi_disagreement PRIVATE test_support shardgrad::mpi MPI::MPI_CXX)
+
 add_executable(mpi_scenario scenario.cpp)
 shardgrad_configure(mpi_scenario)
 target_compile_options(mpi_scenario PRIVATE -O0)
@@ -13,11 +18,14 @@ target_link_libraries(mpi_scenario PRIVATE shardgrad::mpi MPI::MPI_CXX)
 
 function(shardgrad_test_mpi name)
   # Open MPI's settings for more processes than cores, as root, on this machine alone. It leaks
-  # at exit, from plug-ins that it has unloaded, so no suppression could name them.
+  # at exit, from plug-ins that it has unloaded, so no suppression could name them. Version 5 reads the
+  # PRTE_ settings.
   set(one_machine
       OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
       OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1
-      OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo LSAN_OPTIONS=detect_leaks=0)
+      OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo LSAN_OPTIONS=detect_leaks=0
+      PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+      PRTE_MCA_hwloc_default_binding_policy=none)
   add_test(NAME mpi_${name} COMMAND ${ARGN})
   set_tests_properties(mpi_${name} PROPERTIES ENVIRONMENT "${one_machine}" TIMEOUT 600 PROCESSORS 2)
 endfunction()
@@ -28,12 +36,15 @@ foreach(count 2 3 4)
     "--test-case=mpi:*,any layout becomes*,*answers on any layout,random programs*")
   set_property(TEST mpi_on_${count} APPEND PROPERTY ENVIRONMENT
                SHARDGRAD_PROGRAMS=150 SHARDGRAD_PROGRAM_SEED=${count}000)
+  shardgrad_test_mpi(disagreement_on_${count} ${mpirun} ${count}
+                     $<TARGET_FILE:test_mpi_disagreement>)
 endforeach()
 
 set(scenario $<TARGET_FILE:mpi_scenario>)
 set(must_fail ${CMAKE_CURRENT_SOURCE_DIR}/check_failure.sh)
 shardgrad_test_mpi(host ${mpirun} 2 ${scenario} host)
 shardgrad_test_mpi(late ${mpirun} 2 ${scenario} late)
+shardgrad_test_mpi(caught ${mpirun} 3 ${scenario} caught)
 shardgrad_test_mpi(throw ${must_fail} "error: the mishap" ${mpirun} 3 ${scenario} throw)
 shardgrad_test_mpi(kill ${must_fail} "signal 9" ${mpirun} 3 ${scenario} kill)
 shardgrad_test_mpi(linger ${must_fail} "process 1 failed" ${mpirun} 2 ${scenario} linger)
@@ -54,7 +65,7 @@ if(TARGET shardgrad_cuda_stand_in)
   shardgrad_test_mpi_gpus(on_4 4 "any:*")
   shardgrad_test_mpi_gpus(throw 4 "throw:*")
   shardgrad_test_mpi_gpus(launches 4 "launches:*")
-  foreach(mishap quit early unread)
+  foreach(mishap quit early differ label)
     shardgrad_test_mpi_gpus(${mishap} 2 "${mishap}:*")
   endforeach()
 

@@ -140,10 +140,9 @@ TEST_CASE("launches: a process that only launches kernels hears of a failure too
     const DeviceMesh mesh = session.gpu_mesh({{"dp", 2}, {"tp", 2}});
     const Tensor x = ones({2, 2}, {.on = {mesh, {Sharded{0}, Sharded{1}}}});
     CHECK_EQ(sum(x).item<int>(), 4);
-    MPI_Barrier(MPI_COMM_WORLD);
+    const Tensor total = sum(x);
     if (session.rank() == 3) throw ValueError("the mishap");
-    const Tensor total = sum(x).to({mesh, {Replicated{}, Replicated{}}});
-    for (int i = 0; i < 2000; ++i) total += 1;
+    for (int i = 0; i < 1000000; ++i) total += 1;
   };
   if (world_rank() == 3) {
     CHECK_ERROR(ValueError, work(), "the mishap");
@@ -172,16 +171,31 @@ TEST_CASE("early: nor does the first collective, in which NCCL connects") {
   CHECK_EQ(calls("ncclCommAbort"), 1);
 }
 
-TEST_CASE("unread: nor does the end of the session") {
-  Tensor total;
+TEST_CASE("differ: calls that differ never reach NCCL") {
   {
     const mpi::Session session;
     const Tensor x = split_ones(session);
     CHECK_EQ(sum(x).item<int>(), 10);
-    if (session.rank() == 1) total = sum(x).to({x.mapping().mesh(), {Replicated{}}});
+    const int64_t launched = calls("ncclAllReduce");
+    CHECK_ERROR(DeviceError, sum(x * session.rank()), "not with the same tensor");
+    CHECK_EQ(calls("ncclAllReduce"), launched);
   }
   CHECK_EQ(calls("ncclCommAbort"), 1);
-  if (world_rank() == 1) CHECK_ERROR(DeviceError, total.item<int>(), "process 0 ended");
+}
+
+TEST_CASE("label: the others hear of a bad label that one process finds as it reads") {
+  const mpi::Session session;
+  const DeviceMapping rows = split_on(session.gpu_mesh({{"x", 2}}), 0);
+  const Tensor logits = zeros({2, 2}, {.on = rows}), labels = integers({0, 7}).to(rows);
+  const auto two_steps = [&] {
+    static_cast<void>(cross_entropy(logits, labels).item<float>());
+    return sum(logits);
+  };
+  if (session.rank() == 1) {
+    CHECK_ERROR(IndexError, two_steps());
+  } else {
+    CHECK_ERROR(DeviceError, two_steps(), "process 1");
+  }
 }
 
 // MPI is started here, so that it outlasts a failed session and every process can report.

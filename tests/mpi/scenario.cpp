@@ -73,6 +73,21 @@ void use_after_the_end() {
   require(throws_device_error([] { const mpi::Session again; }), "a second start is refused");
 }
 
+// The launcher gives a status of 0 only to processes that have ended MPI.
+void catch_outside_the_session() {
+  std::string message;
+  try {
+    train(mpi::Session(), fail);
+  } catch (const std::runtime_error& error) {
+    message = error.what();
+  }
+  require(message == "the mishap" || message.find(" failed ") != std::string::npos,
+          "every process hears of the error");
+  int finalized = 0;
+  MPI_Finalized(&finalized);
+  require(finalized != 0, "MPI has ended");
+}
+
 // All the values of a save are its number, so that a mixture of two shows.
 void save_or_check(bool saves, const std::string& path) {
   nn::Linear model(512, 1024);
@@ -92,6 +107,7 @@ void run(std::string_view name, const std::string& path) {
   if (name == "save" || name == "check") return save_or_check(name == "save", path);
   if (name == "host") return host_starts_mpi();
   if (name == "late") return use_after_the_end();
+  if (name == "caught") return catch_outside_the_session();
   if (name == "throw") return train(mpi::Session(), fail);
   if (name == "kill") return train(mpi::Session(), [] { std::raise(SIGKILL); });
   if (name == "linger") {  // The process that failed does not exit.

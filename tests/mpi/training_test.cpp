@@ -142,3 +142,58 @@ TEST_CASE("mpi: a loader fetches only this process's rows") {
   CHECK_ERROR(ValueError, data::Loader(size, ragged, {.batch_size = size, .on = on}).begin(),
               "different columns");
 }
+
+TEST_CASE("mpi: a loader's random augmentation is that of one process") {
+  const auto epoch_on = [](const DeviceMapping& on, bool has_own_generator) {
+    Generator own(3);
+    const auto fetch = [&](std::span<const int64_t> rows) {
+      std::optional<RandomGuard> guard;
+      if (has_own_generator) guard.emplace(own);
+      Tensors noise;
+      for (const int64_t row : rows) noise.push_back(randn({2}) + row);
+      return Tensors{stack(noise) + rand({std::ssize(rows), 1})};
+    };
+    Tensors seen;
+    for (const Tensors& batch : data::Loader(9, fetch, {.batch_size = 4, .seed = 1, .on = on})) {
+      seen.push_back(batch[0].to(cpu()));
+    }
+    return cat(seen);
+  };
+  for (const bool own : {false, true}) {
+    CHECK_VALUES(epoch_on(split_on(job_line(), 0), own), epoch_on(cpu(), own), 0);
+  }
+}
+
+TEST_CASE("mpi: a fetch that fails in one process fails in all") {
+  const int64_t size = session().size();
+  bool broken = true;
+  const auto fetch = [&](std::span<const int64_t> rows) {
+    if (rows[0] == 1 && std::exchange(broken, false)) throw IoError("unreadable");
+    return Tensors{tensor(rows, {1})};
+  };
+  data::Loader loader(size, fetch, {.batch_size = size, .on = split_on(job_line(), 0)});
+  CHECK_ERROR(IoError, loader.begin(), "unreadable", "process 1");
+  CHECK_VALUES((*loader.begin())[0], arange(size), 0);
+}
+
+TEST_CASE("mpi: each process's own rows make one tensor") {
+  const int64_t size = session().size(), rank = session().rank();
+  const Tensor whole = reshape(arange(size * 12).to(DType::float32), {-1, 3});
+  const Tensor mine = leaf(narrow(whole, 0, 4 * rank, 4));
+  const DeviceMesh grid = session().cpu_mesh({{"dp", size}, {"tp", 2}});
+  for (const DeviceMapping& on :
+       {split_on(job_line(2), 0), DeviceMapping(grid, {Sharded{0}, Sharded{1}})}) {
+    const Tensor joined = data::from_local_rows(mine, on);
+    CHECK(joined.mapping() == on);
+    CHECK_VALUES(joined, whole, 0);
+    CHECK_VALUES(grad({sum(square(joined))}, {mine})[0], 2 * mine, 0);
+  }
+  // Every process holds all the rows here.
+  CHECK_VALUES(data::from_local_rows(whole, {grid, {Replicated{}, Sharded{0}}}), whole, 0);
+
+  const DeviceMapping rows = split_on(job_line(), 0);
+  CHECK_EQ(data::from_local_rows(ones({rank == size - 1 ? 1 : 2}), rows).size(0), 2 * size - 1);
+  CHECK_ERROR(ValueError, data::from_local_rows(ones({rank == 0 ? 1 : 5}), rows), "but it has 1");
+  CHECK_ERROR(ValueError, data::from_local_rows(ones({1, 1 + rank}), rows), "different kinds");
+  CHECK_ERROR(ShardingError, data::from_local_rows(mine, grid), "does not split dimension 0");
+}

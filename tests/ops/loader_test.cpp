@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "tests/ops/training_support.h"
 
@@ -59,7 +60,7 @@ TEST_CASE("every order is equally likely") {
   for (const auto& entry : counts) CHECK(std::abs(entry.second - 1000) < 100);
 }
 
-TEST_CASE("a loop that is left early resumes, in this loader or another") {
+TEST_CASE("a loop that is left early resumes after a seek, in this loader or another") {
   const data::LoaderOptions options{.batch_size = 4, .shuffle = true, .seed = 3};
   data::Loader reference({arange(10)}, options);
   const Rows whole = rest_of_epoch(reference);
@@ -73,6 +74,7 @@ TEST_CASE("a loop that is left early resumes, in this loader or another") {
   data::Loader other({arange(10)}, options);
   other.seek(loader.position());
   CHECK(rest_of_epoch(other) == rest);
+  loader.seek(loader.position());
   CHECK(rest_of_epoch(loader) == rest);
   CHECK(rest_of_epoch(loader) == rest_of_epoch(reference));
 
@@ -81,6 +83,53 @@ TEST_CASE("a loop that is left early resumes, in this loader or another") {
   CHECK(loader.position() == Position{6, 0});
   CHECK_THROWS_AS(loader.seek({0, 4}), IndexError);
   CHECK_THROWS_AS(loader.seek({-1, 0}), IndexError);
+}
+
+TEST_CASE("a loop that is left early does not shorten the next") {
+  const data::LoaderOptions options{.batch_size = 4, .shuffle = true, .seed = 3};
+  data::Loader reference({arange(10)}, options), loader({arange(10)}, options);
+  reference.seek({1, 0});
+  static_cast<void>(loader.begin());
+  CHECK(rest_of_epoch(loader) == rest_of_epoch(reference));
+
+  loader.seek({0, 1});
+  static_cast<void>(loader.begin());
+  CHECK(rest_of_epoch(loader).size() == 10);
+
+  int64_t rows = 0;
+  for (const Tensors& batch : loader) {
+    rows += batch[0].size(0);
+    static_cast<void>(loader.begin());
+  }
+  CHECK(rows == 10);
+}
+
+TEST_CASE("without a seed of its own, a loader follows the program's") {
+  const auto order = [](uint64_t program_seed, uint64_t seed = data::LoaderOptions().seed) {
+    data::Loader loader({arange(50)}, {.shuffle = true, .seed = seed});
+    manual_seed(program_seed);  // As load_checkpoint does, after the loader was made.
+    static_cast<void>(rand({1}));
+    return rest_of_epoch(loader);
+  };
+  CHECK(order(1) != order(2));
+  CHECK(order(1) == order(2, 1));
+  CHECK(order(1, 0) == order(2, 0));
+}
+
+TEST_CASE("what a fetch draws is new in each batch, and repeats after a seek") {
+  const auto fetch = [](std::span<const int64_t> rows) {
+    return Tensors{randint(0, INT64_MAX, {std::ssize(rows)})};
+  };
+  manual_seed(1);
+  data::Loader loader(4, fetch, {.batch_size = 2});
+  const Rows first = rest_of_epoch(loader), second = rest_of_epoch(loader);
+  CHECK(std::set{first[0], first[2], second[0], second[2]}.size() == 4);
+  static_cast<void>(rand({1}));
+  loader.seek({0, 1});
+  CHECK(rest_of_epoch(loader) == Rows{first[2], first[3]});
+  manual_seed(2);
+  loader.seek({0, 0});
+  CHECK(rest_of_epoch(loader) != first);
 }
 
 TEST_CASE("batches go to the mapping, whatever each column's rank") {

@@ -20,6 +20,7 @@ class ResumableRun {
   Numbers train(int steps) {
     Numbers losses;
     while (std::ssize(losses) < steps) {
+      loader_.seek(loader_.position());
       const Tensors batch = *loader_.begin();
       const Tensor loss = model_.loss(batch[0], batch[1]);
       optimizer_.zero_grad();

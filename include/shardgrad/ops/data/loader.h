@@ -9,18 +9,22 @@
 namespace shardgrad {
 namespace data {
 
+/// As a Loader's seed: that of `manual_seed`, as it is when a loop begins.
+inline constexpr uint64_t kProgramSeed = UINT64_MAX;
+
 struct LoaderOptions {
   ByName _ = ByName();
   int64_t batch_size = 1;
   bool shuffle = false, drop_last = false;
-  uint64_t seed = 0;  ///< With the epoch, it alone decides the order.
+  /// With the epoch, it alone decides the order, and the random numbers that `fetch` draws.
+  uint64_t seed = kProgramSeed;
   /// Where batches go. A column that lacks a dimension which this splits is replicated instead.
   DeviceMapping on = cpu();
 };
 
 /// for (const Tensors& batch : loader) ...
 ///
-/// One pass is one epoch. After a loop is left early, the next goes on from there.
+/// One pass is one epoch. After a loop is left early, the next is a new, whole epoch.
 class Loader {
  public:
   struct Position {
@@ -42,14 +46,16 @@ class Loader {
    private:
     friend class Loader;
     Loader* loader_ = nullptr;
-    int64_t epoch_ = 0;
+    Position next_{0, 0};
+    uint64_t seed_ = 0;
     Tensors batch_;
   };
 
   /// Row i of the data is index i of each column's first dimension.
   Loader(const Tensors& columns, LoaderOptions options);
   /// For data that does not fit in memory: `fetch` makes the batch of those rows. If the batch is
-  /// split among processes, it gets only this one's rows, and is not called for none.
+  /// split among processes, it gets only this one's rows, and is not called for none. But once it
+  /// has drawn random numbers, every process asks it for whole batches.
   Loader(int64_t rows, std::function<Tensors(std::span<const int64_t>)> fetch,
          LoaderOptions options);
 
@@ -57,22 +63,30 @@ class Loader {
   [[nodiscard]] int64_t size() const;
   /// Of the next batch. With seek(), a run resumes exactly.
   [[nodiscard]] Position position() const { return position_; }
+  /// The next loop starts there, and ends with that epoch.
   void seek(Position position);
 
   [[nodiscard]] iterator begin();
   [[nodiscard]] std::default_sentinel_t end() { return {}; }
 
  private:
-  Tensors next();
+  std::vector<int64_t> rows_at(Position position, uint64_t seed);
+  Tensors batch_at(Position position, uint64_t seed);
 
   int64_t rows_;
   std::function<Tensors(std::span<const int64_t>)> fetch_;
   LoaderOptions options_;
-  bool fetch_communicates_ = false;  // Then every process must ask it for the same rows.
+  bool fetches_whole_ = false;  // `fetch_` communicates or draws, so all ask for the same rows.
   Position position_{0, 0};
-  std::vector<int64_t> order_;  // If shuffled: the rows, in the order of `order_epoch_`.
+  bool resumes_ = false;        // The next loop starts at `position_`, even within an epoch.
+  std::vector<int64_t> order_;  // If shuffled: the rows, in the order of this seed and epoch.
+  uint64_t order_seed_ = 0;
   int64_t order_epoch_ = -1;
 };
+
+/// Joins each process's own rows, in the order of the mesh, into one tensor on a mapping that
+/// splits dimension 0. Every process makes this call, with as many rows as the mapping gives it.
+[[nodiscard]] Tensor from_local_rows(const Tensor& rows, const DeviceMapping& on);
 
 }  // namespace data
 
