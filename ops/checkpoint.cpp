@@ -107,13 +107,12 @@ std::string fingerprint(const Metadata& metadata, Draw random, const LoadedState
 }
 
 Processes processes_of(const nn::Module& module, const optim::Optimizer& optimizer) {
-  std::vector<NamedTensor> all;
-  for (const ModuleTensor& member : ModuleAccess::tensors_of(module))
-    all.push_back({"", member.tensor});
+  Tensors all;
+  for (const ModuleTensor& member : ModuleAccess::tensors_of(module)) all.push_back(member.tensor);
   for (const optim::ParamGroup& group : optimizer.groups()) {
-    for (const Tensor& parameter : group.parameters) all.push_back({"", parameter});
+    all.insert(all.end(), group.parameters.begin(), group.parameters.end());
   }
-  return processes_of(all);
+  return detail::processes_of(all);
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace shardgrad::detail {
 
 class Backward;
 class Node;
+struct ModuleMembers;
 struct Slot;
 
 /// An op's inputs. An optional one that was left out is an undefined tensor.
@@ -37,6 +38,10 @@ struct Vertex {
 
   std::shared_ptr<Node> producer;  // Null for a leaf or a constant.
   std::weak_ptr<TensorImpl> leaf;  // Where a leaf's gradient goes.
+
+  bool is_frozen = false;  // By `set_requires_grad(false)`, which no module may undo.
+  std::atomic<bool> has_optimizer = false;
+  std::vector<std::weak_ptr<ModuleMembers>> modules;  // That have held it. Under the leaf's mutex.
 };
 
 /// Gives a tensor that has none the vertex of a leaf.

@@ -97,9 +97,9 @@ void read_pieces(const SafetensorsReader& reader, const NamedTensor& target, con
 
 }  // namespace
 
-Processes processes_of(std::span<const NamedTensor> tensors) {
+Processes processes_of(std::span<const Tensor> tensors) {
   const Mesh* widest = &Mesh::of(cpu());
-  for (const auto& [name, tensor] : tensors) {
+  for (const Tensor& tensor : tensors) {
     const Mesh* mesh = layout_of(tensor).mapping.mesh;
     if (!mesh->is_all_local() && (widest->is_all_local() || mesh->size() > widest->size())) {
       widest = mesh;
@@ -114,7 +114,9 @@ void write_together(const std::filesystem::path& path, std::vector<NamedTensor> 
   std::ranges::stable_sort(tensors, std::greater(), [](const NamedTensor& entry) {
     return element_size(entry.tensor.dtype());
   });
-  const Processes processes = processes_of(tensors);
+  Tensors all;
+  for (const NamedTensor& entry : tensors) all.push_back(entry.tensor);
+  const Processes processes = processes_of(all);
   std::optional<AtomicFile> file;
   Block buffer;
   processes.together([&] {

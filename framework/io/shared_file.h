@@ -13,7 +13,7 @@ struct NamedTensor {
 };
 
 /// The owners of the widest mesh among these tensors.
-Processes processes_of(std::span<const NamedTensor> tensors);
+Processes processes_of(std::span<const Tensor> tensors);
 
 /// The first process writes.
 void write_together(const std::filesystem::path& path, std::vector<NamedTensor> tensors,

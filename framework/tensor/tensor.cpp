@@ -62,7 +62,7 @@ void mark_as_parameter(Tensor& tensor) {
     fail<AutogradError>("a parameter must be a leaf, but {} is a result of {}; detach() it",
                         describe(vertex->layout), escaped(vertex->producer->name));
   }
-  if (is_floating_point(tensor.dtype())) tensor.set_requires_grad();
+  if (is_floating_point(tensor.dtype()) && !vertex->is_frozen) tensor.set_requires_grad();
   vertex->is_parameter = true;
 }
 
@@ -149,7 +149,10 @@ bool Tensor::requires_grad() const { return TensorImpl::of(*this)->requires_grad
 Tensor& Tensor::set_requires_grad(bool required) {
   const OpScope scope("set_requires_grad");
   TensorImpl& impl = *TensorImpl::of(*this);
-  if (required == impl.requires_grad) return *this;
+  if (required == impl.requires_grad) {
+    if (!required) vertex_of(*this)->is_frozen = true;
+    return *this;
+  }
   if (!is_floating_point(dtype())) {
     fail<AutogradError>("only floats have gradients, not {}", describe(layout_of(*this)));
   }
@@ -159,6 +162,7 @@ Tensor& Tensor::set_requires_grad(bool required) {
                         escaped(vertex->producer->name));
   }
   impl.requires_grad = vertex->requires_grad = required;
+  vertex->is_frozen = !required;
   // A piece from local() shares its whole's storage, whose layouts one process must not sway.
   if (required && !impl.value->read_only) impl.value->storage->is_parameter = true;
   return *this;

@@ -3,16 +3,39 @@
 
 #include <shardgrad/ops/nn/module.h>
 
+#include <deque>
 #include <span>
+#include <unordered_set>
 
-namespace shardgrad {
-namespace detail {
+namespace shardgrad::detail {
+
+struct Vertex;
 
 enum class Role : uint8_t {
   parameter,
   buffer,
   optional_buffer,  // Saved, but not missed by a load.
   unsaved_buffer,
+};
+
+/// Where a module keeps a tensor. The program may assign another to it at any time.
+struct Member {
+  std::string name;
+  Tensor tensor;
+  Role role;
+  std::shared_ptr<Vertex> registered = {};  // The last tensor here that was made a parameter.
+
+  /// Whether its tensor is frozen, or has taken a frozen one's place and needs no gradient.
+  [[nodiscard]] bool is_frozen() const;
+};
+
+/// A module's own members. Parameters point back to them, so that an optimizer sees assignments.
+struct ModuleMembers : std::enable_shared_from_this<ModuleMembers> {
+  std::deque<Member> list;
+  std::unordered_set<std::string> names;  // Of members and children.
+
+  /// Makes a parameter of the member's tensor, if it is new there.
+  void register_parameter(Member& member);
 };
 
 /// One tensor of a module. It has several names if it is tied.
@@ -40,12 +63,4 @@ struct ModuleAccess {
   static void list(const nn::Module& module, const std::string& prefix, Listing& listing);
 };
 
-}  // namespace detail
-
-struct nn::Module::Member {
-  std::string name;
-  Tensor tensor;
-  detail::Role role;
-};
-
-}  // namespace shardgrad
+}  // namespace shardgrad::detail

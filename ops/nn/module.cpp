@@ -1,7 +1,6 @@
 // A module's parts and their names.
 #include <shardgrad/ops/nn/containers.h>
 
-#include <algorithm>
 #include <unordered_map>
 
 #include "framework/autograd/graph.h"
@@ -10,29 +9,48 @@
 namespace shardgrad {
 namespace detail {
 
+bool Member::is_frozen() const {
+  if (tensor.requires_grad()) return false;
+  return vertex_of(tensor)->is_frozen || (registered && registered->is_frozen);
+}
+
+void ModuleMembers::register_parameter(Member& member) {
+  const std::shared_ptr<Vertex>& vertex = vertex_of(member.tensor);
+  if (vertex == member.registered) return;
+  if (member.is_frozen()) member.tensor.set_requires_grad(false);
+  if (!vertex->is_parameter) mark_as_parameter(member.tensor);
+  member.registered = vertex;
+
+  const std::lock_guard lock(TensorImpl::of(member.tensor)->mutex);
+  auto& modules = vertex->modules;
+  if (modules.size() == modules.capacity()) {
+    std::erase_if(modules, [](const auto& module) { return module.expired(); });
+  }
+  if (modules.empty() || modules.back().lock().get() != this) modules.push_back(weak_from_this());
+}
+
 struct ModuleAccess::Listing {
   std::vector<ModuleTensor> tensors;
   std::unordered_map<const TensorImpl*, size_t> places;
 };
 
 void ModuleAccess::list(const nn::Module& module, const std::string& prefix, Listing& listing) {
-  for (const auto& member : module.members_) {
-    Tensor& tensor = member->tensor;
+  if (!module.members_) return;
+  for (Member& member : module.members_->list) {
+    Tensor& tensor = member.tensor;
     if (!tensor.defined()) continue;
     const auto [place, is_new] =
         listing.places.try_emplace(TensorImpl::of(tensor).get(), listing.tensors.size());
     if (is_new) listing.tensors.push_back({tensor});
     ModuleTensor& found = listing.tensors[place->second];
-    found.names.push_back(prefix + member->name);
-    if (member->role != Role::unsaved_buffer) found.saved_names.push_back(found.names.back());
-    found.is_parameter |= member->role == Role::parameter;
-    found.is_required |= member->role == Role::parameter || member->role == Role::buffer;
+    found.names.push_back(prefix + member.name);
+    if (member.role != Role::unsaved_buffer) found.saved_names.push_back(found.names.back());
+    found.is_parameter |= member.role == Role::parameter;
+    found.is_required |= member.role == Role::parameter || member.role == Role::buffer;
 
     // The member may have been assigned another tensor since it was added.
-    if (member->role == Role::parameter && !vertex_of(tensor)->is_parameter) {
-      mark_as_parameter(tensor);
-    }
-    if (const std::string path = module.path_ + member->name; is_new && tensor.name() != path) {
+    if (member.role == Role::parameter) module.members_->register_parameter(member);
+    if (const std::string path = module.path_ + member.name; is_new && tensor.name() != path) {
       tensor.set_name(path);
     }
   }
@@ -46,15 +64,14 @@ std::vector<ModuleTensor> ModuleAccess::tensors_of(const nn::Module& module) {
 }
 
 Tensor& ModuleAccess::add(nn::Module& module, std::string name, Tensor tensor, Role role) {
-  module.check_name(name);
-  if (tensor.defined()) {
-    if (role == Role::parameter) mark_as_parameter(tensor);
-    if (!tensor.name()) tensor.set_name(module.path_ + name);
+  Member member{std::move(name), std::move(tensor), role};
+  ModuleMembers& members = module.members();
+  if (member.tensor.defined() && role == Role::parameter) members.register_parameter(member);
+  module.claim_name(member.name);
+  if (member.tensor.defined() && !member.tensor.name()) {
+    member.tensor.set_name(module.path_ + member.name);
   }
-  using Member = nn::Module::Member;
-  module.members_.push_back(
-      std::make_unique<Member>(Member{std::move(name), std::move(tensor), role}));
-  return module.members_.back()->tensor;
+  return members.list.emplace_back(std::move(member)).tensor;
 }
 
 void check_module_index(size_t index, size_t size) {
@@ -76,21 +93,25 @@ Module::Module() = default;
 Module::Module(Module&&) noexcept = default;
 Module::~Module() = default;
 
-void Module::check_name(const std::string& name) const {
+ModuleMembers& Module::members() {
+  if (!members_) members_ = std::make_shared<ModuleMembers>();
+  return *members_;
+}
+
+void Module::claim_name(const std::string& name) {
   if (name.empty() || name.find('.') != std::string::npos) {
     fail<ValueError>("a part of a module needs a name without dots, not {}", in_quotes(name));
   }
-  if (std::ranges::any_of(members_, [&](const auto& member) { return member->name == name; }) ||
-      std::ranges::any_of(children_, [&](const Child& child) { return child.name == name; })) {
+  if (!members().names.insert(name).second) {
     fail<ValueError>("the module already has a part named {}", in_quotes(name));
   }
 }
 
 void Module::set_path(std::string path) {
-  for (const auto& member : members_) {
+  for (Member& member : members().list) {
     // A tied tensor that goes by its other name keeps it.
-    if (member->tensor.defined() && member->tensor.name() == path_ + member->name) {
-      member->tensor.set_name(path + member->name);
+    if (member.tensor.defined() && member.tensor.name() == path_ + member.name) {
+      member.tensor.set_name(path + member.name);
     }
   }
   for (const auto& [name, child] : children_) child->set_path(path + name + ".");
@@ -98,7 +119,7 @@ void Module::set_path(std::string path) {
 }
 
 Module& Module::adopt(std::string name, std::unique_ptr<Module> module) {
-  check_name(name);
+  claim_name(name);
   module->set_path(path_ + name + ".");
   children_.push_back({std::move(name), std::move(module)});
   return *children_.back().module;

@@ -3,15 +3,18 @@
 #include <shardgrad/ops/nn/shard.h>
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "backends/api/dtypes.h"
 #include "backends/api/scoped.h"
 #include "backends/api/shapes.h"
+#include "framework/io/shared_file.h"
 #include "framework/sharding/mapping.h"
 #include "framework/tensor/plan.h"
 #include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
 #include "ops/nn/members.h"
+#include "ops/nn/shared_memory.h"
 
 namespace shardgrad {
 namespace detail {
@@ -47,10 +50,42 @@ bool matches(std::string_view pattern, std::string_view name) {
   return pattern.find_first_not_of('*', at) == std::string_view::npos;
 }
 
-bool applies(const nn::ShardRule& rule, const ModuleTensor& member) {
-  return std::ranges::any_of(member.names,
-                             [&](const std::string& name) { return matches(rule.pattern, name); });
-}
+// Finds rules by name. One that spells a name out is looked up, so a rule for each tensor is cheap.
+class RuleIndex {
+ public:
+  explicit RuleIndex(const std::vector<nn::ShardRule>& rules) {
+    for (const nn::ShardRule& rule : rules) {
+      if (has_star(rule)) {
+        starred_.push_back(&rule);
+      } else {
+        exact_.try_emplace(rule.pattern, &rule);
+      }
+    }
+  }
+
+  static bool has_star(const nn::ShardRule& rule) {
+    return rule.pattern.find('*') != std::string::npos;
+  }
+
+  /// The first that matches any of the names, or null.
+  [[nodiscard]] const nn::ShardRule* first(std::span<const std::string> names) const {
+    const nn::ShardRule* found = nullptr;
+    const auto is_earlier = [&](const nn::ShardRule* r) { return found == nullptr || r < found; };
+    for (const std::string& name : names) {
+      const auto exact = exact_.find(name);
+      if (exact != exact_.end() && is_earlier(exact->second)) found = exact->second;
+      for (const nn::ShardRule* rule : starred_) {
+        if (!is_earlier(rule)) break;
+        if (matches(rule->pattern, name)) found = rule;
+      }
+    }
+    return found;
+  }
+
+ private:
+  std::unordered_map<std::string_view, const nn::ShardRule*> exact_;
+  std::vector<const nn::ShardRule*> starred_;
+};
 
 // The mapping, fitted to the tensor, or an error that names it. A 0-d buffer stays whole.
 Mapping mapping_for(const ModuleTensor& member, const Mapping& mapping) {
@@ -66,16 +101,16 @@ Mapping mapping_for(const ModuleTensor& member, const Mapping& mapping) {
 }
 
 Mapping mapping_by_rules(const ModuleTensor& member, const DeviceMesh& mesh,
-                         const std::vector<nn::ShardRule>& rules) {
+                         const RuleIndex& rules) {
   const auto mapping_of = [&](const nn::ShardRule& rule) {
     return mapping_for(member, Plain::of(DeviceMapping(mesh, rule.placements)));
   };
-  const auto first = std::ranges::find_if(rules, [&](auto& rule) { return applies(rule, member); });
-  if (first == rules.end()) return Mapping{&Mesh::of(mesh)};
+  const nn::ShardRule* first = rules.first(member.names);
+  if (first == nullptr) return Mapping{&Mesh::of(mesh)};
   const Mapping mapping = mapping_of(*first);
   for (const std::string& name : member.names) {
-    const auto own = std::ranges::find_if(rules, [&](auto& r) { return matches(r.pattern, name); });
-    if (own != rules.end() && own->pattern == name && mapping_of(*own) != mapping) {
+    const nn::ShardRule* own = rules.first({&name, 1});
+    if (own != nullptr && own->pattern == name && mapping_of(*own) != mapping) {
       fail<ShardingError>("{} are tied, but the rules {} and {} disagree",
                           escaped(join(member.names, " and ")), *first, *own);
     }
@@ -105,11 +140,36 @@ Mapping split_further(const Layout& layout, size_t axis) {
   return along(best);
 }
 
+// A tensor that moves gets memory of its own, which would end a tie through the old memory.
+void check_unties_nothing(const nn::Module& module, std::span<const Placing> placings) {
+  std::unordered_set<const TensorImpl*> moving;
+  for (const Placing& placing : placings) {
+    const Layout& layout = layout_of(placing.tensor);
+    if (placing.mapping != layout.mapping || placing.dtype.value_or(layout.dtype) != layout.dtype) {
+      moving.insert(TensorImpl::of(placing.tensor).get());
+    }
+  }
+  const std::vector<ModuleTensor> members = ModuleAccess::tensors_of(module);
+  Tensors tensors;
+  for (const ModuleTensor& member : members) tensors.push_back(member.tensor);
+  const auto moves = [&](size_t i) { return moving.contains(TensorImpl::of(tensors[i]).get()); };
+  processes_of(tensors).together([&] {
+    for (const auto& [a, b] : find_shared_memory(tensors)) {
+      if (!moves(a) && !moves(b)) continue;
+      fail<ShardingError>(
+          "{} and {} share memory, and moving them would untie them; keep one tensor and take the "
+          "view in the forward pass, or clone() one",
+          in_quotes(members[a].names[0]), in_quotes(members[b].names[0]));
+    }
+  });
+}
+
 // Moves the tensors and their gradients in place, all or none.
-void place_all(std::span<const Placing> placings) {
+void place_all(const nn::Module& module, std::span<const Placing> placings) {
   if (thread_state.tracer != nullptr) {
     fail<ShardingError>("cannot move a module while plan_sharding runs");
   }
+  check_unties_nothing(module, placings);
   const NoGradGuard no_grad;
   std::vector<std::pair<Tensor, Tensor>> moved;
   for (const Placing& placing : placings) {
@@ -144,7 +204,7 @@ void Module::to(const DeviceMapping& mapping) {
   for (const ModuleTensor& member : ModuleAccess::tensors_of(*this)) {
     placings.push_back({member.tensor, mapping_for(member, Plain::of(mapping))});
   }
-  place_all(placings);
+  place_all(*this, placings);
 }
 
 void Module::to(DType dtype) {
@@ -157,27 +217,32 @@ void Module::to(DType dtype) {
     if (!is_floating_point(value.layout.dtype)) continue;
     placings.push_back({member.tensor, value.layout.mapping, value.storage->storage_axes, dtype});
   }
-  place_all(placings);
+  place_all(*this, placings);
 }
 
 void shard(Module& module, const DeviceMesh& mesh, const std::vector<ShardRule>& rules) {
   const OpScope scope("shard");
   const std::vector<ModuleTensor> members = ModuleAccess::tensors_of(module);
+  std::unordered_set<std::string_view> names;
+  for (const ModuleTensor& member : members) names.insert(member.names.begin(), member.names.end());
   for (const ShardRule& rule : rules) {
     if (rule.placements.size() != mesh.shape().size()) {
       fail<ShardingError>("the rule {} needs one placement for each axis of {}", rule, mesh);
     }
-    if (std::ranges::none_of(members, [&](auto& member) { return applies(rule, member); })) {
+    const auto is_match = [&](std::string_view name) { return matches(rule.pattern, name); };
+    if (RuleIndex::has_star(rule) ? std::ranges::none_of(names, is_match)
+                                  : !names.contains(rule.pattern)) {
       fail<ValueError>("the pattern {} matches no parameter or buffer{}", in_quotes(rule.pattern),
                        members.empty() ? "" : "; one is named " + in_quotes(members[0].names[0]));
     }
   }
   std::vector<Placing> placings;
   placings.reserve(members.size());
+  const RuleIndex index(rules);
   for (const ModuleTensor& member : members) {
-    placings.push_back({member.tensor, mapping_by_rules(member, mesh, rules)});
+    placings.push_back({member.tensor, mapping_by_rules(member, mesh, index)});
   }
-  place_all(placings);
+  place_all(module, placings);
 }
 
 void shard(Module& module, const ShardingPlan& plan) {
@@ -193,7 +258,7 @@ void shard(Module& module, const ShardingPlan& plan) {
       placings.push_back({member.tensor, Mapping{only_mesh}});
     }
   }
-  place_all(placings);
+  place_all(module, placings);
 }
 
 void fully_shard(Module& module, std::string_view mesh_axis) {
@@ -212,7 +277,7 @@ void fully_shard(Module& module, std::string_view mesh_axis) {
     placings.push_back({member.tensor, split_further(layout, axis),
                         static_cast<uint8_t>(value.storage->storage_axes | 1U << axis)});
   }
-  place_all(placings);
+  place_all(module, placings);
 }
 
 }  // namespace nn

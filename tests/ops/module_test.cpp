@@ -183,6 +183,75 @@ TEST_CASE("shard follows the first rule, moves gradients, and is all or nothing"
   CHECK_VALUES(net(x), expected.to_vector<double>(), 1e-4);
 }
 
+TEST_CASE("freezing lasts") {
+  nn::Linear layer(2, 2);
+  SUBCASE("an assigned tensor") {
+    layer.weight = ones({2, 2});
+    layer.weight.set_requires_grad(false);
+  }
+  SUBCASE("a tensor that is assigned in place of a frozen one") {
+    layer.weight.set_requires_grad(false);
+    layer.weight = ones({2, 2});
+  }
+  SUBCASE("a tensor that another module takes") {
+    struct Holder : nn::Module {
+      explicit Holder(const Tensor& w) { add_parameter("w", w); }
+    };
+    const Holder holder(layer.weight.set_requires_grad(false));
+  }
+  layer.load_state_dict(layer.state_dict());
+  nn::shard(layer, line(2));
+  layer.to(DType::float64);
+  CHECK_FALSE(layer.parameters()[0].requires_grad());
+  CHECK(layer.bias.requires_grad());
+
+  layer.weight.set_requires_grad();
+  layer.weight = ones({2, 2});
+  CHECK(layer.parameters()[0].requires_grad());
+}
+
+TEST_CASE("a move refuses to end a tie through shared memory") {
+  struct Pair : nn::Module {
+    Pair(const Tensor& a, const Tensor& b) {
+      add_parameter("a", a.detach());
+      add_buffer("b", b.detach());
+    }
+  };
+  const Tensor w = wave({4, 6});
+  std::vector<float> host(4);
+  const Tensor spread = w.to(line(2));
+  for (const auto& [a, b] : {std::pair{w, w},
+                             {w, transpose(w, 0, 1)},
+                             {w(3), w(Slice{}, 5)},
+                             {spread, spread(1)},
+                             {from_blob(host.data(), {3}), from_blob(&host[2], {2})}}) {
+    Pair tied(a, b);
+    CHECK_ERROR(ShardingError, nn::shard(tied, line(3)), "'a' and 'b' share memory", "clone()");
+    CHECK_ERROR(ShardingError, tied.to(cpu(1)), "share memory");
+    CHECK_ERROR(ShardingError, tied.to(DType::float64), "share memory");
+    tied.to(a.mapping());
+    CHECK(tied.parameters()[0].layout() == a.layout());
+  }
+  Pair replicated(spread, spread);
+  CHECK_ERROR(ShardingError, nn::fully_shard(replicated, "x"), "share memory");
+
+  Pair interleaved(w(Slice{}, Slice{0, 3}), w(Slice{}, Slice{3, 6}));
+  nn::shard(interleaved, line(2));
+  CHECK_VALUES(interleaved.state_dict().at("b"), w(Slice{}, Slice{3, 6}), 0);
+}
+
+TEST_CASE("the first rule wins, whether it has a star or spells out the name") {
+  nn::LayerNorm norm(4);
+  nn::shard(norm, line(2),
+            {{"b*", {Sharded{0}}},
+             {"bias", {Replicated{}}},
+             {"weight", {Replicated{}}},
+             {"weight", {Sharded{0}}},
+             {"*", {Sharded{0}}}});
+  CHECK(norm.bias.mapping() == split_on(line(2), 0));
+  CHECK(norm.weight.mapping() == line(2));
+}
+
 TEST_CASE("fully_shard splits innermost, and ops gather the parameters") {
   Net net;
   const Tensor x = wave({4, 6});

@@ -6,7 +6,8 @@ namespace shardgrad {
 
 namespace detail {
 struct ModuleAccess;
-}
+struct ModuleMembers;
+}  // namespace detail
 
 namespace nn {
 
@@ -53,22 +54,23 @@ class Module {
     return static_cast<M&>(adopt(std::move(name), std::make_unique<M>(std::move(module))));
   }
   /// An undefined tensor stands for one that is absent, such as the bias of a layer without one.
+  /// A parameter requires a gradient, unless `set_requires_grad(false)` has frozen it.
   Tensor& add_parameter(std::string name, Tensor tensor);
   Tensor& add_buffer(std::string name, Tensor tensor, bool persistent = true);
 
  private:
   friend struct detail::ModuleAccess;
-  struct Member;
   struct Child {
     std::string name;
     std::unique_ptr<Module> module;
   };
 
   Module& adopt(std::string name, std::unique_ptr<Module> module);
-  void check_name(const std::string& name) const;
+  detail::ModuleMembers& members();
+  void claim_name(const std::string& name);
   void set_path(std::string path);
 
-  std::vector<std::unique_ptr<Member>> members_;
+  std::shared_ptr<detail::ModuleMembers> members_;  // Null until it has a part.
   std::vector<Child> children_;
   std::string path_;  // From the outermost module, with a final dot.
   bool training_ = true;

@@ -1,0 +1,92 @@
+#include "ops/nn/shared_memory.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "backends/api/on_host.h"
+#include "framework/tensor/tensor_impl.h"
+
+namespace shardgrad::detail {
+namespace {
+
+using Pairs = std::set<std::pair<size_t, size_t>>;
+
+// The addresses between which a shard lies.
+struct Extent {
+  intptr_t start, stop;
+  size_t tensor;
+  const Strided* shard;
+
+  [[nodiscard]] intptr_t device() const { return reinterpret_cast<intptr_t>(shard->device); }
+};
+
+Extent extent_of(const Strided& shard, size_t tensor) {
+  const int64_t element = element_size(shard.dtype);
+  const auto first = reinterpret_cast<intptr_t>(shard.data);
+  Extent extent{first, first + element, tensor, &shard};
+  for (int64_t dim = 0; dim < shard.rank(); ++dim) {
+    const int64_t reach = (shard.shape[dim] - 1) * shard.strides[dim] * element;
+    (reach < 0 ? extent.start : extent.stop) += reach;
+  }
+  return extent;
+}
+
+template <class Visit>
+void for_each_address(const Strided& shard, int64_t dim, intptr_t address, const Visit& visit) {
+  if (dim == shard.rank()) return visit(address);
+  const int64_t step = shard.strides[dim] * element_size(shard.dtype);
+  for (int64_t i = 0; i < shard.shape[dim]; ++i) {
+    for_each_address(shard, dim + 1, address + i * step, visit);
+  }
+}
+
+// Extents that meet may still interleave, so each tensor in turn claims its own elements.
+void compare_elements(std::span<const Extent> extents, intptr_t stop, Pairs& pairs) {
+  constexpr uint32_t kNobody = UINT32_MAX;
+  const intptr_t start = extents[0].start;
+  int64_t unit = 0;
+  for (const Extent& extent : extents) {
+    unit = std::gcd(unit, std::gcd(element_size(extent.shard->dtype), extent.start - start));
+  }
+  const int64_t count = (stop - start) / unit;
+  auto owners = on_host(count, [&] { return std::vector<uint32_t>(count, kNobody); });
+  for (const Extent& extent : extents) {
+    const Strided shard = extent.shard->without_repeats();
+    const int64_t width = element_size(shard.dtype) / unit;
+    for_each_address(shard, 0, reinterpret_cast<intptr_t>(shard.data), [&](intptr_t address) {
+      for (uint32_t& owner : std::span(owners).subspan((address - start) / unit, width)) {
+        if (owner != kNobody && owner != extent.tensor) {
+          pairs.insert(std::minmax<size_t>(owner, extent.tensor));
+        }
+        owner = static_cast<uint32_t>(extent.tensor);
+      }
+    });
+  }
+}
+
+}  // namespace
+
+std::vector<std::pair<size_t, size_t>> find_shared_memory(std::span<const Tensor> tensors) {
+  std::vector<Extent> extents;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    for (const Strided& shard : TensorImpl::of(tensors[i])->value->pieces) {
+      if (shard.numel() > 0) extents.push_back(extent_of(shard, i));
+    }
+  }
+  std::ranges::sort(extents, {}, [](const Extent& e) { return std::pair(e.device(), e.start); });
+  Pairs pairs;
+  for (auto first = extents.begin(); first != extents.end();) {
+    intptr_t stop = first->stop;
+    auto last = first + 1;
+    for (; last != extents.end() && last->device() == first->device() && last->start < stop;
+         ++last) {
+      stop = std::max(stop, last->stop);
+    }
+    if (last - first > 1) compare_elements({first, last}, stop, pairs);
+    first = last;
+  }
+  return {pairs.begin(), pairs.end()};
+}
+
+}  // namespace shardgrad::detail
