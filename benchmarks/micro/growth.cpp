@@ -42,9 +42,47 @@ void add_model(const std::string& name, int threads, int64_t batch, Timed (*step
   });
 }
 
+// Builds a model of so many layers, with a shard rule and a group for each.
+Timed setting_up(int64_t layers) {
+  return calls_of([=] {
+    nn::ModuleList<nn::RMSNorm> model;
+    std::vector<nn::ShardRule> rules;
+    for (int64_t i = 0; i < layers; ++i) {
+      model.push_back(nn::RMSNorm(2));
+      rules.push_back({std::to_string(i) + ".weight", {Sharded{0}}});
+    }
+    nn::shard(model, cpu_mesh({{"tp", 2}}), rules);
+    optim::SGD optimizer({model[0].weight});
+    for (int64_t i = 1; i < layers; ++i) optimizer.add_group({{model[i].weight}});
+    return optimizer.state_dict().size();
+  });
+}
+
+void time_groups(State& state) {
+  const Timed small = setting_up(500), large = setting_up(5000);
+  const Timed ten_small = [&](int64_t calls) { return small(10 * calls); };
+  state.counters["x_time"] = 10 * time_ratio(large, run_loop(state, large), ten_small);
+}
+
+void time_column_load(State& state) {
+  const auto path = std::filesystem::temp_directory_path() / "shardgrad-columns.safetensors";
+  const auto loads = [&](int64_t dim) {
+    const auto table = std::make_shared<nn::Embedding>(50000, 64);
+    nn::shard(*table, cpu_mesh({{"tp", 8}}), {{"weight", {Sharded{dim}}}});
+    const auto optimizer = std::make_shared<optim::SGD>(table->parameters());
+    save_checkpoint(path, *table, *optimizer);
+    return calls_of([=] { return load_checkpoint(path, *table, *optimizer).size(); });
+  };
+  const Timed rows = loads(0), columns = loads(1);
+  state.counters["x_time"] = time_ratio(columns, run_loop(state, columns), rows);
+  std::filesystem::remove(path);
+}
+
 }  // namespace
 
 void add_growth(int threads) {
+  add_benchmark("growth/ten_times_the_groups", threads, time_groups);
+  add_benchmark("growth/load_columns_over_rows", threads, time_column_load);
   add_model("tiny", threads, 32,
             [](int64_t n) { return training_steps(Tiny(), randn({n, 16}), randn({n, 1})); });
   add_model("mlp", threads, 128,

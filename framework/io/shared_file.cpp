@@ -5,6 +5,7 @@
 
 #include "backends/api/backend.h"
 #include "backends/api/process_group.h"
+#include "framework/io/staged_tensor.h"
 #include "framework/tensor/reshard.h"
 #include "framework/tensor/tensor_impl.h"
 
@@ -74,27 +75,6 @@ class Gatherer {
   std::unique_ptr<Communicator> communicator_;
 };
 
-void read_pieces(const SafetensorsReader& reader, const NamedTensor& target, const Block& buffer,
-                 bool keep) {
-  const Value& value = *value_of(target.tensor);
-  const StoredArray& array = reader.entry(target.name);
-  const DType dtype = array.type->dtype;
-  if (keep) ++value.storage->version;
-  for (size_t i = 0; i < value.pieces.size(); ++i) {
-    const Strided& piece = value.pieces[i];
-    const auto read_block = [&](const Shape& at, const Shape& size) {
-      Shape start = at;
-      for (int64_t dim = 0; dim < piece.rank(); ++dim) {
-        start[dim] += value.layout.range(dim, value.mesh().local_positions[i]).start;
-      }
-      const Strided block = host_array(buffer.data(), dtype, size);
-      read_array(block, start, reader.file(), array);
-      if (keep) copy(piece.box(at, size), block);
-    };
-    for_each_block(piece.shape, buffer.bytes() / element_size(dtype), read_block);
-  }
-}
-
 }  // namespace
 
 Processes processes_of(std::span<const Tensor> tensors) {
@@ -152,14 +132,15 @@ void write_together(const std::filesystem::path& path, std::vector<NamedTensor> 
 
 void read_together(const Processes& processes, const SafetensorsReader& reader,
                    std::span<const NamedTensor> tensors) {
-  // There is no room to keep the old values, so all that can fail is tried before any is lost.
-  Block buffer;
-  for (const bool keep : {false, true}) {
-    processes.together([&] {
-      if (!keep) buffer = block_for(tensors);
-      for (const NamedTensor& target : tensors) read_pieces(reader, target, buffer, keep);
-    });
-  }
+  std::vector<StagedTensor> staged;
+  processes.together([&] {
+    for (const auto& [name, tensor] : tensors) {
+      staged.emplace_back(value_of(tensor), reader.file(), reader.entry(name));
+    }
+  });
+  processes.together([&] {
+    for (const StagedTensor& tensor : staged) tensor.commit();
+  });
 }
 
 }  // namespace shardgrad::detail

@@ -1,5 +1,5 @@
-// A safetensors file that the processes of a job write or read together, a block at a time, so that
-// none of them ever holds a whole tensor. Each call is one that all make, and fails in all or none.
+// A safetensors file that the processes of a job write or read together, so that none of them
+// gathers a whole tensor. Each call is one that all make, and fails in all or none.
 #pragma once
 
 #include "framework/io/safetensors.h"
@@ -20,7 +20,7 @@ void write_together(const std::filesystem::path& path, std::vector<NamedTensor> 
                     const Metadata& metadata);
 
 /// Overwrites the tensors with the entries of their names, which have their shapes. Each process
-/// reads only its own pieces: once to be sure that it can, and once more to keep them.
+/// reads its own shards into host memory, and none writes until all have read.
 void read_together(const Processes& processes, const SafetensorsReader& reader,
                    std::span<const NamedTensor> tensors);
 

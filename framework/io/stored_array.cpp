@@ -30,21 +30,43 @@ constexpr std::array<StoredType, 12> kStoredTypes{{
     {"U32", "u4", 4, DType::int64},
 }};
 
-// Packs the bytes of a box of the array, with one read for each stretch that is unbroken on disk.
+// Stretches that start closer together than this are read at once, with the gaps between them.
+constexpr int64_t kLongestBridgedPitch = int64_t{128} << 10, kWindowBytes = int64_t{1} << 20;
+
+// Packs the bytes of a box of the array, which lie on disk in stretches of one length.
 void read_box(std::byte* out, const Shape& start, const Shape& size, const InputFile& file,
               const StoredArray& array) {
-  int64_t run = 1;
-  for (int64_t dim = rank(size) - 1; dim >= 0; --dim) {
-    run *= size[dim];
-    if (size[dim] != array.shape[dim]) break;
-  }
   const Shape strides = row_major_strides(array.shape);
   const int64_t bytes = array.type->bytes;
-  for_each_block(size, run, [&](const Shape& at, const Shape& /*size*/) {
+  const auto offset_of = [&](const Shape& at) {
     int64_t index = 0;
     for (int64_t dim = 0; dim < rank(size); ++dim) index += (start[dim] + at[dim]) * strides[dim];
-    file.read(out, array.offset + index * bytes, run * bytes);
-    out += run * bytes;
+    return array.offset + index * bytes;
+  };
+  int64_t run = 1;
+  int64_t outer = rank(size);  // Ends as the count of dimensions outside a stretch.
+  while (outer > 0) {
+    run *= size[--outer];
+    if (size[outer] != array.shape[outer]) break;
+  }
+  while (outer > 0 && size[outer - 1] == 1) --outer;
+  const bool bridges = outer > 0 && strides[outer - 1] * bytes <= kLongestBridgedPitch;
+
+  Shape last = size;
+  for (int64_t dim = 0; dim < rank(size); ++dim) --last[dim];
+  const int64_t end = offset_of(last) + bytes;
+  std::vector<std::byte> window;
+  int64_t window_start = 0;
+  for_each_block(size, run, [&](const Shape& at, const Shape& /*size*/) {
+    const int64_t offset = offset_of(at);
+    std::byte* const to = std::exchange(out, out + run * bytes);
+    if (!bridges) return file.read(to, offset, run * bytes);
+    if (offset + run * bytes > window_start + std::ssize(window)) {
+      window_start = offset;
+      window.resize(std::min(kWindowBytes, end - offset));
+      file.read(window.data(), offset, std::ssize(window));
+    }
+    std::memcpy(to, window.data() + (offset - window_start), run * bytes);
   });
 }
 

@@ -42,7 +42,8 @@ void for_each_block(const Shape& shape, int64_t limit,
                     FunctionRef<void(const Shape& start, const Shape& size)> visit);
 
 /// Fills `out`, which has the array's dtype but any strides and device, with the elements from the
-/// index `start` on. Reads no other bytes, and needs a few megabytes at most.
+/// index `start` on. Short rows are read many at once, with what lies between them. It needs a few
+/// megabytes at most.
 void read_array(const Strided& out, const Shape& start, const InputFile& file,
                 const StoredArray& array);
 

@@ -38,6 +38,7 @@
 #include <shardgrad/ops/nn/module.h>
 #include <shardgrad/ops/nn/shard.h>
 #include <shardgrad/ops/normalization.h>
+#include <shardgrad/ops/optim/grad_scaler.h>
 #include <shardgrad/ops/optim/optimizer.h>
 #include <shardgrad/ops/optim/schedule.h>
 #include <shardgrad/ops/ordering.h>

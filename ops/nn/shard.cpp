@@ -11,10 +11,10 @@
 #include "framework/io/shared_file.h"
 #include "framework/sharding/mapping.h"
 #include "framework/tensor/plan.h"
+#include "framework/tensor/shared_memory.h"
 #include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
 #include "ops/nn/members.h"
-#include "ops/nn/shared_memory.h"
 
 namespace shardgrad {
 namespace detail {

@@ -6,10 +6,21 @@
 #include <list>
 #include <unordered_map>
 
-#include "backends/api/function_ref.h"
-#include "framework/tensor/tensor_impl.h"
+#include "backends/api/dtypes.h"
+#include "ops/optim/assignments.h"
+#include "ops/optim/master_copy.h"
 
 namespace shardgrad::detail {
+
+constexpr DType state_type(DType parameter) {
+  return is_half(parameter) ? DType::float32 : parameter;
+}
+
+/// Zeros that are laid out as the parameter is.
+Tensor zero_state(const Tensor& parameter);
+
+/// Where state of this shape goes. A 0-d one beside a parameter with dimensions is replicated.
+Mapping mapping_beside(const Shape& state, const Layout& parameter);
 
 struct ParameterState {
   Tensor parameter;
@@ -17,10 +28,14 @@ struct ParameterState {
   int64_t steps = 0;  // Counted by the built-in optimizers only.
   Tensors built_in;   // One for each of `OptimizerState::built_in`, or none before the first step.
   std::map<std::string, Tensor, std::less<>> named;  // From `Optimizer::state`.
+  MasterCopy master;
+  uint64_t last_listing = 0;  // See `OptimizerState::listings`.
 
   /// Moves the state to where the parameter now is.
   void follow_parameter();
 };
+
+using ParameterStates = std::unordered_map<const TensorImpl*, ParameterState>;
 
 /// One parameter's part of a step.
 struct Update {
@@ -29,36 +44,40 @@ struct Update {
   Tensor grad;
 };
 
-/// What a load has read and checked, before the optimizer takes it.
-struct LoadedState {
-  std::vector<optim::ParamGroup> groups;
-  std::unordered_map<const TensorImpl*, ParameterState> parameters;
+/// What `set_lr` keeps. The groups' own rates cannot tell it while they are 0.
+struct RateRatios {
+  std::vector<double> of_groups;  // To the first group's rate.
+  double last_rate = 0;           // The latest rate of the first group that was not 0.
 };
-
-/// Gives the tensor, in this layout, for the saved state of that key. `old` may be undefined.
-using MakeState = FunctionRef<Tensor(const std::string& key, const Layout&, const Tensor& old)>;
 
 class OptimizerState {
  public:
   static OptimizerState& of(const optim::Optimizer& optimizer) { return *optimizer.state_; }
-
-  /// The two halves of a load. The first can fail, and changes nothing.
-  static LoadedState read(const optim::Optimizer& optimizer, const StateDict& saved,
-                          MakeState make);
-  static void adopt(optim::Optimizer& optimizer, LoadedState loaded);
 
   ParameterState& of(const Tensor& parameter);
   void make_built_in(ParameterState& state) const;
   /// The parameters that have a gradient. All that can fail in a step happens here.
   SmallVector<Update, 16> prepare_step(std::span<const optim::ParamGroup> groups);
 
+  std::string kind = "custom";
+  std::map<std::string, double> options;
   /// The names of a built-in optimizer's state; nothing for a user's own.
   std::optional<std::vector<std::string>> built_in;
-  std::unordered_map<const TensorImpl*, ParameterState> parameters;
+  ParameterStates parameters;
   std::list<Tensor> traced;  // What stands for state while plan_sharding runs.
+
+  RateRatios ratios;
+  std::unordered_map<uint64_t, size_t> group_of;  // By id: where `add_group` put each parameter.
+  AssignmentWatch assignments;
+  uint64_t listings = 0;  // Counts the walks over the groups, to find a parameter met twice in one.
+  /// A step divides float16 gradients by this, in float32. The loss scaler sets it.
+  double float16_scale = 1;
 };
 
 /// ValueError unless it is finite and at least 0.
 void check_rate(std::string_view name, double value);
+
+/// Its name in quotes, or else its layout.
+std::string describe_parameter(const Tensor& parameter);
 
 }  // namespace shardgrad::detail

@@ -11,7 +11,7 @@ namespace {
 
 using namespace detail;
 
-// Of a parameter, its velocity if there is momentum, and its gradient.
+// Of a parameter or its master copy, its velocity if there is momentum, and its gradient.
 struct SgdUpdate {
   static constexpr std::string_view name = "SGD";
   const SGDOptions& options;
@@ -59,13 +59,16 @@ struct AdamUpdate {
   }
 };
 
-void set_up_adam(Optimizer& optimizer, const AdamOptions& options) {
+void set_up_adam(Optimizer& optimizer, std::string kind, const AdamOptions& options) {
   check_rate("eps", options.eps);
   for (const double beta : {options.beta1, options.beta2}) {
     check_rate("a beta", beta);
     if (beta >= 1) fail<ValueError>("a beta must be below 1, not {}", beta);
   }
-  OptimizerState::of(optimizer).built_in.emplace() = {"exp_avg", "exp_avg_sq"};
+  OptimizerState& state = OptimizerState::of(optimizer);
+  state.built_in.emplace() = {"exp_avg", "exp_avg_sq"};
+  state.kind = std::move(kind);
+  state.options = {{"beta1", options.beta1}, {"beta2", options.beta2}, {"eps", options.eps}};
 }
 
 void step_adam(Optimizer& optimizer, const AdamOptions& options, bool decoupled) {
@@ -81,8 +84,11 @@ void step_adam(Optimizer& optimizer, const AdamOptions& options, bool decoupled)
                         .step = ++state->steps};
     const Tensor& parameter = state->parameter;
     const Tensors& moments = state->built_in;
-    // Writing autocast's next copy now spares the next forward pass from reading the parameter.
-    if (const Tensor copy = next_narrow_copy(parameter); copy.defined()) {
+    if (MasterCopy& master = state->master; master.tensor.defined()) {
+      run_many(AdamUpdate{step, true}, master.tensor, moments[0], moments[1], parameter, grad);
+      master.mark_current(parameter);
+    } else if (const Tensor copy = next_narrow_copy(parameter); copy.defined()) {
+      // Writing autocast's next copy now spares the next forward pass from reading the parameter.
       run_many(AdamUpdate{step, true}, parameter, moments[0], moments[1], copy, grad);
       keep_narrow_copy(parameter, copy);
     } else {
@@ -100,18 +106,22 @@ SGD::SGD(Tensors parameters, SGDOptions options)
   if (options.nesterov && options.momentum == 0) fail<ValueError>("nesterov needs a momentum");
   std::vector<std::string>& names = OptimizerState::of(*this).built_in.emplace();
   if (options.momentum != 0) names.emplace_back("momentum_buffer");
+  set_kind("SGD", {{"momentum", options.momentum}, {"nesterov", options.nesterov ? 1 : 0}});
 }
 
 void SGD::step() {
   const OpScope scope("SGD");
   const NoGradGuard no_grad;
   for (const auto& [group, state, grad] : OptimizerState::of(*this).prepare_step(groups())) {
-    const SgdUpdate update{options_, group->lr, group->weight_decay};
+    const SgdUpdate op{options_, group->lr, group->weight_decay};
+    MasterCopy& master = state->master;
+    const Tensor& weights = master.tensor.defined() ? master.tensor : state->parameter;
     if (options_.momentum == 0) {
-      run_many(update, state->parameter, grad);
+      run_many(op, weights, grad);
     } else {
-      run_many(update, state->parameter, state->built_in[0], grad);
+      run_many(op, weights, state->built_in[0], grad);
     }
+    if (master.tensor.defined()) master.round_into(state->parameter);
     ++state->steps;
   }
 }
@@ -120,7 +130,7 @@ Adam::Adam(Tensors parameters, AdamOptions options)
     : Optimizer({std::move(parameters), options.lr, options.weight_decay.value_or(0)}),
       options_(options) {
   const OpScope scope("Adam");
-  set_up_adam(*this, options);
+  set_up_adam(*this, "Adam", options);
 }
 
 void Adam::step() {
@@ -132,7 +142,7 @@ AdamW::AdamW(Tensors parameters, AdamOptions options)
     : Optimizer({std::move(parameters), options.lr, options.weight_decay.value_or(0.01)}),
       options_(options) {
   const OpScope scope("AdamW");
-  set_up_adam(*this, options);
+  set_up_adam(*this, "AdamW", options);
 }
 
 void AdamW::step() {

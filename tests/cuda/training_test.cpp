@@ -1,5 +1,6 @@
 // A small GPT in each parallel style, against the CPU's losses.
 #include "tests/cuda/training.h"
+#include "tests/support/scratch_folder.h"
 
 using namespace testing;
 
@@ -53,6 +54,32 @@ TEST_CASE("AdamW gives the CPU's values for many tensors of any size") {
     return cat(parameters);
   };
   CHECK_VALUES(after_two_steps(gpu()), after_two_steps(cpu()));
+}
+
+TEST_CASE("a float16 run with a scaler resumes on a GPU, and gives the CPU's master copies") {
+  const ScratchFolder folder;
+  const auto train = [&](const DeviceMapping& on) {
+    manual_seed(1);
+    nn::Linear model(5, 6);
+    model.to(DType::float16);
+    model.to(on);
+    optim::AdamW adam({model.weight});
+    const Tensor other = leaf(model.bias.clone());
+    optim::SGD sgd({other}, {.momentum = 0.9});
+    optim::GradScaler scaler({.init_scale = 8});
+    for (const double gradient : Numbers{1, INFINITY, 0x1p-10, -2}) {
+      for (const Tensor& p : {model.weight, other}) p.set_grad(ones_like(p) * gradient);
+      CHECK(scaler.step(adam) == std::isfinite(gradient));
+      scaler.step(sgd);
+      scaler.update();
+      save_checkpoint(folder / "file", model, adam);
+      load_checkpoint(folder / "file", model, adam);
+    }
+    const Tensor master = adam.state_dict().at("master.0");
+    CHECK_VALUES(model.weight, master.to(DType::float16), 0);
+    return cat({reshape(master.to(cpu()), {-1}), sgd.state_dict().at("master.0").to(cpu())});
+  };
+  CHECK_VALUES(train(split_on(mesh_of_gpus({{"x", 2}}), -1)), train(cpu()), 1e-6);
 }
 
 TEST_SUITE_END();

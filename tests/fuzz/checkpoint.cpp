@@ -90,14 +90,21 @@ std::string file_of(std::string_view listing) {
   return with_length(header + "}", 8) + data;
 }
 
-std::string seed(char letter) {
+bool is_new_in_version_2(std::string_view name) {
+  return name.starts_with("parameter.") || name.starts_with("optimizer.option.") ||
+         name.ends_with(".kind") || name.ends_with(".last_lr") || name.ends_with(".lr_ratio");
+}
+
+std::string seed(char letter, int version = 2) {
   const Run run(letter);
   save_checkpoint(folder() / "seed", run.model, *run.optimizer);
-  std::string listing = format(R"({}{{"shardgrad_checkpoint":"1","k":""}})", letter);
+  std::string listing = format(R"({}{{"shardgrad_checkpoint":"{}","k":""}})", letter, version);
   for (const auto& [name, x] : load_safetensors(folder() / "seed")) {
+    if (version == 1 && is_new_in_version_2(name)) continue;
     listing += format("\n{} {} {} ", name, detail::stored_type(x.dtype()).safetensors_name,
                       detail::join(x.shape(), ","));
-    for (const char byte : bytes_of(x).substr(0, element_size(x.dtype()))) {
+    const bool is_text = x.dtype() == DType::uint8;
+    for (const char byte : bytes_of(x).substr(0, is_text ? x.numel() : element_size(x.dtype()))) {
       listing += format("{:02x}", static_cast<uint8_t>(byte));
     }
   }
@@ -136,12 +143,13 @@ bool run_checkpoint(std::string_view input) {
 }  // namespace
 
 Target checkpoint_target() {
-  Target target{"checkpoint",
-                run_checkpoint,
-                {seed('a'), seed('s'), seed('u')},
-                {"model.tied", "optimizer.state.1.", "optimizer.group.1.", "\nmodel.x U8 0 ",
-                 "\noptimizer.state.1.x U8  00", "3,2", ",0", "4294967296", "0000c07f", "0000807f",
-                 "000000000000f87f", "0000000000004043", "ffffffffffffff7f"}};
+  Target target{
+      "checkpoint",
+      run_checkpoint,
+      {seed('a'), seed('s'), seed('u'), seed('a', 1)},
+      {"model.tied", "optimizer.state.1.", "optimizer.group.1.", "optimizer.master.1", "parameter.",
+       "\nmodel.x U8 0 ", "\noptimizer.state.1.x U8  00", "3,2", ",0", "4294967296", "0000c07f",
+       "0000807f", "000000000000f87f", "0000000000004043", "ffffffffffffff7f"}};
   for (const detail::StoredType& type : detail::stored_types()) {
     target.dictionary.emplace_back(type.safetensors_name);
   }

@@ -80,6 +80,23 @@ TEST_CASE("mpi: a checkpoint keeps every bit, in less room than one whole tensor
   CHECK_VALUES(model.w, values, 0);
 }
 
+TEST_CASE("mpi: all processes skip a step that overflows in one") {
+  OneWeight model(zeros({2}, {.dtype = DType::float16, .on = split_on(job_line(), 0)}));
+  optim::SGD optimizer(model.parameters(), {.lr = 1});
+  optim::GradScaler scaler({.init_scale = 4});
+  for (const double first : Numbers{INFINITY, 2}) {
+    model.w.set_grad(floats({first, 6}).to(DType::float16));
+    CHECK(scaler.step(optimizer) == std::isfinite(first));
+    scaler.update();
+  }
+  CHECK_VALUES(model.w, {-1, -3}, 0);
+
+  // A pointer that only one process takes does not put it out of step.
+  if (session().rank() == 0) CHECK(model.w.local(0).unsafe_ptr<void>() != nullptr);
+  optimizer.step();
+  CHECK_VALUES(model.w, {-3, -9}, 0);
+}
+
 TEST_CASE("mpi: one process's error in a save or a load is thrown in all") {
   OneWeight model(zeros({1000, 10}, {.on = split_on(job_line(), 0)}));
   optim::SGD optimizer(model.parameters(), {.lr = 1});

@@ -97,8 +97,145 @@ TEST_CASE("groups have their own rates, and parameters their own step counts") {
   CHECK_FALSE(b.grad().defined());
   optimizer.set_lr(0.25);
   CHECK(optimizer.lr() == 0.25);
-  CHECK(to_string(optimizer.groups()[1]) == "1 parameters at lr 0.25, weight_decay 0");
+  CHECK(to_string(optimizer.groups()[1]) == "1 parameters at lr 1.25, weight_decay 0");
   CHECK_THROWS_WITH_AS(optimizer.add_group({{a}, 0.5, 0}), Contains("another group"), ValueError);
+}
+
+Numbers rates_of(const optim::Optimizer& optimizer) {
+  Numbers rates;
+  for (const optim::ParamGroup& group : optimizer.groups()) rates.push_back(group.lr);
+  return rates;
+}
+
+TEST_CASE("set_lr keeps the ratios between groups") {
+  const auto make = [](double second) {
+    optim::SGD optimizer({start()}, {.lr = 1});
+    optimizer.add_group({{start()}, second});
+    optimizer.add_group({{start()}, 0});
+    return optimizer;
+  };
+  optim::SGD optimizer = make(0.125);
+  optimizer.set_lr(0.5);
+  CHECK(rates_of(optimizer) == Numbers{0.5, 0.0625, 0});
+  optimizer.set_lr(0);
+  CHECK(rates_of(optimizer) == Numbers{0, 0, 0});
+
+  optim::SGD resumed = make(7);
+  resumed.load_state_dict(optimizer.state_dict());
+  resumed.add_group({.parameters = {start()}});
+  resumed.add_group({{start()}, 1});  // Twice the last rate that was not 0.
+  resumed.set_lr(2);
+  CHECK(rates_of(resumed) == Numbers{2, 0.25, 0, 2, 4});
+  resumed.groups()[2].lr = 1;
+  resumed.set_lr(4);
+  CHECK(rates_of(resumed) == Numbers{4, 0.5, 2, 4, 8});
+  CHECK_ERROR(ValueError, resumed.set_lr(1e308), "finite");
+  CHECK(resumed.lr() == 4);
+
+  optim::SGD from_zero({start()}, {.lr = 0});
+  from_zero.add_group({.parameters = {start()}});
+  optim::SGD no_ratio = from_zero;
+  from_zero.set_lr(3);
+  CHECK(rates_of(from_zero) == Numbers{3, 3});
+  no_ratio.add_group({{start()}, 0.5});
+  CHECK_ERROR(ValueError, no_ratio.set_lr(3), "group 2", "no ratio");
+}
+
+TEST_CASE("a group inherits what it does not set") {
+  optim::AdamW optimizer({start()}, {.lr = 0.5});
+  optimizer.add_group({.parameters = {start()}, .weight_decay = 0});
+  optimizer.add_group({.parameters = {start()}, .lr = 0});
+  CHECK(to_string(optimizer.groups()[1]) == "1 parameters at lr 0.5, weight_decay 0");
+  CHECK(to_string(optimizer.groups()[2]) == "1 parameters at lr 0, weight_decay 0.01");
+  CHECK(to_string(optim::ParamGroup{}) == "0 parameters at lr not set, weight_decay not set");
+  CHECK_ERROR(ValueError, optimizer.add_group({{start()}, NAN}), "lr");
+}
+
+TEST_CASE("a parameter may move to another group, but not be in two") {
+  const Tensor w = zeros({1}, {.requires_grad = true});
+  optim::SGD optimizer({start(), w});
+  optimizer.groups()[0].parameters.pop_back();
+  optimizer.add_group({{w}, 2});
+  step_with_ones(optimizer);
+  CHECK_VALUES(w, Numbers{-2});
+  optimizer.groups()[0].parameters.push_back(w);
+  CHECK_ERROR(ValueError, optimizer.step(), "twice");
+}
+
+TEST_CASE("a tensor that is assigned after the optimizer was made is not left untrained") {
+  nn::Linear layer(2, 1, false);
+  optim::SGD optimizer(layer.parameters(), {.lr = 0.5});
+  HeavyBall own(layer.parameters());
+  SUBCASE("a plain one") { layer.weight = ones({1, 2}); }
+  SUBCASE("one that requires a gradient") { layer.weight = leaf(ones({1, 2})); }
+  SUBCASE("one made of the old") { layer.weight = layer.weight.to(DType::float64); }
+  SUBCASE("where there was none") { layer.bias = zeros({1}); }
+  SUBCASE("in a module that has been listed since") {
+    layer.weight = ones({1, 2});
+    nn::shard(layer, line(2));
+  }
+  CHECK_ERROR(ValueError, optimizer.step(), "SGD", "was assigned", "add_group");
+  CHECK_ERROR(ValueError, own.zero_grad(), "was assigned");
+}
+
+TEST_CASE("an assigned tensor is no error once it is trained or frozen") {
+  nn::Linear layer(2, 1);
+  std::optional<optim::SGD> other;
+  optim::SGD optimizer(layer.parameters(), {.lr = 0.5});
+  layer.weight = ones({1, 2});
+  double wanted = 0.5;
+  SUBCASE("in a new group") { optimizer.add_group({{layer.weight}}); }
+  SUBCASE("in the old one's place") { optimizer.groups()[0].parameters = layer.parameters(); }
+  SUBCASE("in a new optimizer") { optimizer = optim::SGD({layer.weight, layer.bias}, {.lr = 0.5}); }
+  SUBCASE("in another optimizer") {
+    other.emplace(Tensors{layer.parameters()[0]}, optim::SGDOptions{.lr = 0.5});
+  }
+  SUBCASE("frozen") {
+    layer.weight.set_requires_grad(false);
+    wanted = 1;
+  }
+  sum(layer(ones({1, 2}))).backward();
+  optimizer.step();
+  if (other) other->step();
+  CHECK_VALUES(layer.weight, Numbers(2, wanted));
+}
+
+TEST_CASE("an optimizer allows a later tie, and outlives its module") {
+  auto norm = std::make_unique<nn::LayerNorm>(1);
+  const Tensor weight = norm->weight;
+  optim::SGD optimizer(norm->parameters(), {.lr = 1});
+  norm->bias = weight;
+  step_with_ones(optimizer);
+  norm.reset();
+  step_with_ones(optimizer);
+  CHECK_VALUES(weight, Numbers{-1});
+}
+
+TEST_CASE("a state dict loads only into its own kind and options, unless it records none") {
+  const Tensor w = start();
+  optim::AdamW saved({w}, {.beta2 = 0.95});
+  step_with_ones(saved);
+  StateDict state = saved.state_dict();
+  CHECK_ERROR(ValueError, optim::Adam({w}, {.beta2 = 0.95}).load_state_dict(state), "'AdamW'");
+  optim::AdamW other({w});
+  CHECK_ERROR(ValueError, other.load_state_dict(state), "beta2 = 0.95", "0.999");
+
+  std::erase_if(state, [](const auto& entry) {
+    const std::string& key = entry.first;
+    return key == "kind" || key == "last_lr" || key.starts_with("option.") ||
+           key.ends_with("ratio");
+  });
+  CHECK_ERROR(ValueError, optim::SGD({w}).load_state_dict(state), "exp_avg' is unexpected");
+  other.load_state_dict(state);
+  CHECK_VALUES(other.state_dict().at("state.0.exp_avg"), Numbers(5, 0.1));
+
+  struct Lion : HeavyBall {
+    explicit Lion(const Tensor& weight, double beta) : HeavyBall({weight}) {
+      set_kind("Lion", {{"beta", beta}});
+    }
+  };
+  CHECK_ERROR(ValueError, HeavyBall({w}).load_state_dict(Lion(w, 0.9).state_dict()), "'Lion'");
+  CHECK_ERROR(ValueError, Lion(w, 0.8).load_state_dict(Lion(w, 0.9).state_dict()), "beta = 0.9");
 }
 
 TEST_CASE("state follows a model that is sharded and cast after the first step") {

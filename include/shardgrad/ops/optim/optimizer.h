@@ -2,6 +2,7 @@
 
 #include <shardgrad/framework/state_dict.h>
 
+#include <limits>
 #include <span>
 
 namespace shardgrad {
@@ -13,13 +14,17 @@ class OptimizerState;
 namespace optim {
 
 struct ParamGroup {
+  /// What is left at this value, `add_group` takes from the first group.
+  static constexpr double kNotSet = std::numeric_limits<double>::lowest();
+
   Tensors parameters;
-  double lr, weight_decay;
+  double lr = kNotSet, weight_decay = kNotSet;
 };
 
 /// Steps each parameter that has a gradient, once however often it is listed. State takes each
-/// parameter's layout, and follows it if the model is sharded or cast later. To write your own,
-/// derive from this and override step().
+/// parameter's layout, and follows it if the model is sharded or cast later. A 16-bit parameter
+/// has float32 state and a float32 master copy. To write your own, derive from this and override
+/// step().
 class Optimizer {
  public:
   /// A copy steps the same parameters, with state of its own.
@@ -39,13 +44,14 @@ class Optimizer {
   [[nodiscard]] std::span<const ParamGroup> groups() const { return groups_; }
   /// Of the first group.
   [[nodiscard]] double lr() const { return groups_[0].lr; }
-  /// Of every group.
+  /// Of the first group. The others keep their ratios to it, also through a rate of 0.
   void set_lr(double lr);
 
-  /// Each group's rates, and each parameter's state under its place among the groups' parameters.
-  /// It shares the state's memory.
+  /// The kind and options, each group's rates, and each parameter's state under its place among
+  /// the groups' parameters. It shares the state's memory.
   [[nodiscard]] StateDict state_dict() const;
-  /// Copies the values in, all or none. A missing or an unexpected entry is a ValueError.
+  /// Copies the values in, all or none. A missing or an unexpected entry is a ValueError, and so
+  /// are another kind and other options.
   void load_state_dict(const StateDict& saved);
 
  protected:
@@ -53,6 +59,10 @@ class Optimizer {
   /// Zeros at first, and part of state_dict(). It may be replaced by a tensor of the same shape or
   /// by a 0-d one.
   Tensor& state(const Tensor& parameter, std::string_view name);
+  /// Adds `change` to the parameter, by way of its master copy if it has 16 bits.
+  void update(const Tensor& parameter, const Tensor& change);
+  /// Saved with the state, which then loads only where they are the same.
+  void set_kind(std::string kind, std::map<std::string, double> options = {});
 
  private:
   friend class detail::OptimizerState;

@@ -1,10 +1,11 @@
-#include "ops/nn/shared_memory.h"
+#include "framework/tensor/shared_memory.h"
 
 #include <algorithm>
 #include <numeric>
 #include <set>
 
 #include "backends/api/on_host.h"
+#include "framework/sharding/processes.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -87,6 +88,13 @@ std::vector<std::pair<size_t, size_t>> find_shared_memory(std::span<const Tensor
     first = last;
   }
   return {pairs.begin(), pairs.end()};
+}
+
+bool fills_its_storage(const Tensor& tensor) {
+  const Value& value = *value_of(tensor);
+  int64_t bytes = 0;
+  for (const Block& block : value.storage->blocks) bytes += block.bytes();
+  return true_of_all_pieces(value.layout, bytes == value.local_bytes());
 }
 
 }  // namespace shardgrad::detail

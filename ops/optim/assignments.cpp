@@ -1,0 +1,89 @@
+#include "ops/optim/assignments.h"
+
+#include "framework/autograd/graph.h"
+
+namespace shardgrad::detail {
+namespace {
+
+constexpr uint64_t kAbsent = UINT64_MAX;
+
+uint64_t id_of(const Member& member) {
+  return member.tensor.defined() ? vertex_of(member.tensor)->id : kAbsent;
+}
+
+bool is_left_untrained(const Member& member) {
+  const Tensor& tensor = member.tensor;
+  if (!tensor.defined() || !is_floating_point(tensor.dtype()) || member.is_frozen()) return false;
+  return !tensor.requires_grad() || !vertex_of(tensor)->has_optimizer;
+}
+
+}  // namespace
+
+void AssignmentWatch::add(const Tensors& parameters) {
+  bool may_be_assigned = false;
+  for (const Tensor& parameter : parameters) {
+    Vertex& vertex = *vertex_of(parameter);
+    if (!parameters_.insert(vertex.id).second) continue;
+    vertex.has_optimizer = true;
+    may_be_assigned |= !vertex.requires_grad && !vertex.is_frozen && !vertex.is_parameter;
+    watch_modules_of(parameter);
+  }
+  if (may_be_assigned) register_assigned();
+}
+
+void AssignmentWatch::watch_modules_of(const Tensor& parameter) {
+  const Vertex& vertex = *vertex_of(parameter);
+  std::unique_lock lock(TensorImpl::of(parameter)->mutex);
+  const std::vector<std::weak_ptr<ModuleMembers>> holders = vertex.modules;
+  lock.unlock();
+  for (const std::weak_ptr<ModuleMembers>& holder : holders) {
+    const std::shared_ptr<ModuleMembers> module = holder.lock();
+    if (!module || !modules_.insert(holder).second) continue;
+    std::vector<uint64_t>& held = watched_.emplace_back(Watched{holder}).held;
+    for (const Member& member : module->list) held.push_back(id_of(member));
+  }
+}
+
+// A tensor that goes straight from an assignment to the optimizer does not yet require a gradient.
+void AssignmentWatch::register_assigned() {
+  for (const Watched& watched : watched_) {
+    const std::shared_ptr<ModuleMembers> module = watched.module.lock();
+    if (!module) continue;
+    for (Member& member : module->list) {
+      if (member.role == Role::parameter && parameters_.contains(id_of(member))) {
+        module->register_parameter(member);
+      }
+    }
+  }
+}
+
+std::optional<std::string> AssignmentWatch::find_untrained() {
+  for (auto& [holder, held] : watched_) {
+    const std::shared_ptr<ModuleMembers> module = holder.lock();
+    for (size_t i = 0; module && i < held.size(); ++i) {
+      const Member& member = module->list[i];
+      if (member.role != Role::parameter || id_of(member) == held[i]) continue;
+      const bool is_ours = held[i] == kAbsent || parameters_.contains(held[i]);
+      if (is_ours && is_left_untrained(member)) {
+        return member.registered ? member.registered->name.value_or(member.name) : member.name;
+      }
+      if (parameters_.contains(id_of(member))) held[i] = id_of(member);
+    }
+  }
+  return {};
+}
+
+void AssignmentWatch::check(std::span<const optim::ParamGroup> groups) {
+  if (!find_untrained()) return;
+  // The program may have put it in a group by hand.
+  for (const optim::ParamGroup& group : groups) add(group.parameters);
+  if (const std::optional<std::string> name = find_untrained()) {
+    fail<ValueError>(
+        "{} was assigned another tensor after the optimizer was made, and nothing trains it; "
+        "assign before making the optimizer, copy the values in with detach().copy_(), give the "
+        "tensor to add_group, or freeze it",
+        in_quotes(*name));
+  }
+}
+
+}  // namespace shardgrad::detail

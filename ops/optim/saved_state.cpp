@@ -1,0 +1,337 @@
+#include "ops/optim/saved_state.h"
+
+#include <shardgrad/framework/autograd.h>
+#include <shardgrad/framework/creation.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <set>
+
+#include "backends/api/on_host.h"
+#include "framework/tensor/thread_state.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+const char* const kKind = "kind";
+const char* const kOption = "option.";
+const char* const kLastRate = "last_lr";
+// Lets a load notice that state is missing when only the user's step() knows its names.
+const char* const kStateCount = "state_count";
+
+std::string group_key(size_t group, const char* key) { return format("group.{}.{}", group, key); }
+std::string steps_key(size_t parameter) { return format("steps.{}", parameter); }
+std::string master_key(size_t parameter) { return format("master.{}", parameter); }
+std::string state_prefix(size_t parameter) { return format("state.{}.", parameter); }
+
+template <class T>
+Tensor number_tensor(T number) {
+  Tensor tensor = unpooled_tensor(dtype_of<T>(), {});
+  std::memcpy(value_of(tensor)->pieces[0].data, &number, sizeof(T));
+  return tensor;
+}
+
+// Hands out a state dict's entries, and notices those that nobody asked for.
+class Entries {
+ public:
+  explicit Entries(const StateDict& saved) : saved_(saved) {}
+
+  const Tensor& take(const std::string& key) {
+    const auto entry = saved_.find(key);
+    if (entry == saved_.end() || !entry->second.defined()) {
+      fail<ValueError>("the optimizer's {} is missing", in_quotes(key));
+    }
+    taken_.insert(entry->first);
+    return entry->second;
+  }
+
+  const Tensor& take(const std::string& key, const Shape& shape) {
+    const Tensor& tensor = take(key);
+    if (tensor.shape() != shape) {
+      fail<ValueError>("{} has shape {}, but the optimizer needs {}", in_quotes(key),
+                       tensor.shape(), shape);
+    }
+    return tensor;
+  }
+
+  double take_number(const std::string& key) {
+    const auto number = take(key, {}).item<double>();
+    check_rate(key, number);
+    return number;
+  }
+
+  int64_t take_count(const std::string& key) {
+    const double number = take_number(key);
+    if (number != std::floor(number) || number > 0x1p53) {
+      fail<ValueError>("{} must be a count, not {}", key, number);
+    }
+    return static_cast<int64_t>(number);
+  }
+
+  [[nodiscard]] bool has(const std::string& key) const { return saved_.contains(key); }
+
+  /// The ends of the keys that start so, and their shapes' ranks.
+  [[nodiscard]] std::vector<std::pair<std::string, int64_t>> under(
+      const std::string& prefix) const {
+    std::vector<std::pair<std::string, int64_t>> found;
+    for (auto entry = saved_.lower_bound(prefix);
+         entry != saved_.end() && entry->first.starts_with(prefix); ++entry) {
+      if (taken_.contains(entry->first) || !entry->second.defined()) continue;
+      found.emplace_back(entry->first.substr(prefix.size()), entry->second.dim());
+    }
+    return found;
+  }
+
+  void check_all_taken() const {
+    for (const auto& [key, value] : saved_) {
+      if (!taken_.contains(key)) fail_unexpected(key);
+    }
+  }
+
+  [[noreturn]] static void fail_unexpected(const std::string& key) {
+    fail<ValueError>("{} is unexpected: the state is of another optimizer or other parameters",
+                     in_quotes(key));
+  }
+
+ private:
+  const StateDict& saved_;
+  std::set<std::string_view> taken_;
+};
+
+void write_kind(const OptimizerState& own, StateDict& saved) {
+  saved[kKind] = text_tensor(own.kind);
+  for (const auto& [name, value] : own.options) saved[kOption + name] = number_tensor(value);
+}
+
+void read_kind(Entries& entries, const OptimizerState& own) {
+  if (const std::string kind = text_of(kKind, entries.take(kKind)); kind != own.kind) {
+    fail<ValueError>("the state is of the kind {}, but the optimizer is {}", in_quotes(kind),
+                     in_quotes(own.kind));
+  }
+  for (const auto& [name, value] : own.options) {
+    const auto saved = entries.take(kOption + name, {}).item<double>();
+    if (saved != value && !(std::isnan(saved) && std::isnan(value))) {
+      fail<ValueError>("the state was saved with {} = {}, but the optimizer has {}", escaped(name),
+                       saved, value);
+    }
+  }
+}
+
+// Adds the number of tensors that it takes to `count`.
+ParameterState read_parameter(Entries& entries, size_t number, const ParameterState& old,
+                              const OptimizerState& own, MakeState make, int64_t& count) {
+  const Tensor none;
+  const Layout& layout = layout_of(old.parameter);
+  const auto read = [&](const std::string& key, const Shape& shape, std::optional<DType> dtype,
+                        const Tensor& replaced) {
+    const DType saved = entries.take(key, shape).dtype();
+    ++count;
+    return make(key, {dtype.value_or(saved), shape, mapping_beside(shape, layout)}, replaced);
+  };
+  const std::string prefix = state_prefix(number);
+  ParameterState state{old.parameter, layout};
+  if (own.built_in) {
+    state.steps = entries.take_count(steps_key(number));
+    for (const std::string& name : *own.built_in) {
+      if (state.steps == 0 && !entries.has(prefix + own.built_in->front())) break;
+      const Tensor& replaced = old.built_in.empty() ? none : old.built_in[state.built_in.size()];
+      state.built_in.push_back(
+          read(prefix + name, layout.shape, state_type(layout.dtype), replaced));
+    }
+  }
+  for (const auto& [name, rank] : entries.under(prefix)) {
+    const Tensor& replaced = old.named.contains(name) ? old.named.at(name) : none;
+    state.named[name] = read(prefix + name, rank == 0 ? Shape() : layout.shape, {}, replaced);
+  }
+  if (const std::string key = master_key(number); entries.has(key)) {
+    if (is_half(layout.dtype)) {
+      state.master.tensor = read(key, layout.shape, DType::float32, old.master.tensor);
+    } else {
+      entries.take(key, layout.shape);
+      ++count;
+    }
+  }
+  return state;
+}
+
+// With no kind to go by, only the names of its state can show that it is another optimizer's.
+void check_old_names(const optim::Optimizer& optimizer, const StateDict& saved) {
+  OptimizerState& own = OptimizerState::of(optimizer);
+  if (!own.built_in) return;
+  const Entries entries(saved);
+  for (size_t number = 0; const Tensor& parameter : parameters_of(optimizer)) {
+    const std::string prefix = state_prefix(number++);
+    for (const auto& [name, rank] : entries.under(prefix)) {
+      if (std::ranges::count(*own.built_in, name) == 0 && !own.of(parameter).named.contains(name)) {
+        Entries::fail_unexpected(prefix + name);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Tensor unpooled_tensor(DType dtype, const Shape& shape) {
+  const int64_t count = numel(shape);
+  const auto memory = on_host(count, [&] {
+    return std::make_shared<std::vector<std::byte>>(std::max<int64_t>(count, 1) *
+                                                    element_size(dtype));
+  });
+  const std::shared_ptr<Value> value = shape_only({dtype, shape, Mapping{&Mesh::of(cpu())}});
+  value->pieces.push_back(host_array(memory->data(), dtype, shape));
+  value->storage->lender = memory;
+  return TensorImpl::make(value);
+}
+
+Tensor text_tensor(std::string_view text) {
+  Tensor tensor = unpooled_tensor(DType::uint8, {std::ssize(text)});
+  std::ranges::copy(text, value_of(tensor)->pieces[0].as<char>());
+  return tensor;
+}
+
+std::string text_of(const std::string& key, const Tensor& tensor) {
+  if (tensor.dtype() != DType::uint8 || tensor.dim() != 1) {
+    fail<ValueError>("{} must be text, as a row of uint8, not {}", in_quotes(key), tensor.spec());
+  }
+  const auto bytes = tensor.to_vector<uint8_t>();
+  return {bytes.begin(), bytes.end()};
+}
+
+Tensors parameters_of(const optim::Optimizer& optimizer) {
+  Tensors all;
+  for (const optim::ParamGroup& group : optimizer.groups()) {
+    all.insert(all.end(), group.parameters.begin(), group.parameters.end());
+  }
+  return all;
+}
+
+void check_same_kind(const optim::Optimizer& optimizer, const StateDict& saved) {
+  Entries entries(saved);
+  read_kind(entries, OptimizerState::of(optimizer));
+}
+
+void migrate_state(const optim::Optimizer& optimizer, StateDict& saved) {
+  if (saved.contains(kKind) || saved.contains(kLastRate)) return;
+  check_old_names(optimizer, saved);
+  const OptimizerState& own = OptimizerState::of(optimizer);
+  write_kind(own, saved);
+  // `set_lr` goes by the saved rates instead, unless they are 0.
+  saved[kLastRate] = number_tensor(own.ratios.last_rate);
+  for (size_t i = 0; i < own.ratios.of_groups.size(); ++i) {
+    saved[group_key(i, "lr_ratio")] = number_tensor(own.ratios.of_groups[i]);
+  }
+}
+
+LoadedState read_state(const optim::Optimizer& optimizer, const StateDict& saved,
+                       std::span<const size_t> numbers, MakeState make) {
+  Entries entries(saved);
+  OptimizerState& own = OptimizerState::of(optimizer);
+  read_kind(entries, own);
+  LoadedState loaded;
+  loaded.ratios.last_rate = entries.take_number(kLastRate);
+  size_t place = 0;
+  int64_t count = 0;
+  for (size_t i = 0; i < optimizer.groups().size(); ++i) {
+    const Tensors& parameters = optimizer.groups()[i].parameters;
+    loaded.rates.push_back({entries.take_number(group_key(i, "lr")),
+                            entries.take_number(group_key(i, "weight_decay"))});
+    loaded.ratios.of_groups.push_back(entries.take_number(group_key(i, "lr_ratio")));
+    const int64_t size = entries.take_count(group_key(i, "size"));
+    if (size != std::ssize(parameters)) {
+      fail<ValueError>("group {} has {} parameters, but the state is of {}", i, parameters.size(),
+                       size);
+    }
+    const size_t first = place;
+    for (const Tensor& parameter : parameters) {
+      const size_t number = numbers.empty() ? place : numbers[place];
+      ++place;
+      if (number < first || number >= first + parameters.size()) {
+        fail<ValueError>("{} is in group {}, but was saved in another",
+                         describe_parameter(parameter), i);
+      }
+      ParameterState state = read_parameter(entries, number, own.of(parameter), own, make, count);
+      if (!loaded.parameters.emplace(TensorImpl::of(parameter).get(), std::move(state)).second) {
+        fail<ValueError>("{} is in the groups twice", describe_parameter(parameter));
+      }
+    }
+  }
+  const int64_t expected = entries.take_count(kStateCount);
+  entries.check_all_taken();
+  if (expected != count) {
+    fail<ValueError>("state is missing: {} tensors were saved, but {} are here", expected, count);
+  }
+  return loaded;
+}
+
+void adopt_state(optim::Optimizer& optimizer, LoadedState loaded) {
+  OptimizerState& own = OptimizerState::of(optimizer);
+  own.parameters = std::move(loaded.parameters);
+  own.ratios = std::move(loaded.ratios);
+  for (size_t i = 0; i < loaded.rates.size(); ++i) {
+    optimizer.groups()[i].lr = loaded.rates[i].lr;
+    optimizer.groups()[i].weight_decay = loaded.rates[i].weight_decay;
+  }
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+namespace optim {
+
+StateDict Optimizer::state_dict() const {
+  const OpScope scope("state_dict");
+  StateDict saved;
+  write_kind(*state_, saved);
+  saved[kLastRate] = number_tensor(state_->ratios.last_rate);
+  size_t number = 0;
+  int64_t count = 0;
+  const auto save = [&](const std::string& key, const Tensor& state) {
+    if (!state.defined()) return;
+    saved[key] = state.detach();
+    ++count;
+  };
+  for (size_t i = 0; i < groups_.size(); ++i) {
+    saved[group_key(i, "lr")] = number_tensor(groups_[i].lr);
+    saved[group_key(i, "lr_ratio")] = number_tensor(state_->ratios.of_groups[i]);
+    saved[group_key(i, "weight_decay")] = number_tensor(groups_[i].weight_decay);
+    saved[group_key(i, "size")] = number_tensor<int64_t>(std::ssize(groups_[i].parameters));
+    for (const Tensor& parameter : groups_[i].parameters) {
+      const auto found = state_->parameters.find(TensorImpl::of(parameter).get());
+      const ParameterState none;
+      const ParameterState& state = found == state_->parameters.end() ? none : found->second;
+      const std::string prefix = state_prefix(number);
+      if (const auto& names = state_->built_in) {
+        saved[steps_key(number)] = number_tensor(state.steps);
+        for (size_t j = 0; j < state.built_in.size(); ++j) {
+          save(prefix + (*names)[j], state.built_in[j]);
+        }
+      }
+      for (const auto& [name, value] : state.named) save(prefix + name, value);
+      if (is_half(parameter.dtype()) && !state.master.is_replaced(parameter)) {
+        save(master_key(number), state.master.tensor);
+      }
+      ++number;
+    }
+  }
+  saved[kStateCount] = number_tensor(count);
+  return saved;
+}
+
+void Optimizer::load_state_dict(const StateDict& saved) {
+  const OpScope scope("load_state_dict");
+  const NoGradGuard no_grad;
+  StateDict current = saved;
+  migrate_state(*this, current);
+  const auto copy_in = [&](const std::string& key, const Layout& layout, const Tensor& /*old*/) {
+    const Tensor& source = current.at(key);
+    const Tensor placed = source.to(Plain::wrap(layout.mapping)).to(layout.dtype);
+    return value_of(placed) == value_of(source) ? placed.clone() : placed;
+  };
+  adopt_state(*this, read_state(*this, current, {}, copy_in));
+}
+
+}  // namespace optim
+}  // namespace shardgrad
