@@ -2,7 +2,9 @@
 #include <shardgrad/framework/autograd.h>
 
 #include "backends/api/dtypes.h"
+#include "backends/api/scoped.h"
 #include "framework/tensor/dispatch.h"
+#include "framework/tensor/lineage.h"
 #include "framework/tensor/narrow.h"
 #include "ops/optim/state.h"
 
@@ -59,6 +61,11 @@ struct AdamUpdate {
   }
 };
 
+// Replicas would drift apart if one process alone followed a schedule.
+uint64_t hash_of_rates(const ParamGroup& group) {
+  return hash_number(hash_number(0, group.lr), group.weight_decay);
+}
+
 void set_up_adam(Optimizer& optimizer, std::string kind, const AdamOptions& options) {
   check_rate("eps", options.eps);
   for (const double beta : {options.beta1, options.beta2}) {
@@ -75,6 +82,7 @@ void step_adam(Optimizer& optimizer, const AdamOptions& options, bool decoupled)
   const NoGradGuard no_grad;
   for (const auto& [group, state, grad] :
        OptimizerState::of(optimizer).prepare_step(optimizer.groups())) {
+    const Scoped arguments(op_arguments, hash_of_rates(*group));
     const AdamStep step{.lr = group->lr,
                         .beta1 = options.beta1,
                         .beta2 = options.beta2,
@@ -113,6 +121,7 @@ void SGD::step() {
   const OpScope scope("SGD");
   const NoGradGuard no_grad;
   for (const auto& [group, state, grad] : OptimizerState::of(*this).prepare_step(groups())) {
+    const Scoped arguments(op_arguments, hash_of_rates(*group));
     const SgdUpdate op{options_, group->lr, group->weight_decay};
     MasterCopy& master = state->master;
     const Tensor& weights = master.tensor.defined() ? master.tensor : state->parameter;

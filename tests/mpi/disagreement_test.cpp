@@ -172,6 +172,18 @@ TEST_CASE("tensors that were made of each process's own rows are told apart") {
   });
 }
 
+TEST_CASE_TEMPLATE("a rate that one process alone sets is found at the next loss", Optimizer,
+                   optim::SGD, optim::AdamW) {
+  in_session([](const DeviceMapping& rows) {
+    const Tensor x = ones({8}, {.on = rows}), w = leaf(ones({1}, {.on = rows.mesh()}));
+    Optimizer optimizer({w}, {.lr = 0.1});
+    if (world_rank() == 0) optimizer.set_lr(0.05);
+    sum(x * w).backward();
+    optimizer.step();
+    CHECK_ERROR(DeviceError, sum(x * w), "not with the same tensor");
+  });
+}
+
 TEST_CASE("an error names both calls and their processes") {
   in_session([](const DeviceMapping& rows) {
     const Tensor x = ones({8}, {.on = rows});
