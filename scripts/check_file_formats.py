@@ -86,9 +86,12 @@ def check_npy(program: Path, folder: Path) -> None:
         with path.open("wb") as file:
             np.lib.format.write_array(file, stored.copy("C" if order == "C" else "F"), version)
         check_copy(program, path, {"array": tensor})
-    for dtype in ["uint64", "complex64", "str", "object", "datetime64"]:
+    for dtype in ["complex64", "str", "object", "datetime64"]:
         np.save(folder / "lacking.npy", np.zeros(2, dtype))
         check_refused(program, folder / "lacking.npy", dtype)
+    with (folder / "archive.npy").open("wb") as file:
+        np.savez(file, x=np.zeros(2))
+    check_refused(program, folder / "archive.npy", "it is a NumPy .npz")
     print(f".npy: {len(forms)} files agree in both directions")
 
 
@@ -109,9 +112,14 @@ def check_safetensors(program: Path, folder: Path) -> None:
     index.write_text(json.dumps({"metadata": {"total_size": 0}, "weight_map": files}, indent=2))
     check_copy(program, index, tensors)
 
-    for lacking, name in [(torch.uint64, "U64"), (torch.float8_e4m3fn, "F8_E4M3")]:
-        save_file({"x": torch.zeros(2, dtype=lacking)}, path)
-        check_refused(program, path, name)
+    save_file({"x": torch.arange(3).to(torch.uint64)}, path)
+    check_copy(program, path, {"x": torch.arange(3)})
+    for float8 in [torch.float8_e4m3fn, torch.float8_e5m2]:
+        every_value = torch.arange(256, dtype=torch.uint8).view(float8)
+        save_file({"x": every_value}, path)
+        check_copy(program, path, {"x": every_value.to(torch.bfloat16)})
+    torch.save({"x": torch.zeros(2)}, path)
+    check_refused(program, path, "it is a PyTorch file")
     print(f"safetensors: {len(tensors)} tensors agree in both directions, in one file and in three")
 
 

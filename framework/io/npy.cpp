@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "framework/io/file_kind.h"
 #include "framework/io/stored_array.h"
 #include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
@@ -107,9 +108,8 @@ class DictParser {
 
   // What users call the dtypes that we lack.
   static std::string gloss(std::string_view name) {
-    constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kNames{
-        {{"u8", "uint64"},
-         {"c8", "complex64"},
+    constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kNames{
+        {{"c8", "complex64"},
          {"c16", "complex128"},
          {"f16", "longdouble"},
          {"O", "object"},
@@ -143,6 +143,7 @@ class DictParser {
 };
 
 NpyHeader read_header(const InputFile& file) {
+  reject_other_kinds(file, FileKind::npy);
   const std::string start = file.read_text(0, kVersionEnd);
   if (!start.starts_with(kMagic)) file.reject("it is not .npy, which starts with \\x93NUMPY");
   const int major = static_cast<uint8_t>(start[6]), minor = static_cast<uint8_t>(start[7]);

@@ -4,6 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "framework/io/file_kind.h"
+
 namespace shardgrad::detail {
 namespace {
 
@@ -160,6 +162,7 @@ void check_utf8(std::string_view what, const std::string& text) {
 }  // namespace
 
 SafetensorsHeader read_safetensors_header(const InputFile& file) {
+  reject_other_kinds(file, FileKind::safetensors);
   uint64_t length = 0;
   file.read(&length, 0, kLengthBytes);
   if (length > static_cast<uint64_t>(file.size() - kLengthBytes)) {
@@ -211,6 +214,7 @@ std::string safetensors_header(const std::vector<NamedSpec>& entries, const Meta
 
 std::map<std::filesystem::path, std::vector<std::string>> read_safetensors_index(
     const InputFile& file) {
+  reject_other_kinds(file, FileKind::safetensors_index);
   const json object = read_object(file, 0, file.size());
   const auto weights = object.find("weight_map");
   if (weights == object.end() || !weights->is_object()) {

@@ -15,7 +15,7 @@ static_assert(std::endian::native == std::endian::little, "files hold elements a
 constexpr int64_t kBlockBytes = int64_t{4} << 20;
 
 // First each dtype's own, in DType's order.
-constexpr std::array<StoredType, 12> kStoredTypes{{
+constexpr std::array<StoredType, 18> kStoredTypes{{
     {"BOOL", "b1", 1, DType::boolean},
     {"U8", "u1", 1, DType::uint8},
     {"I32", "i4", 4, DType::int32, true},
@@ -28,6 +28,12 @@ constexpr std::array<StoredType, 12> kStoredTypes{{
     {"I16", "i2", 2, DType::int32, true},
     {"U16", "u2", 2, DType::int32},
     {"U32", "u4", 4, DType::int64},
+    {"U64", "u8", 8, DType::int64},
+    {"F8_E4M3", "", 1, DType::bfloat16, true, Float8::e4m3},
+    {"F8_E5M2", "", 1, DType::bfloat16, true, Float8::e5m2},
+    {"F8_E4M3FNUZ", "", 1, DType::bfloat16, true, Float8::e4m3_fnuz},
+    {"F8_E5M2FNUZ", "", 1, DType::bfloat16, true, Float8::e5m2_fnuz},
+    {"F8_E8M0", "", 1, DType::bfloat16, false, Float8::e8m0},
 }};
 
 // Stretches that start closer together than this are read at once, with the gaps between them.
@@ -86,8 +92,17 @@ void widen(std::byte* data, int64_t count) {
   }
 }
 
+void check_fit_int64(const std::byte* data, int64_t count, const InputFile& file) {
+  for (int64_t i = 0; i < count; ++i) {
+    uint64_t value = 0;
+    std::memcpy(&value, data + i * sizeof(value), sizeof(value));
+    if (value > INT64_MAX)
+      file.reject("it has the uint64 value {}, which int64 cannot hold", value);
+  }
+}
+
 // Turns packed bytes of the file into elements of the array's dtype, in place.
-void decode(std::byte* data, int64_t count, const StoredArray& array) {
+void decode(std::byte* data, int64_t count, const InputFile& file, const StoredArray& array) {
   const StoredType& type = *array.type;
   if (array.big_endian) {
     if (type.bytes == 2) swap_bytes<uint16_t>(data, count);
@@ -98,6 +113,8 @@ void decode(std::byte* data, int64_t count, const StoredArray& array) {
     // Kernels count on 0 or 1, where NumPy takes any other byte for true.
     for (int64_t i = 0; i < count; ++i) data[i] = std::min(data[i], std::byte{1});
   }
+  if (type.float8 != Float8::none) return widen_to_bfloat16(data, count, type.float8);
+  if (type.safetensors_name == "U64") check_fit_int64(data, count, file);
   if (type.bytes == element_size(type.dtype)) return;
   if (type.bytes == 1) return widen<int8_t, int32_t>(data, count);
   if (type.bytes == 4) return widen<uint32_t, int64_t>(data, count);
@@ -153,7 +170,7 @@ void read_array(const Strided& out, const Shape& start, const InputFile& file,
     for (int64_t dim = 0; dim < out.rank(); ++dim) first[dim] += at[dim];
     std::byte* const data = in_place ? target.data : buffer.data();
     read_box(data, first, size, file, array);
-    decode(data, numel(size), array);
+    decode(data, numel(size), file, array);
     if (!in_place) copy(target, host_array(data, out.dtype, size));
   });
 }

@@ -8,6 +8,7 @@
 #include "backends/api/function_ref.h"
 #include "backends/api/strided.h"
 #include "framework/io/file.h"
+#include "framework/io/float8.h"
 
 namespace shardgrad::detail {
 
@@ -16,8 +17,9 @@ struct StoredType {
   std::string_view safetensors_name;
   std::string_view npy_name;  // Without the byte order; empty if NumPy has no such type.
   int64_t bytes;
-  DType dtype;  // What it loads as, which may be a wider integer.
+  DType dtype;  // What it loads as, which may be wider.
   bool is_signed = false;
+  Float8 float8 = Float8::none;
 };
 
 std::span<const StoredType> stored_types();

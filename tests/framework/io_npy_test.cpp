@@ -80,13 +80,13 @@ TEST_SUITE("npy") {
       CHECK_THROWS_WITH_AS(load_bytes(bytes), Contains(cause), FormatError);
       CHECK_THROWS_WITH(load_bytes(bytes), Contains("x.npy"));
     };
-    refuse("PK\3\4 is a zip file", "not .npy");
+    refuse("1.5, 2.5, 3.5\n", "not .npy");
     refuse(file_of(dict("<f4", ""), "1234", 4), "version 4.0");
     refuse("\x93NUMPY\2\0\xFF\xFF\xFF\xFF"s, "limit is 1048576");
     refuse(file_of(dict("<f4", "1000000000000,"), "1234"), "needs 4000000000000 bytes");
     refuse(file_of(dict("<f4", "4294967296, 4294967296"), ""), "limit of 2^60");
     refuse(file_of(dict("<f4", "-1,"), ""), "a size from 0");
-    refuse(file_of(dict("<u8", "0,"), ""), "'<u8' (uint64)");
+    refuse(file_of(dict("<c8", "0,"), ""), "'<c8' (complex64)");
     refuse(file_of(dict("|O", "0,"), ""), "object");
     refuse(file_of(dict("<", "0,"), ""), "dtype '<'");
     refuse(file_of("{'descr': [('a', '<f4')]}", ""), "structured");

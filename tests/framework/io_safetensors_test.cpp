@@ -4,6 +4,7 @@
 #include <shardgrad/framework/local_map.h>
 #include <shardgrad/framework/views.h>
 
+#include <cmath>
 #include <random>
 
 #include "framework/io/safetensors.h"
@@ -75,6 +76,42 @@ TEST_SUITE("safetensors") {
     check("BF16", DType::bfloat16, {2, -3});
   }
 
+  TEST_CASE("8-bit floats load exactly") {
+    const auto check = [](const std::string& type, const std::vector<double>& wanted) {
+      const std::string codes = "\0\1\x08\x3C\x7B\x7C\x7E\x7F\x80\xFC\xFF"s;
+      const Tensor x =
+          load_bytes(file_of("{" + entry("x", type, "11", "0,11") + "}", codes)).at("x");
+      CHECK(x.dtype() == DType::bfloat16);
+      const std::vector<double> got = x.to_vector<double>();
+      for (size_t i = 0; i < codes.size(); ++i) {
+        INFO(type, ", element ", i, ": ", got[i]);
+        const bool same = got[i] == wanted[i] && std::signbit(got[i]) == std::signbit(wanted[i]);
+        CHECK((std::isnan(wanted[i]) ? std::isnan(got[i]) : same));
+      }
+    };
+    check("F8_E4M3", {0, 0x1p-9, 0x1p-6, 1.5, 352, 384, 448, NAN, -0.0, -384, NAN});
+    check("F8_E5M2", {0, 0x1p-16, 0x1p-13, 1, 57344, INFINITY, NAN, NAN, -0.0, -INFINITY, NAN});
+    check("F8_E4M3FNUZ", {0, 0x1p-10, 0x1p-7, 0.75, 176, 192, 224, 240, NAN, -192, -240});
+    check("F8_E5M2FNUZ",
+          {0, 0x1p-17, 0x1p-14, 0.5, 28672, 32768, 49152, 57344, NAN, -32768, -57344});
+    check("F8_E8M0",
+          {0x1p-127, 0x1p-126, 0x1p-119, 0x1p-67, 0.0625, 0.125, 0.5, 1, 2, 0x1p125, NAN});
+  }
+
+  TEST_CASE("U64 loads as int64 where it fits") {
+    const std::string header = "{" + entry("x", "U64", "1", "0,8") + "}";
+    const std::string ones(7, '\xFF');
+    CHECK(load_bytes(file_of(header, ones + '\x7F')).at("x").item<int64_t>() == INT64_MAX);
+    CHECK_THROWS_WITH_AS(load_bytes(file_of(header, ones + '\xFF')),
+                         Contains("18446744073709551615"), FormatError);
+  }
+
+  TEST_CASE("a header's length may look like the start of another format") {
+    for (const size_t length : {0x3C, 0x0280, 0x010280, 0x088B1F}) {
+      CHECK(load_bytes(file_of("{}" + std::string(length - 2, ' '))).empty());
+    }
+  }
+
   TEST_CASE("a malformed file is refused by name and cause, before any tensor is allocated") {
     const auto refuse = [](const std::string& bytes, const char* cause) {
       reset_peak_memory(cpu());
@@ -98,7 +135,7 @@ TEST_SUITE("safetensors") {
     refuse(with(entry("b", "U8", "-1", "4,5"), 5), "needs 'shape'");
     refuse(with(entry("b", "U8", "1.5", "4,5"), 5), "needs 'shape'");
     refuse(with(entry("b", "U8", "1", "4"), 5), "needs 2 data_offsets");
-    refuse(with(entry("b", "U64", "1", "4,12"), 12), "dtype 'U64'");
+    refuse(with(entry("b", "C64", "1", "4,12"), 12), "dtype 'C64'");
     refuse(with(entry("\\u0061", "U8", "1", "4,5"), 5), "'a' appears twice");
     refuse(with(R"("b\u001b":3)", 4), R"('b\x1b' needs a 'dtype')");
     refuse(with(R"("__metadata__":{"step":3})", 4), "'step' is not a string");

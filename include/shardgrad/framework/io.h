@@ -13,8 +13,8 @@ namespace shardgrad {
 /// file or the new one.
 void save_safetensors(const std::filesystem::path& path, const StateDict& tensors,
                       const std::map<std::string, std::string>& metadata = {});
-/// Reads a file, or an *.index.json of several, onto the CPU. I8, I16 and U16 become int32, and U32
-/// becomes int64.
+/// Reads a file, or an *.index.json of several, onto the CPU. I8, I16 and U16 become int32, U32 and
+/// U64 become int64, and 8-bit floats become bfloat16. A U64 value that does not fit is refused.
 [[nodiscard]] StateDict load_safetensors(const std::filesystem::path& path);
 
 /// Atomic too. NumPy has no bfloat16, so that dtype is a ValueError.
