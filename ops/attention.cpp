@@ -152,15 +152,55 @@ Tensor as_4d(Tensor x, const Shape& batch, int64_t heads) {
   return rank(full) == 4 ? x : reshape(x, concat({numel(batch), heads}, matrix));
 }
 
-Tensor prepared_mask(const Tensor& mask, const Shape& batch, const Shape& scores) {
-  if (!mask.defined()) return mask;
+void check_mask_dtype(std::string_view what, const Tensor& mask) {
   if (category(mask.dtype()) == 1) {
-    fail<ValueError>("the mask must be boolean or float, but got {}", mask.spec());
+    fail<ValueError>("the {} must be boolean or float, but got {}", what, mask.spec());
   }
-  if (broadcast_shapes(shape_of(mask), scores) != scores) {
-    fail<ValueError>("a mask of shape {} does not broadcast to the scores' {}", mask.shape(),
-                     scores);
+}
+
+void check_mask(const Tensor& mask, const Shape& scores) {
+  check_mask_dtype("mask", mask);
+  const Shape& shape = shape_of(mask);
+  if (rank(shape) > 2 && rank(shape) < rank(scores) && shape[0] > 1 && shape[0] == scores[0]) {
+    fail<ValueError>(
+        "a mask of shape {} on scores of shape {} could be for the samples or for the heads; pass "
+        "unsqueeze(mask, 1) for the samples, or unsqueeze(mask, 0) for the heads",
+        shape, scores);
   }
+  bool fits = rank(shape) <= rank(scores);
+  for (int64_t dim = -1; fits && dim >= -rank(shape); --dim) {
+    fits = shape[dim] == 1 || shape[dim] == scores[dim];
+  }
+  if (!fits) {
+    fail<ValueError>("a mask of shape {} does not broadcast to the scores' {}{}", shape, scores,
+                     rank(shape) == 2 ? "; for (batch, keys), use key_padding_mask" : "");
+  }
+}
+
+// The two masks as one, of which either may be undefined.
+Tensor with_padding(const Tensor& mask, const Tensor& padding, const Shape& scores) {
+  if (!padding.defined()) return mask;
+  check_mask_dtype("key padding mask", padding);
+  if (rank(scores) < 3 || shape_of(padding) != Shape{scores[0], scores[-1]}) {
+    fail<ValueError>("the key padding mask must be (batch, keys) of the scores' {}, but is {}",
+                     scores, padding.shape());
+  }
+  Shape shape = filled(rank(scores), 1);
+  shape[0] = scores[0];
+  shape[-1] = scores[-1];
+  const bool hides = padding.dtype() == DType::boolean;
+  Tensor keys = reshape(hides ? logical_not(padding) : padding, shape);
+  if (!mask.defined()) return keys;
+  if (mask.dtype() == DType::boolean) {
+    return hides ? logical_and(mask, keys) : where(mask, keys, -kInfinity);
+  }
+  return hides ? where(keys, mask, -kInfinity) : mask + keys;
+}
+
+Tensor prepared_mask(const AttentionOptions& options, const Shape& batch, const Shape& scores) {
+  if (options.mask.defined()) check_mask(options.mask, scores);
+  Tensor mask = with_padding(options.mask, options.key_padding_mask, scores);
+  if (!mask.defined()) return mask;
   const Shape own = batch_of(shape_of(mask));
   return as_4d(mask, numel(own) == 1 ? own : batch, heads_of(shape_of(mask)));
 }
@@ -216,7 +256,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   const Shape rows = concat(has_heads ? concat(batch, {heads}) : batch, {qs[-2]});
   const Shape scores = concat(rows, {ks[-2]});
   check_shape(scores);  // They are never all in memory, but they are numbered.
-  const Tensor mask = prepared_mask(options.mask, batch, scores);
+  const Tensor mask = prepared_mask(options, batch, scores);
 
   const Settings settings = settings_for(options, qs[-1], ks[-2]);
   if (options.dropout > 0) check_same_draw(*layout_of(q).mapping.mesh, settings.keep.draw);
