@@ -130,7 +130,7 @@ Tensor softplus(const Tensor& x, double beta, double threshold) {
       "softplus", Formula::softplus, Typing::floats_only, {kReadsX, dx}};
   const OpScope scope(op.name);
   require_floats(x);
-  return map(op, x, beta, threshold);
+  return map(op, autocast_wide(x), beta, threshold);
 }
 
 std::string to_string(const Gelu& form) { return form == Gelu::tanh ? "tanh" : "exact"; }

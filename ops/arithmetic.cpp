@@ -30,6 +30,10 @@ Operand as(DType dtype, const Operand& operand) {
   return operand.number() ? operand : Operand(operand.tensor().to(dtype));
 }
 
+Operand autocast_operand(const Operand& operand) {
+  return operand.number() ? operand : Operand(autocast_wide(operand.tensor()));
+}
+
 constexpr Elementwise kDiv{
     "div",
     Formula::div,
@@ -54,15 +58,21 @@ Tensor pow_exponent_gradient(const Terms& t) {
   return t.g * where(logical_and(eq(t.a, 0), t.b >= 0), 0, t.y * log(t.x.to(t.g.dtype())));
 }
 
-// g / (a^2 + b^2), or 0 at the origin.
-Tensor over_squared_radius(const Terms& t) {
-  const auto squared = [&](const Operand& side) {
-    const std::optional<Scalar>& number = side.number();
-    return number ? Operand(std::pow(number->as<double>(), 2))
-                  : Operand(square(side.tensor().to(wide_type(t.g.dtype()))));
+// g * side / (a^2 + b^2), or 0 at the origin and at infinity. Both operands are measured in the
+// larger of them, so that their squares stay in range.
+Tensor over_squared_radius(const Terms& t, const Operand& side) {
+  const DType wide = wide_type(t.g.dtype());
+  const auto size_of = [&](const Operand& x) {
+    const std::optional<Scalar>& number = x.number();
+    return number ? Operand(std::abs(number->as<double>()))
+                  : Operand(abs(x.tensor().detach().to(wide)));
   };
-  const Tensor radius = squared(t.a) + squared(t.b);
-  return t.g * where(eq(radius, 0), 0, reciprocal(radius));
+  const Tensor larger = maximum(size_of(t.a), size_of(t.b));
+  const Tensor flat = logical_or(eq(larger, 0), isinf(larger));
+  const Tensor unit = where(flat, 1, larger);
+  const auto measured = [&](const Operand& x) { return where(flat, 1, as(wide, x) / unit); };
+  return t.g *
+         where(flat, 0, measured(side) / (square(measured(t.a)) + square(measured(t.b))) / unit);
 }
 
 // Ties share the gradient.
@@ -81,7 +91,11 @@ void update(std::string_view name, const Elementwise& op, const Tensor& target,
 Tensor add(const Operand& a, const Operand& b) { return map(kAdd, a, b); }
 Tensor sub(const Operand& a, const Operand& b) { return map(kSub, a, b); }
 Tensor mul(const Operand& a, const Operand& b) { return map(kMul, a, b); }
-Tensor div(const Operand& a, const Operand& b) { return map(kDiv, a, b); }
+Tensor div(const Operand& a, const Operand& b) {
+  if (!a.number()) return map(kDiv, a, b);
+  const OpScope scope(kDiv.name);
+  return map(kDiv, a, autocast_operand(b));  // A multiple of the reciprocal.
+}
 
 const Tensor& operator+=(const Tensor& target, const Operand& operand) {
   update("operator+=", kAdd, target, operand);
@@ -114,8 +128,8 @@ Tensor pow(const Operand& a, const Operand& b) {
                                   {kReadsA | kReadsB | kReadsY, pow_exponent_gradient}};
   const OpScope scope(op.name);
   const std::optional<Scalar>& number = b.number();
-  if (!number || a.number()) return map(op, a, b);
-  const Tensor& x = a.tensor();
+  if (!number || a.number()) return map(op, autocast_operand(a), autocast_operand(b));
+  const Tensor x = autocast_wide(a.tensor());
   const auto exponent = number->as<double>();
   if (is_floating_point(x.dtype())) {
     // The general formula calls libm for each element.
@@ -127,7 +141,7 @@ Tensor pow(const Operand& a, const Operand& b) {
   } else if (number->dtype() == DType::int64 && exponent < 0) {
     fail<ValueError>("cannot raise {} to the negative integer {}", x.spec(), *number);
   }
-  return map(op, a, b);
+  return map(op, x, b);
 }
 
 Tensor remainder(const Operand& a, const Operand& b) {
@@ -148,8 +162,8 @@ Tensor atan2(const Operand& a, const Operand& b) {
       "atan2",
       Formula::atan2,
       Typing::to_float,
-      {kReadsA | kReadsB, [](const Terms& t) { return over_squared_radius(t) * t.b; }},
-      {kReadsA | kReadsB, [](const Terms& t) { return -over_squared_radius(t) * t.a; }}};
+      {kReadsA | kReadsB, [](const Terms& t) { return over_squared_radius(t, t.b); }},
+      {kReadsA | kReadsB, [](const Terms& t) { return -over_squared_radius(t, t.a); }}};
   return map(op, a, b);
 }
 

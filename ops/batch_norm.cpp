@@ -31,11 +31,18 @@ struct Batch {
   [[nodiscard]] Tensor total(const Tensor& x, DType dtype) const {
     return sum_over(x, dims, true, dtype);
   }
+  // Sums with float64's range cost a CPU nothing, but would slow a GPU's convolutional nets.
+  [[nodiscard]] static bool is_on_cpu(const Tensor& x) {
+    return layout_of(x).mapping.mesh->device_of(0).backend().is_host();
+  }
   [[nodiscard]] Tensor mean(const Tensor& x) const {
+    if (is_on_cpu(x)) return mean_over(x, dims, true, wide_type(x.dtype()));
     return total(x, wide_type(x.dtype())) / count(x);
   }
   [[nodiscard]] Tensor variance(const Tensor& x, const Tensor& mean) const {
-    return sum_of_squared_differences(x, mean, dims, true) / std::max<int64_t>(count(x), 1);
+    const auto divisor = static_cast<double>(std::max<int64_t>(count(x), 1));
+    if (is_on_cpu(x)) return squared_differences_over(x, mean, divisor, dims, true, DType::float64);
+    return sum_of_squared_differences(x, mean, dims, true) / divisor;
   }
 
   // Inputs: x, the scale, the shift, the mean and rstd.
@@ -64,10 +71,9 @@ struct Batch {
     // What reaches x through the mean and the variance, and then what reaches it directly.
     const Tensor scale = backward.input(1);
     const Tensor gain = scale.defined() ? rstd * scale : rstd;
-    const Tensor share = gain / -count(x);
     const Tensor indirect = run(OnePass{Formula::standardize, wide, wide}, x, center,
-                                share * rstd * scale_grad, share * shift_grad);
-    backward.set(0, run(OnePass{Formula::multiply_add, wide, x.dtype()}, g, gain, indirect));
+                                scale_grad / count(x) * rstd, shift_grad / count(x));
+    backward.set(0, run(OnePass{Formula::scaled_difference, wide, x.dtype()}, g, indirect, gain));
   }
 };
 
@@ -89,7 +95,7 @@ NormalizedBatch normalize_batch(const Tensor& x, DimSet dims, double eps, const 
     const NoGradGuard unrecorded;
     result.mean = batch.mean(x);
     result.variance = batch.variance(x, result.mean);
-    rstd = rsqrt(result.variance + eps);
+    rstd = rsqrt(result.variance + eps).to(result.mean.dtype());
     result.y =
         run(OnePass{Formula::standardize, rstd.dtype(), reduced_type(x.dtype())}, x, result.mean,
             scale.defined() ? rstd * scale : rstd, shift.defined() ? shift : zeros_like(rstd));

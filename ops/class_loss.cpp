@@ -4,6 +4,7 @@
 #include <shardgrad/ops/loss.h>
 #include <shardgrad/ops/reduction.h>
 
+#include "framework/tensor/elementwise.h"
 #include "ops/fused_sums.h"
 #include "ops/lookup.h"
 
@@ -68,19 +69,28 @@ struct SoftmaxStatistics {
   }
 };
 
-// -log_softmax at the target. Inputs: the logits, the target, and the rows' maxima and sums.
+// The logits, with zeros in the ignored rows, so that no NaN comes back from those.
+Tensor without_ignored(const Tensor& logits, const Tensor& index, const Lookup& lookup) {
+  return lookup.skipped ? where(ne(index, *lookup.skipped), logits, 0) : logits;
+}
+
+// -log_softmax at the target. Inputs: the logits, the target, the rows' maxima, and the logarithms
+// of their sums.
 struct Surprisal {
   Lookup lookup;
 
   void gradient(Backward& backward) const {
     if (Backward::is_recorded()) {
       return backward.through([&](const Tensors& in) {
-        return -lookup.pick(log_softmax(widened(in[0]), lookup.dim), in[1]);
+        const Tensor logits = without_ignored(widened(in[0]), in[1], lookup);
+        return -lookup.pick(log_softmax(logits, lookup.dim), in[1]);
       });
     }
     const Tensor& g = backward.grad();
+    // g / the sum, but 0 where g is, even if an ignored row's sum is NaN.
+    static constexpr Elementwise share{"div", Formula::scaled_exp, Typing::floats_only};
     backward.set(0, run(SurprisalBackward{lookup}, backward.input(0), backward.input(1),
-                        backward.input(2), g / backward.input(3), -g));
+                        backward.input(2), map(share, 0, backward.input(3), g), -g));
   }
 };
 
@@ -111,11 +121,11 @@ class ClassLoss {
     const Tensor x = logits.detach();
     const Outputs statistics = softmax_statistics(x);
     const Tensor& top = statistics[0];
-    const Tensor& total = statistics[1];
-    const Tensor surprisal = (top - lookup().pick(x, index)) + log(total);
-    record_as_one(Surprisal{lookup()}, {Saves::kAll}, {logits, index, top, total}, {surprisal});
-    return finish(surprisal, index,
-                  options_.label_smoothing > 0 ? log_softmax(logits, dim_) : Tensor());
+    const Tensor log_total = log(statistics[1]);
+    const Tensor surprisal = (top - lookup().pick(x, index)) + log_total;
+    record_as_one(Surprisal{lookup()}, {Saves::kAll}, {logits, index, top, log_total}, {surprisal});
+    if (options_.label_smoothing == 0) return finish(surprisal, index, {});
+    return finish(surprisal, index, log_softmax(without_ignored(logits, index, lookup()), dim_));
   }
 
   [[nodiscard]] Tensor of_log_probabilities(const Tensor& log_p) const {
@@ -132,8 +142,8 @@ class ClassLoss {
     Tensor wanted = widened(target_);
     if (smoothing > 0)
       wanted = multiply_add(wanted, 1 - smoothing, smoothing / static_cast<double>(classes()));
-    const Tensor losses = -weighted_sum(log_softmax(logits, dim_) * wanted);
-    return reduce(losses, [&] { return Operand(losses.numel()); });
+    const Tensor losses = -weighted_sum(weighted(log_softmax(logits, dim_), wanted));
+    return reduce(losses, [&] { return mean(losses); });
   }
 
  private:
@@ -158,8 +168,8 @@ class ClassLoss {
 
   [[nodiscard]] Tensor weighted_sum(const Tensor& x) const {
     if (!weight_.defined()) return sum(x, dim_, true);
-    return sum(x * reshape(weight_, concat({classes()}, filled(rank(shape_) - dim_ - 1, 1))), dim_,
-               true);
+    const Shape along_classes = concat({classes()}, filled(rank(shape_) - dim_ - 1, 1));
+    return sum(weighted(x, reshape(weight_, along_classes)), dim_, true);
   }
 
   // `log_p` is read only for label smoothing.
@@ -168,20 +178,23 @@ class ClassLoss {
     Tensor weights = counted;
     if (weight_.defined()) {
       weights = Lookup::slices(0, index, options_.ignore_index).pick(weight_, index);
-      losses = losses * weights;
+      losses = weighted(losses, weights);
     }
     if (const double smoothing = options_.label_smoothing; smoothing > 0) {
       losses = losses * (1 - smoothing) -
-               weighted_sum(log_p) * (smoothing / static_cast<double>(classes()));
+               weighted_sum(log_p * (smoothing / static_cast<double>(classes())));
     }
-    return reduce(where(counted, losses, 0), [&] { return Operand(sum(weights)); });
+    losses = where(counted, losses, 0);
+    // Each loss is divided first, since their sum may overflow. The mean of none is NaN.
+    return reduce(losses, [&] {
+      return losses.numel() == 0 ? mean(losses) : sum_of_quotients(losses, sum(weights));
+    });
   }
 
-  template <class Divisor>
-  [[nodiscard]] Tensor reduce(const Tensor& losses, const Divisor& divisor) const {
+  template <class Average>
+  [[nodiscard]] Tensor reduce(const Tensor& losses, const Average& average) const {
     if (options_.reduction == Reduction::none) return standalone(squeeze(losses, dim_).to(result_));
-    const Tensor total = sum(losses);
-    return (options_.reduction == Reduction::mean ? total / divisor() : total).to(result_);
+    return (options_.reduction == Reduction::mean ? average() : sum(losses)).to(result_);
   }
 
   const ClassLossOptions& options_;

@@ -23,7 +23,7 @@ inline Tensor autocast_narrow(const Tensor& x, Tensor (*cast)(const Tensor&, DTy
   return narrow && x.defined() && wide_type(x.dtype()) == DType::float32 ? cast(x, *narrow) : x;
 }
 
-/// Under autocast, an operand of a softmax or a running sum in float32.
+/// Under autocast, an operand in float32: for an op whose result 16 bits would often not hold.
 inline Tensor autocast_wide(const Tensor& x) { return thread_state.autocast ? widened(x) : x; }
 
 /// The dtype of a sum, a norm or a loss of this dtype.
@@ -51,6 +51,11 @@ inline Tensor standalone(const Tensor& x) { return value_of(x)->origin ? x.clone
 
 /// a * b + c, in one pass.
 Tensor multiply_add(const Operand& a, const Operand& b, const Operand& c);
+
+/// x * weight, where a weight of 0 leaves out even an infinite x, as in 0 * log(0).
+inline Tensor weighted(const Tensor& x, const Tensor& weight) {
+  return where(logical_and(eq(weight, 0), isinf(x)), 0, x) * weight;
+}
 
 /// For a kernel: an array in another shape, as a view if its strides allow and else as a copy.
 class Reshaped {

@@ -18,16 +18,75 @@ Tensor scaled_difference(const Operand& a, const Operand& b, const Tensor& c) {
   return map(op, a, b, c);
 }
 
-struct SumOfSquaredDifferences : Reduce {
+// A sum that is divided while it is still in float64.
+struct DividedSum : Reduce {
+  std::optional<double> divisor;  // With none, this is a plain Reduce.
+
+  void kernel(const KernelCall& call) const {
+    if (!divisor) return Reduce::kernel(call);
+    const Strided& x = call.in(0);
+    Expression terms{formula, compute_type(x.dtype), {x}};
+    if (last_operand) {
+      terms.terms[1] = *last_operand;
+    } else if (arity(formula) == 2) {
+      terms.terms[1] = call.in(1);
+      terms.compute = promote(terms.compute, call.in(1).dtype);
+    }
+    const Strided out = call.out().viewed(dims.reduce(x.shape, true));
+    const Scratch total(call.device(), DType::float64, out.shape);
+    Backend& backend = call.backend();
+    backend.reduce(*total, Combine::sum, terms, x.shape);
+    backend.map(out, {Formula::div, DType::float64, {*total, Scalar(*divisor)}});
+    if (x.dtype != DType::float64 || formula != Formula::identity || x.numel() == 0) return;
+
+    // Nothing is wider than float64, so where its sum overflowed, the terms are divided first.
+    const Scratch spare(call.device(), DType::float64, out.shape);
+    backend.reduce(*spare, Combine::sum, {Formula::div, x.dtype, {x, Scalar(*divisor)}}, x.shape);
+    backend.map(*total, {Formula::sub, x.dtype, {out, out}});  // 0 only if it is finite.
+    backend.map(out, {Formula::where, x.dtype, {*total, *spare, out}});
+  }
+};
+
+struct Mean : DividedSum {
+  void gradient(Backward& backward) const {
+    const Layout& input = backward.layout(0);
+    const Tensor share = with_kept_dims(backward.grad(), input.shape) / divisor.value_or(1);
+    backward.set(0, expand_to(share.to(input.dtype), input));
+  }
+};
+
+struct SumOfSquaredDifferences : DividedSum {
   static Saves saves(const Needs& /*needs*/) { return {Saves::kAll}; }
   void gradient(Backward& backward) const {
-    const Tensor a = widened(backward.input(0));
+    const Tensor a = backward.input(0).to(result);
     const Operand b = last_operand ? Operand(*last_operand) : Operand(backward.input(1));
-    const Tensor slope = scaled_difference(a, b, with_kept_dims(backward.grad(), a.shape()) * 2);
+    const Tensor slope = scaled_difference(
+        a, b, with_kept_dims(backward.grad(), a.shape()) * (2 / divisor.value_or(1)));
     backward.set(0, slope);
     if (!last_operand && backward.needs(1)) backward.set(1, -slope);
   }
 };
+
+struct SumOfQuotients : Reduce {
+  void rule(Rule& rule) const {
+    Reduce::rule(rule);
+    rule.inputs[0].linear = Linear::first;
+  }
+  static Saves saves(const Needs& needs) { return {bit(1), bit(0, needs[1])}; }
+  static void gradient(Backward& backward) {
+    const Tensor share = backward.grad() / backward.input(1);
+    if (backward.needs(0)) backward.set(0, expand_to(share, backward.layout(0)));
+    if (backward.needs(1)) backward.set(1, -share * backward.output());
+  }
+};
+
+Tensor squared_differences(const Tensor& a, const Operand& b, std::optional<double> divisor,
+                           DimSet dims, bool keepdim, DType result) {
+  const SumOfSquaredDifferences op{{{"sum_of_squared_differences", Combine::sum, dims, keepdim,
+                                     result, Formula::squared_difference, b.number()},
+                                    divisor}};
+  return b.number() ? run(op, a) : run(op, a, b.tensor());
+}
 
 struct SumOfExps : Reduce {
   static Saves saves(const Needs& /*needs*/) { return {Saves::kAll}; }
@@ -39,9 +98,25 @@ struct SumOfExps : Reduce {
 }  // namespace
 
 Tensor sum_of_squared_differences(const Tensor& a, const Operand& b, DimSet dims, bool keepdim) {
-  const SumOfSquaredDifferences op{{"sum_of_squared_differences", Combine::sum, dims, keepdim,
-                                    wide_type(a.dtype()), Formula::squared_difference, b.number()}};
-  return b.number() ? run(op, a) : run(op, a, b.tensor());
+  return squared_differences(a, b, std::nullopt, dims, keepdim, wide_type(a.dtype()));
+}
+
+Tensor mean_over(const Tensor& x, DimSet dims, bool keepdim, DType result) {
+  const auto count = static_cast<double>(dims.count_in(shape_of(x)));
+  return run(Mean{{{"mean", Combine::sum, dims, keepdim, result}, count}}, x);
+}
+
+Tensor squared_differences_over(const Tensor& a, const Operand& b, double divisor, DimSet dims,
+                                bool keepdim, DType result) {
+  // An empty shard's part would be 0 / 0, where the whole may be infinite.
+  if (divisor == 0) return squared_differences(a, b, 1, dims, keepdim, result) / 0;
+  return squared_differences(a, b, divisor, dims, keepdim, result);
+}
+
+Tensor sum_of_quotients(const Tensor& x, const Tensor& divisor) {
+  return run(SumOfQuotients{{"sum", Combine::sum, DimSet({}, shape_of(x)), false,
+                             wide_type(x.dtype()), Formula::div}},
+             x, divisor);
 }
 
 Tensor sum_of_exps(const Tensor& x, const Tensor& shift, DimSet dims) {

@@ -9,6 +9,14 @@ namespace shardgrad::detail {
 /// The sum of (a - b)^2. The dimensions are those of a, to whose shape b must broadcast.
 Tensor sum_of_squared_differences(const Tensor& a, const Operand& b, DimSet dims, bool keepdim);
 
+/// These three are finite whenever `result` holds the answer, though the sum alone may not fit it.
+/// `b` may be float64 for a narrower `a`, and then all is calculated in float64.
+Tensor mean_over(const Tensor& x, DimSet dims, bool keepdim, DType result);
+Tensor squared_differences_over(const Tensor& a, const Operand& b, double divisor, DimSet dims,
+                                bool keepdim, DType result);
+/// The sum of all of x / divisor, which is a 0-d tensor.
+Tensor sum_of_quotients(const Tensor& x, const Tensor& divisor);
+
 /// The sum of exp(x - shift), keeping the dimensions. `shift` gets no gradient.
 Tensor sum_of_exps(const Tensor& x, const Tensor& shift, DimSet dims);
 

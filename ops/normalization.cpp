@@ -36,8 +36,9 @@ struct Rows {
     const DimSet dims = within(shape_of(input));
     Tensor x = widened(input);
     if (centered) x = x - mean(x, dims.dims(), true);
-    const Tensor variance = sum_of_squared_differences(x, 0, dims, true) / dims.count_in(x.shape());
-    return affine(x * rsqrt(variance + eps), weight, bias).to(result);
+    const auto count = static_cast<double>(dims.count_in(x.shape()));
+    const Tensor variance = squared_differences_over(x, 0, count, dims, true, DType::float64);
+    return affine(x * rsqrt(variance + eps).to(x.dtype()), weight, bias).to(result);
   }
 
   struct Dims {

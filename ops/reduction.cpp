@@ -34,7 +34,7 @@ struct Product : Reduce {
   static Saves saves(const Needs& /*needs*/) { return {bit(0)}; }
   void gradient(Backward& backward) const {
     backward.through([&](const Tensors& in) {
-      return reshape(product_by_halves(widened(in[0]), dims), backward.grad().shape());
+      return reshape(product_by_halves(in[0].to(result), dims), backward.grad().shape());
     });
   }
 };
@@ -104,14 +104,15 @@ Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
   const OpScope scope("mean");
   require_floats(x);
   const DimSet reduced(dims, shape_of(x));
-  const Tensor total = sum_over(x, reduced, keepdim, wide_type(x.dtype()));
-  return (total / reduced.count_in(shape_of(x))).to(reduced_type(x.dtype()));
+  return mean_over(x, reduced, keepdim, wide_type(x.dtype())).to(reduced_type(x.dtype()));
 }
 
 Tensor prod(const Tensor& x, const Dims& dims, bool keepdim) {
   const OpScope scope("prod");
   const DType dtype = total_type(x.dtype());
-  const Product op{{"prod", Combine::prod, DimSet(dims, shape_of(x)), keepdim, wide_type(dtype)}};
+  // Huge and tiny factors may cancel, so what lies between needs the widest range.
+  const DType widest = is_floating_point(dtype) ? DType::float64 : dtype;
+  const Product op{{"prod", Combine::prod, DimSet(dims, shape_of(x)), keepdim, widest}};
   return run(op, x).to(reduced_type(dtype));
 }
 

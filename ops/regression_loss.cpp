@@ -18,6 +18,12 @@ struct Compared {
         x(prediction.to(wide_type(result))),
         target(wanted.to(wide_type(result))) {
     require_floats(x);
+    if (shape_of(x) != shape_of(target)) {
+      fail<ValueError>(
+          "the input has shape {}, but the target has {}; give them one shape with reshape or "
+          "expand",
+          x.shape(), target.shape());
+    }
   }
 
   [[nodiscard]] Tensor reduce(const Tensor& losses, Reduction reduction) const {
@@ -34,12 +40,11 @@ struct Compared {
 Tensor mse_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
   const OpScope scope("mse_loss");
   const Compared pair(x, target);
-  if (reduction == Reduction::none || shape_of(x) != shape_of(target)) {
-    return pair.reduce(square(pair.x - pair.target), reduction);
-  }
-  const Tensor total =
-      sum_of_squared_differences(pair.x, pair.target, DimSet({}, shape_of(x)), false);
-  return (reduction == Reduction::mean ? total / x.numel() : total).to(pair.result);
+  if (reduction == Reduction::none) return pair.reduce(square(pair.x - pair.target), reduction);
+  const double divisor = reduction == Reduction::mean ? static_cast<double>(x.numel()) : 1;
+  return squared_differences_over(pair.x, pair.target, divisor, DimSet({}, shape_of(x)), false,
+                                  pair.x.dtype())
+      .to(pair.result);
 }
 
 Tensor l1_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
@@ -62,11 +67,10 @@ Tensor huber_loss(const Tensor& x, const Tensor& target, Reduction reduction, do
 Tensor binary_cross_entropy_with_logits(const Tensor& x, const Tensor& target,
                                         Reduction reduction) {
   const OpScope scope("binary_cross_entropy_with_logits");
-  if (shape_of(x) != shape_of(target)) {
-    fail<ValueError>("the logits have shape {}, but the target has {}", x.shape(), target.shape());
-  }
   const Compared pair(x, target);
-  return pair.reduce(multiply_add(1 - pair.target, pair.x, softplus(-pair.x, 1, kInfinity)),
+  // Neither term is negative, so a confident, right prediction keeps its digits.
+  return pair.reduce(weighted(softplus(-pair.x, 1, kInfinity), pair.target) +
+                         weighted(softplus(pair.x, 1, kInfinity), 1 - pair.target),
                      reduction);
 }
 

@@ -2,8 +2,10 @@
 #include <shardgrad/ops/reduction.h>
 
 #include <cmath>
+#include <numbers>
 
 #include "framework/tensor/elementwise.h"
+#include "framework/tensor/reduce.h"
 #include "ops/fused_sums.h"
 
 namespace shardgrad {
@@ -28,37 +30,77 @@ Tensor power_of_magnitude(const Tensor& x, double p) {
   return where(zero, std::pow(0.0, p), pow(where(zero, 1, x), p));
 }
 
-Tensor wide_variance(const Tensor& x, const Dims& dims, const VarOptions& options) {
-  require_floats(x);
-  const DimSet reduced(dims, shape_of(x));
-  const Tensor wide = widened(x);
-  const double freedom =
-      static_cast<double>(reduced.count_in(shape_of(x))) - static_cast<double>(options.correction);
-  return sum_of_squared_differences(wide, mean(wide, dims, true), reduced, options.keepdim) /
-         std::max(freedom, 0.0);
+// The largest magnitude, or with a sign of -1 the smallest. It has no gradient.
+Tensor extreme_size(const Tensor& x, DimSet dims, int sign) {
+  const Tensor size = peak(abs(x.detach()) * sign, dims) * sign;
+  return where(logical_and(size > 0, size < kInfinity), size, 1);
 }
 
+// float64 holds the square of any narrower float. Its own values are measured in a power of two,
+// which is 1 unless their squares would leave its range.
+class Squares {
+ public:
+  Squares(const Tensor& x, DimSet dims, bool keepdim) : x_(x), dims_(dims), keepdim_(keepdim) {
+    if (x.dtype() != DType::float64) return;
+    constexpr double kSafeExponent = 440;
+    const Tensor exponent = floor(log(extreme_size(x, dims, 1)) / std::numbers::ln2);
+    const Tensor unit = pow(2, exponent - clamp(exponent, -kSafeExponent, kSafeExponent));
+    x_ = x / unit;
+    unit_ = reshape(unit, dims.reduce(shape_of(x), keepdim));
+  }
+
+  [[nodiscard]] Tensor sum() const { return about(0, 1); }
+  [[nodiscard]] Tensor variance(int64_t correction) const {
+    const int64_t count = dims_.count_in(shape_of(x_));
+    // In float64, where the mean of equal floats is exactly their value.
+    const Tensor center = sum_over(x_, dims_, true, DType::float64) / count;
+    return about(center,
+                 std::max(static_cast<double>(count) - static_cast<double>(correction), 0.0));
+  }
+  [[nodiscard]] Tensor times_unit(const Tensor& y) const { return unit_.defined() ? y * unit_ : y; }
+
+ private:
+  [[nodiscard]] Tensor about(const Operand& center, double divisor) const {
+    return squared_differences_over(x_, center, divisor, dims_, keepdim_, DType::float64);
+  }
+
+  Tensor x_, unit_;
+  DimSet dims_;
+  bool keepdim_;
+};
+
 Tensor wide_norm(const Tensor& x, double ord, const Dims& dims, bool keepdim) {
+  const DimSet reduced(dims, shape_of(x));
   if (ord == 2) {
-    return root_of_squares(sum_of_squared_differences(x, 0, DimSet(dims, shape_of(x)), keepdim));
+    const Squares squares(x, reduced, keepdim);
+    return squares.times_unit(root_of_squares(squares.sum()));
   }
   const Tensor sizes = abs(widened(x));
   if (ord == 0) return sum(sign(sizes) + isnan(sizes), dims, keepdim);
   if (ord == 1) return sum(sizes, dims, keepdim);
   if (std::isinf(ord)) return ord > 0 ? amax(sizes, dims, keepdim) : amin(sizes, dims, keepdim);
-  return power_of_magnitude(sum(power_of_magnitude(sizes, ord), dims, keepdim), 1 / ord);
+  // In this unit the largest power is 1.
+  const Tensor unit = extreme_size(sizes, reduced, ord > 0 ? 1 : -1).to(DType::float64);
+  const Tensor total = sum(power_of_magnitude(sizes / unit, ord), dims, keepdim);
+  return power_of_magnitude(total, 1 / ord) * reshape(unit, total.shape());
 }
 
 }  // namespace
 
 Tensor var(const Tensor& x, const Dims& dims, const VarOptions& options) {
   const OpScope scope("var");
-  return wide_variance(x, dims, options).to(reduced_type(x.dtype()));
+  require_floats(x);
+  const Squares squares(x, DimSet(dims, shape_of(x)), options.keepdim);
+  return squares.times_unit(squares.times_unit(squares.variance(options.correction)))
+      .to(reduced_type(x.dtype()));
 }
 
 Tensor stddev(const Tensor& x, const Dims& dims, const VarOptions& options) {
   const OpScope scope("stddev");
-  return root_of_squares(wide_variance(x, dims, options)).to(reduced_type(x.dtype()));
+  require_floats(x);
+  const Squares squares(x, DimSet(dims, shape_of(x)), options.keepdim);
+  return squares.times_unit(root_of_squares(squares.variance(options.correction)))
+      .to(reduced_type(x.dtype()));
 }
 
 Tensor vector_norm(const Tensor& x, double ord, const Dims& dims, bool keepdim) {

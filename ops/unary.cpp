@@ -4,7 +4,7 @@
 #include <numbers>
 
 #include "framework/tensor/elementwise.h"
-#include "framework/tensor/thread_state.h"
+#include "ops/common.h"
 
 namespace shardgrad {
 
@@ -18,6 +18,12 @@ constexpr Derivative kFlat{0, [](const Terms& t) { return zeros_like(t.g); }};
 Tensor round_with(const Elementwise& op, const Tensor& x) {
   const OpScope scope(op.name);
   return is_floating_point(x.dtype()) ? map(op, x) : x.clone();
+}
+
+// For the ops that autocast keeps out of 16 bits.
+Tensor map_in_float32(const Elementwise& op, const Tensor& x) {
+  const OpScope scope(op.name);
+  return map(op, autocast_wide(x));
 }
 
 Tensor tanh_backward(const Tensor& g, const Tensor& y) {
@@ -52,10 +58,10 @@ Tensor sign(const Tensor& x) {
 }
 
 Tensor square(const Tensor& x) {
-  constexpr auto dx = [](const Terms& t) { return t.g * (t.x * 2); };
+  constexpr auto dx = [](const Terms& t) { return t.g * t.x * 2; };
   static constexpr Elementwise op{"square", Formula::square, Typing::same, {kReadsX, dx}};
   const OpScope scope(op.name);
-  return map(op, x.dtype() == DType::boolean ? x.to(DType::int64) : x);
+  return map(op, x.dtype() == DType::boolean ? x.to(DType::int64) : autocast_wide(x));
 }
 
 Tensor floor(const Tensor& x) {
@@ -76,25 +82,25 @@ Tensor round(const Tensor& x) {
 Tensor exp(const Tensor& x) {
   constexpr auto dx = [](const Terms& t) { return t.g * t.y; };
   static constexpr Elementwise op{"exp", Formula::exp, Typing::to_float, {kReadsY, dx}};
-  return map(op, x);
+  return map_in_float32(op, x);
 }
 
 Tensor expm1(const Tensor& x) {
-  constexpr auto dx = [](const Terms& t) { return t.g * (t.y + 1); };
-  static constexpr Elementwise op{"expm1", Formula::expm1, Typing::to_float, {kReadsY, dx}};
-  return map(op, x);
+  constexpr auto dx = [](const Terms& t) { return t.g * exp(t.x); };
+  static constexpr Elementwise op{"expm1", Formula::expm1, Typing::to_float, {kReadsX, dx}};
+  return map_in_float32(op, x);
 }
 
 Tensor log(const Tensor& x) {
   constexpr auto dx = [](const Terms& t) { return t.g / t.x; };
   static constexpr Elementwise op{"log", Formula::log, Typing::to_float, {kReadsX, dx}};
-  return map(op, x);
+  return map_in_float32(op, x);
 }
 
 Tensor log1p(const Tensor& x) {
   constexpr auto dx = [](const Terms& t) { return t.g / (t.x + 1); };
   static constexpr Elementwise op{"log1p", Formula::log1p, Typing::to_float, {kReadsX, dx}};
-  return map(op, x);
+  return map_in_float32(op, x);
 }
 
 Tensor sqrt(const Tensor& x) {
@@ -104,16 +110,16 @@ Tensor sqrt(const Tensor& x) {
 }
 
 Tensor rsqrt(const Tensor& x) {
-  constexpr auto dx = [](const Terms& t) { return t.g * (square(t.y) * t.y * -0.5); };
+  constexpr auto dx = [](const Terms& t) { return t.g * -0.5 * t.y * t.y * t.y; };
   static constexpr Elementwise op{"rsqrt", Formula::rsqrt, Typing::to_float, {kReadsY, dx}};
-  return map(op, x);
+  return map_in_float32(op, x);
 }
 
 Tensor reciprocal(const Tensor& x) {
-  constexpr auto dx = [](const Terms& t) { return -t.g * square(t.y); };
+  constexpr auto dx = [](const Terms& t) { return -t.g * t.y * t.y; };
   static constexpr Elementwise op{
       "reciprocal", Formula::reciprocal, Typing::to_float, {kReadsY, dx}};
-  return map(op, x);
+  return map_in_float32(op, x);
 }
 
 Tensor sin(const Tensor& x) {

@@ -3,7 +3,7 @@
 //
 // The operands a, b, c and d have a type V, which is one number (lane.h) or a SIMD vector
 // (cpu/simd/lanes.h). The domain is `any`, or `real` for floats alone. A formula may call those
-// above it. A truth value is 1 or 0.
+// above it. A truth value is 1 or 0. Activations cut off far tails, to avoid inf * 0.
 // clang-format off
 
 FORMULA(identity, 1, any, return a;)
@@ -58,33 +58,33 @@ FORMULA(cos, 1, real, return a.cos();)
 FORMULA(atan2, 2, real, return a.atan2(b);)
 FORMULA(tanh, 1, real, return a.tanh();)
 FORMULA(erf, 1, real, return a.erf();)
-FORMULA(scaled_exp, 3, real, return exp(a - b) * c;)
+FORMULA(scaled_exp, 3, real, return select(c == 0, V(0), exp(a - b) * c);)
 
 FORMULA(relu, 1, any, return select(a < 0, V(0), a);)
 FORMULA(leaky_relu, 2, real, return select(a > 0, a, a * b);)
 FORMULA(elu, 2, real, return select(a > 0, a, expm1(a) * b);)
 FORMULA(sigmoid, 1, real, return 1 / (1 + exp(-a));)
-FORMULA(silu, 1, real, return a / (1 + exp(-a));)
+FORMULA(silu, 1, real, return select(a < -1000, V(0), a) / (1 + exp(-a));)
 FORMULA(softplus, 3, real,
   const V x = a * b;
   return select(x > c, a, (relu(x) + log1p(exp(-abs(x)))) / b);)
-FORMULA(gelu, 1, real, return a * 0.5 * (1 + erf(a * kSqrtHalf));)
+FORMULA(gelu, 1, real, return select(a < -1000, V(0), a) * 0.5 * (1 + erf(a * kSqrtHalf));)
 // (1 + tanh(u)) / 2 is sigmoid(2u), which costs less and keeps its precision in the left tail.
-FORMULA(gelu_tanh, 1, real, return a / (1 + exp(a * (-kGeluLinear - kGeluCubic * a * a)));)
+FORMULA(gelu_tanh, 1, real,
+  return select(a < -1000, V(0), a) / (1 + exp(a * (-kGeluLinear - kGeluCubic * a * a)));)
 
-// Gradients that training meets often enough to deserve one pass: a is the output's gradient, and
-// b is the output (relu, tanh, sigmoid) or the input.
+// One-pass gradients: a is the output's gradient, b the output (relu, tanh, sigmoid) or the input.
 FORMULA(relu_backward, 2, real, return select(b <= 0, V(0), a);)
 FORMULA(tanh_backward, 2, real, return a * (1 - b * b);)
 FORMULA(sigmoid_backward, 2, real, return a * b * (1 - b);)
 FORMULA(silu_backward, 2, real,
   const V s = sigmoid(b);
-  return a * s * (1 + b * (1 - s));)
-FORMULA(gelu_backward, 2, real,
-  return a * (0.5 * (1 + erf(b * kSqrtHalf)) + b * exp(b * b * -0.5) * kNormalDensity);)
-FORMULA(gelu_tanh_backward, 2, real,
+  return a * s * (1 + select(abs(b) > 1000, V(0), b) * (1 - s));)
+FORMULA(gelu_backward, 2, real, const V x = select(abs(b) > 1000, V(0), b);
+  return a * (0.5 * (1 + erf(b * kSqrtHalf)) + x * exp(x * x * -0.5) * kNormalDensity);)
+FORMULA(gelu_tanh_backward, 2, real, const V x = select(abs(b) > 1000, V(0), b);
   const V s = sigmoid(b * (kGeluLinear + kGeluCubic * b * b));
-  return a * (s + s * (1 - s) * b * (kGeluLinear + 3 * kGeluCubic * b * b));)
+  return a * (s + s * (1 - s) * x * (kGeluLinear + 3 * kGeluCubic * x * x));)
 // a: the probabilities' gradient; b: the probabilities; c: the sum of a * b; d: a scale.
 FORMULA(softmax_backward, 4, real, return (a - c) * b * d;)
 

@@ -30,6 +30,13 @@ inline size_t leader_of(const Loop::Arrays& arrays) {
   return leader;
 }
 
+/// A float32 expression that is summed into float64 must have float64's range, though it needs only
+/// float32's precision.
+inline bool needs_float64_range(const Strided& out, Combine combine, const Expression& expression) {
+  return combine == Combine::sum && expression.compute == DType::float32 &&
+         out.dtype == DType::float64;
+}
+
 /// `Backend::softmax_statistics` in two passes.
 inline void softmax_statistics_by_reductions(const Strided& peak, const Strided& sum,
                                              const Strided& in) {

@@ -1,4 +1,5 @@
 // Layer norm and RMS norm, a row at a time.
+#include "backends/api/row_scale.h"
 #include "backends/api/staged.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/simd/tables.h"
@@ -14,6 +15,30 @@ T* row_of(const Strided& array, int64_t row) {
   return array.as<T>() + row * array.strides[0];
 }
 
+// For a row whose statistics, as the vector kernel found them, cannot be trusted.
+template <class T>
+void normalize_scaled(T* out, NormRow<T>& row, const T* bias, double eps) {
+  const std::span<const T> x(row.x, row.width);
+  T largest = 0;
+  for (const T value : x) largest = std::max(largest, std::abs(value));
+  const RowScale<T> scale(largest, x[0], eps);
+  const auto average = [&](const auto& term) {
+    double sum = 0;
+    for (const T value : x) sum += term(value * scale.factor());
+    return sum / row.width;
+  };
+  const T origin = scale.origin();
+  const T mean = row.centered ? origin + average([&](T value) { return value - origin; }) : 0;
+  const T rstd = scale.rstd(average([&](T value) { return (value - mean) * (value - mean); }));
+  for (int64_t i = 0; i < row.width; ++i) {
+    out[i] = (x[i] * scale.factor() - mean) * rstd;
+    if (row.weight != nullptr) out[i] *= row.weight[i];
+    if (bias != nullptr) out[i] += bias[i];
+  }
+  row.mean = mean / scale.factor();
+  row.rstd = rstd * scale.factor();
+}
+
 template <class T>
 void normalize_as(const Strided& out, const Normalization& norm, const Strided* bias, double eps) {
   const int64_t width = norm.x.shape[1];
@@ -26,6 +51,9 @@ void normalize_as(const Strided& out, const Normalization& norm, const Strided* 
     for (int64_t i = begin; i < end; ++i) {
       NormRow<T> row{row_of<T>(*x, i), gains.data(), width, norm.centered};
       kernel(row_of<T>(*y, i), row, shifts.data(), eps);
+      if (width > 0 && !(is_moderate(row.rstd) && is_moderate(1 + std::abs(row.mean)))) {
+        normalize_scaled(row_of<T>(*y, i), row, shifts.data(), eps);
+      }
       *row_of<T>(norm.mean, i) = row.mean;
       *row_of<T>(norm.rstd, i) = row.rstd;
     }
@@ -56,9 +84,16 @@ void normalize_backward_as(const Strided& x_grad, const Strided& weight_grad,
     std::fill_n(bias_sum, width, T{0});
     for (int64_t i = begin; i < end; ++i) {
       const T mean = norm.centered ? *row_of<T>(norm.mean, i) : 0;
-      kernel(row_of<T>(*dx, i), weight_sum, bias_sum,
-             {row_of<T>(*x, i), gains.data(), width, norm.centered, mean, *row_of<T>(norm.rstd, i)},
-             row_of<T>(*dy, i));
+      const T rstd = *row_of<T>(norm.rstd, i);
+      NormRow<T> row{row_of<T>(*x, i), gains.data(), width, norm.centered, mean, rstd};
+      T* grad = row_of<T>(*dx, i);
+      const bool is_extreme = !is_moderate(rstd);
+      if (is_extreme) {  // x - mean may overflow, so the kernel gets the row already normalised.
+        for (int64_t j = 0; j < width; ++j) grad[j] = standardized(row.x[j], mean, rstd);
+        row = {grad, gains.data(), width, norm.centered, 0, 1};
+      }
+      kernel(grad, weight_sum, bias_sum, row, row_of<T>(*dy, i));
+      if (is_extreme) row_kernels<T>().scale(grad, rstd, width);
     }
   });
   dx.write_back();

@@ -1,4 +1,6 @@
 // Pooling on channels-last arrays, with vectors across the channels.
+#include <cmath>
+
 #include "backends/api/staged.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/simd/tables.h"
@@ -61,6 +63,19 @@ void max_pool_as(const Strided& out, const Strided& index, const Strided& in,
   parallel_ranges(out.shape[0] * pooled[0], grain_for(pooled[1] * channels * taps), pool_rows);
 }
 
+// One channel's mean over a window, with each value divided before it is added.
+template <class T>
+T sum_of_shares(const T* plane, Reach down, Reach across, Pair strides, T area) {
+  double total = 0;
+  for (int64_t i = 0; i < down.count; ++i) {
+    const T* row = plane + (down.first + i * down.step) * strides[0];
+    for (int64_t j = 0; j < across.count; ++j) {
+      total += row[(across.first + j * across.step) * strides[1]] / double{area};
+    }
+  }
+  return static_cast<T>(total);
+}
+
 template <class T>
 void average_pool_as(const Strided& pooled, const Strided& image,
                      const std::optional<Window>& window, bool backward) {
@@ -72,6 +87,7 @@ void average_pool_as(const Strided& pooled, const Strided& image,
                   : adaptive_reach(position, to[axis], from[axis]);
   };
   const auto add_rows = formula_kernels<T>().combine_rows[static_cast<size_t>(Combine::sum)];
+  const auto add_up = formula_kernels<T>().fold[static_cast<size_t>(Combine::sum)];
   // `spare` holds one pixel.
   const auto pool_pixel = [&](T* mean, T* picture, Reach down, Reach across, T* spare) {
     const T area = window ? window->kernel[0] * window->kernel[1] : down.count * across.count;
@@ -88,7 +104,13 @@ void average_pool_as(const Strided& pooled, const Strided& image,
       add_rows({spare, 0}, seen, across.count, channels);
       add_rows({mean, 0}, {spare, 0}, 1, channels);
     }
-    for (int64_t c = 0; c < channels && !backward; ++c) mean[c] /= area;
+    if (backward) return;
+    for (int64_t c = 0; c < channels; ++c) mean[c] /= area;
+    if (std::isfinite(add_up(mean, channels))) return;
+    for (int64_t c = 0; c < channels; ++c) {  // A sum may overflow where the mean does not.
+      if (std::isfinite(mean[c])) continue;
+      mean[c] = sum_of_shares(picture + c, down, across, {from[1] * channels, channels}, area);
+    }
   };
   const int64_t size = from[0] * from[1] * channels;
   parallel_ranges(image.shape[0], grain_for(size), [&](int64_t begin, int64_t end) {

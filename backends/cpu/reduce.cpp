@@ -1,5 +1,8 @@
 // Reductions. A few values at a time are combined in the compute type, and those results in double
 // or int64. How the work is cut up depends on sizes alone, so the threads do not change the bits.
+// A sum that leaves float32's range on the way is done again in float64.
+#include <algorithm>
+#include <atomic>
 #include <cmath>
 
 #include "backends/api/lane.h"
@@ -12,6 +15,8 @@ namespace {
 
 constexpr int64_t kRowsPerRun = 32;
 constexpr int64_t kEnoughTasks = 32;
+// In a smaller sum, products that underflowed in float32 might have counted.
+constexpr double kSmallestSafeSum = 1e-25;
 
 // Whether to combine whole rows of outputs at a time, rather than finish each output in turn.
 bool goes_by_columns(const SplitWalk& walk, size_t leader) {
@@ -68,6 +73,9 @@ class Reduction {
     });
   }
 
+  /// After `run`: whether float32 may have been too narrow for some sum.
+  [[nodiscard]] bool left_range() const { return left_range_.load(std::memory_order_relaxed); }
+
  private:
   using W = Wide<T>;
   using Deliver = FunctionRef<void(int64_t offset, const W* totals, int64_t count)>;
@@ -83,7 +91,22 @@ class Reduction {
     return (a.is_nan() || (combine_ == Combine::max ? a > b : a < b) ? a : b).value;
   }
 
+  void watch_range(const double* totals, int64_t count) const {
+    const bool minds_underflow = expression_.formula != Formula::identity &&
+                                 needs_float64_range(out_, combine_, expression_);
+    const double least = minds_underflow ? kSmallestSafeSum : 0;
+    const auto is_safe = [&](double total) {
+      return std::abs(total) >= least && std::abs(total) < kInfinity;
+    };
+    if (!std::all_of(totals, totals + count, is_safe)) {
+      left_range_.store(true, std::memory_order_relaxed);
+    }
+  }
+
   void write(int64_t offset, const W* totals, int64_t count) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (combine_ == Combine::sum) watch_range(totals, count);
+    }
     converter(out_.dtype, dtype_of<W>())(out_.at(offset), kept_.inner().strides[0], totals, 1,
                                          count);
   }
@@ -145,6 +168,7 @@ class Reduction {
   const Loop& kept_;
   const Loop& folded_;
   bool by_columns_;
+  mutable std::atomic<bool> left_range_ = false;
 };
 
 template <class T>
@@ -183,7 +207,10 @@ void CpuBackend::reduce(const Strided& out, Combine combine, const Expression& e
   const size_t leader = leader_of(arrays);
   const SplitWalk walk = split_walk(shape, arrays, leader);
   with_compute_type(expression.compute, [&]<class T>(T) {
-    Reduction<T>(out, combine, expression, walk, goes_by_columns(walk, leader)).run();
+    const bool by_columns = goes_by_columns(walk, leader);
+    const Reduction<T> reduction(out, combine, expression, walk, by_columns);
+    reduction.run();
+    if (reduction.left_range()) Reduction<double>(out, combine, expression, walk, by_columns).run();
   });
 }
 

@@ -106,8 +106,12 @@ Kernel kernel_of_two_types(Formula formula, unsigned wide) {
   if (is(Formula::mul, 0b101)) return map_rows<Formula::mul, Half, 0b101>;
   if (is(Formula::standardize, 0b11100)) return map_rows<Formula::standardize, Half, 0b11100>;
   if (is(Formula::standardize, 0b11101)) return map_rows<Formula::standardize, Half, 0b11101>;
-  if (is(Formula::multiply_add, 0b1100)) return map_rows<Formula::multiply_add, Half, 0b1100>;
-  if (is(Formula::multiply_add, 0b1110)) return map_rows<Formula::multiply_add, Half, 0b1110>;
+  if (is(Formula::scaled_difference, 0b1100)) {
+    return map_rows<Formula::scaled_difference, Half, 0b1100>;
+  }
+  if (is(Formula::scaled_difference, 0b1110)) {
+    return map_rows<Formula::scaled_difference, Half, 0b1110>;
+  }
   return nullptr;
 }
 

@@ -1,4 +1,5 @@
 // Layer norm and RMS norm of any dtype, width and strides, with a team for each row.
+#include "backends/api/row_scale.h"
 #include "backends/cuda/common_case.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/threads.h"
@@ -63,23 +64,30 @@ __global__ void __launch_bounds__(kBlockThreads)
   const auto input = [&](int64_t first, int count) {
     return norm.x.template load<T>(row, first, count);
   };
-  const T mean = norm.centered ? team.fold<T>(Combine::sum, norm.width, input) / norm.width : 0;
-  const T squares = team.fold<T>(Combine::sum, norm.width, [&](int64_t first, int count) {
-    Pack<T> x = input(first, count);
-    for_each_lane<T>([&](int i) { x[i] = (x[i] - mean) * (x[i] - mean); });
-    return x;
-  });
-  const T rstd = 1 / std::sqrt(squares / norm.width + eps);
+  const auto fold = [&](Combine how, const auto& term) {
+    return team.fold<T>(how, norm.width, [&](int64_t first, int count) {
+      Pack<T> x = input(first, count);
+      for_each_lane<T>([&](int i) { x[i] = term(x[i]); });
+      return x;
+    });
+  };
+  const RowScale<T> scale(fold(Combine::max, [](T x) { return std::abs(x); }),
+                          norm.width > 0 ? input(0, 1)[0] : 0, eps);
+  const T factor = scale.factor();
+  const auto from_origin = [&](T x) { return x * factor - scale.origin(); };
+  const T mean = norm.centered ? scale.origin() + fold(Combine::sum, from_origin) / norm.width : 0;
+  const auto squared = [&](T x) { return (x * factor - mean) * (x * factor - mean); };
+  const T rstd = scale.rstd(fold(Combine::sum, squared) / norm.width);
   team.for_each_pack<T>(norm.width, [&](int64_t first, int count) {
     Pack<T> x = input(first, count);
     const Pack<T> gains = norm.weight.load_or(T{1}, first, count);
     const Pack<T> shifts = bias.load_or(T{0}, first, count);
-    for_each_lane<T>([&](int i) { x[i] = (x[i] - mean) * rstd * gains[i] + shifts[i]; });
+    for_each_lane<T>([&](int i) { x[i] = (x[i] * factor - mean) * rstd * gains[i] + shifts[i]; });
     out.store<T>(row, first, count, x);
   });
   if (!team.active || team.member != 0) return;
-  norm.means[row * norm.mean_step] = mean;
-  norm.rstds[row * norm.rstd_step] = rstd;
+  norm.means[row * norm.mean_step] = mean / factor;
+  norm.rstds[row * norm.rstd_step] = rstd * factor;
 }
 
 template <class T>
@@ -96,7 +104,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     const Pack<T> gains = norm.weight.load_or(T{1}, first, count);
     for_each_lane<T>([&](int i) {
       grad[i] *= gains[i];
-      unit[i] = (unit[i] - mean) * rstd;
+      unit[i] = standardized(unit[i], mean, rstd);
     });
   };
   Pack<T> grad;

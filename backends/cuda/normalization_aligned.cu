@@ -1,5 +1,6 @@
 // Layer norm and RMS norm of usual widths. A team holds a row in registers, and so reads it once.
 #include "backends/api/backend.h"
+#include "backends/api/row_scale.h"
 #include "backends/cuda/aligned.h"
 #include "backends/cuda/common_case.h"
 #include "backends/cuda/threads.h"
@@ -92,10 +93,22 @@ __global__ void __launch_bounds__(kBlockThreads)
   const Share<kPacks> share(team, team.active ? norm.width : 0);
   const int64_t row = team.task;
   typename Share<kPacks>::Values x;
-  float sum = 0;
   share.for_each([&](int p) { x[p] = share.load(in, row, p); });
-  share.for_each([&](int p) { for_each_lane<float>([&](int i) { sum += x[p][i]; }); });
-  const float mean = norm.centered ? team.combine(Combine::sum, sum) / norm.width : 0;
+  const float first = in.elements.template load<float>(pack_at(row * in.stride, 0, 1))[0];
+  float largest = 0;
+  share.for_each([&](int p) {
+    for_each_lane<float>([&](int i) { largest = std::fmax(largest, std::abs(x[p][i])); });
+  });
+  const RowScale<float> scale(team.combine(Combine::max, largest), first, eps);
+  float sum = 0;
+  share.for_each([&](int p) {
+    for_each_lane<float>([&](int i) {
+      x[p][i] *= scale.factor();
+      if (share.holds(p, i)) sum += x[p][i] - scale.origin();
+    });
+  });
+  const float mean =
+      norm.centered ? scale.origin() + team.combine(Combine::sum, sum) / norm.width : 0;
   float squares = 0;
   share.for_each([&](int p) {
     for_each_lane<float>([&](int i) {
@@ -103,7 +116,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       if (share.holds(p, i)) squares += x[p][i] * x[p][i];
     });
   });
-  const float rstd = 1 / std::sqrt(team.combine(Combine::sum, squares) / norm.width + eps);
+  const float rstd = scale.rstd(team.combine(Combine::sum, squares) / norm.width);
   share.for_each([&](int p) {
     const Pack<float> gains = share.load_or(1, norm.weight, p);
     const Pack<float> shifts = share.load_or(0, bias, p);
@@ -112,8 +125,8 @@ __global__ void __launch_bounds__(kBlockThreads)
     if (narrow.elements.exists()) share.store(narrow, row, p, x[p]);
   });
   if (!team.active || team.member != 0) return;
-  norm.means[row] = mean;
-  norm.rstds[row] = rstd;
+  norm.means[row] = mean / scale.factor();
+  norm.rstds[row] = rstd * scale.factor();
 }
 
 // A team takes every `teams`-th row, and leaves their sums for the weight and the bias.
@@ -141,7 +154,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     share.for_each([&](int p) {
       const Pack<float> gains = share.load_or(1, norm.weight, p);
       for_each_lane<float>([&](int i) {
-        unit[p][i] = share.holds(p, i) ? (unit[p][i] - mean) * rstd : 0;
+        unit[p][i] = share.holds(p, i) ? standardized(unit[p][i], mean, rstd) : 0;
         weight_sum[p][i] += grad[p][i] * unit[p][i];
         bias_sum[p][i] += grad[p][i];
         grad[p][i] *= gains[i];

@@ -112,15 +112,22 @@ __global__ void __launch_bounds__(kBlockThreads) pool_means(Array out, Pooling p
   const Loop::Offsets at = plan.walk.offsets(thread_number());
   const Reach down = plan.down.reach(at[kRow]);
   const Reach across = plan.across.reach(at[kColumn]);
-  T total = 0;
-  for (int64_t i = 0; i < down.count; ++i) {
-    T of_row = 0;  // Summing by rows keeps a large window's digits.
-    for (int64_t j = 0; j < across.count; ++j) {
-      of_row += plan.input<T>(at, down.first + i * down.step, across.first + j * across.step);
+  const auto sum_times = [&](T factor) {
+    T total = 0;
+    for (int64_t i = 0; i < down.count; ++i) {
+      T of_row = 0;  // Summing by rows keeps a large window's digits.
+      for (int64_t j = 0; j < across.count; ++j) {
+        of_row +=
+            plan.input<T>(at, down.first + i * down.step, across.first + j * across.step) * factor;
+      }
+      total += of_row;
     }
-    total += of_row;
-  }
-  out.store(at[kOut], total / static_cast<T>(plan.down.extent(down) * plan.across.extent(across)));
+    return total;
+  };
+  const auto area = static_cast<T>(plan.down.extent(down) * plan.across.extent(across));
+  const T mean = sum_times(1) / area;
+  // The sum may overflow where the mean does not.
+  out.store(at[kOut], std::isfinite(mean) ? mean : sum_times(1 / area));
 }
 
 template <class T>

@@ -125,12 +125,13 @@ void CudaBackend::reduce(const Strided& out, Combine combine, const Expression& 
                          const Shape& shape) {
   if (numel(shape) == 0) return fill(out, empty_result(combine, out.dtype));
   const Loop::Arrays arrays = arrays_of(out, expression);
+  const DType compute =
+      needs_float64_range(out, combine, expression) ? DType::float64 : expression.compute;
   if (combine == Combine::sum && expression.formula == Formula::identity &&
-      expression.compute == DType::float32 && arrays[1] != nullptr &&
-      sum_as_rows(out, *arrays[1], shape)) {
+      compute == DType::float32 && arrays[1] != nullptr && sum_as_rows(out, *arrays[1], shape)) {
     return;
   }
-  with_compute_type(expression.compute, [&]<class T>(T) {
+  with_compute_type(compute, [&]<class T>(T) {
     const Evaluator<T> evaluator(expression, Context::of(out));
     fold_in_parts(shape, arrays, leader_of(arrays), kPackSize<T>, combine, dtype_of<T>(),
                   [&](const Strided& results, const Folding& plan) {

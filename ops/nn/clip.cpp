@@ -4,6 +4,7 @@
 #include <shardgrad/ops/nn/clip.h>
 
 #include <algorithm>
+#include <array>
 #include <unordered_set>
 
 #include "backends/api/dtypes.h"
@@ -15,6 +16,10 @@ namespace {
 
 using namespace detail;
 
+// float64 holds the square of any narrower float, but not of every float64. So with such gradients
+// there are three sums, of the values times each of these, and the one that is in range counts.
+constexpr std::array kScales{1.0, 0x1p-600, 0x1p600};
+
 // total += the sum of the squares of each position's own piece. So the total must be Partial on
 // the axes that split the gradient, and on no others.
 struct AddSquares {
@@ -25,13 +30,21 @@ struct AddSquares {
     rule.keeps_layout = true;
   }
   static void kernel(const KernelCall& call) {
-    const Strided& total = call.in(0);
+    const Strided& totals = call.in(0);
     const Strided& grad = call.in(1);
-    const DType compute = compute_type(grad.dtype);
-    const Scratch part(call.device(), compute, filled(grad.rank(), 1));
-    call.backend().reduce(*part, Combine::sum, {Formula::square, compute, {grad}}, grad.shape);
+    if (totals.rank() == 0) return add(totals, grad);
+    const Scratch scaled(call.device(), DType::float64, grad.shape);
+    for (size_t i = 0; i < kScales.size(); ++i) {
+      call.backend().map(*scaled, {Formula::mul, DType::float64, {grad, Scalar(kScales[i])}});
+      add(totals.sliced(0, static_cast<int64_t>(i), 1), *scaled);
+    }
+  }
+  static void add(const Strided& total, const Strided& grad) {
+    const Scratch part(*total.device, DType::float64, filled(grad.rank(), 1));
+    total.backend().reduce(*part, Combine::sum, {Formula::square, compute_type(grad.dtype), {grad}},
+                           grad.shape);
     const Strided number = part->viewed({});
-    call.backend().map(total, {Formula::add, total.dtype, {total, number}});
+    total.backend().map(total, {Formula::add, total.dtype, {total, number}});
   }
 };
 
@@ -42,7 +55,7 @@ void make_partial_where_split(Mapping& total, const Tensor& grad) {
 }
 
 // Of the gradients on one mesh. The parts stay apart until all of them are in.
-Tensor sum_of_squares(const Tensors& grads, const Mesh& mesh) {
+Tensor sum_of_squares(const Tensors& grads, const Mesh& mesh, const Shape& shape) {
   Tensors totals;
   Mapping joint{&mesh};
   for (const Tensor& grad : grads) {
@@ -52,13 +65,22 @@ Tensor sum_of_squares(const Tensors& grads, const Mesh& mesh) {
     make_partial_where_split(joint, grad);
     auto total = std::ranges::find(totals, Plain::wrap(parts), &Tensor::mapping);
     if (total == totals.end()) {
-      total = totals.insert(total, zeros({}, {.dtype = DType::float64, .on = Plain::wrap(parts)}));
+      total =
+          totals.insert(total, zeros(shape, {.dtype = DType::float64, .on = Plain::wrap(parts)}));
     }
     run_many(AddSquares{}, *total, grad);
   }
   Tensor sum = totals[0].to(Plain::wrap(joint));
   for (size_t i = 1; i < totals.size(); ++i) accumulate(sum, totals[i].to(Plain::wrap(joint)));
   return sum.to(mesh.handle());
+}
+
+Tensor root_of(const Tensor& totals) {
+  if (totals.dim() == 0) return sqrt(totals);
+  const Tensor roots = sqrt(totals);
+  const Tensor plain = roots(0);
+  return where(isinf(plain), roots(1) / kScales[1],
+               where(plain < 0x1p-400, roots(2) / kScales[2], plain));
 }
 
 }  // namespace
@@ -82,11 +104,12 @@ Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
   }
   if (grads.empty()) return zeros({});
 
-  Tensor total = sum_of_squares(grads, *meshes[0]);
+  const Shape shape = dtype == DType::float64 ? Shape{std::ssize(kScales)} : Shape{};
+  Tensor total = sum_of_squares(grads, *meshes[0], shape);
   for (size_t i = 1; i < meshes.size(); ++i) {
-    total = total + sum_of_squares(grads, *meshes[i]).to(total.mapping());
+    total = total + sum_of_squares(grads, *meshes[i], shape).to(total.mapping());
   }
-  const Tensor norm = sqrt(total);
+  const Tensor norm = root_of(total);
   const Tensor scale = minimum(max_norm / (norm + 1e-6), 1).to(dtype);
 
   Tensors scales;

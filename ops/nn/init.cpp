@@ -4,6 +4,7 @@
 #include <shardgrad/ops/nn/init.h>
 
 #include <cmath>
+#include <limits>
 
 #include "backends/api/dtypes.h"
 #include "framework/tensor/creation.h"
@@ -13,16 +14,26 @@ namespace {
 
 using namespace detail;
 
-const Tensor& fill_with(Tensor (*draw)(const Shape&, const TensorOptions&), const Tensor& tensor,
-                        double scale, double shift) {
+Tensor drawn_for(const Tensor& tensor, Tensor (*draw)(const Shape&, const TensorOptions&),
+                 double scale, double shift) {
   if (!is_floating_point(tensor.dtype())) {
     fail<ValueError>("needs a float tensor, not {}", tensor.spec());
   }
-  const NoGradGuard no_grad;
-  const Tensor values = draw(tensor.shape(), laid_out_as(tensor, compute_type(tensor.dtype())));
+  Tensor values = draw(tensor.shape(), laid_out_as(tensor, compute_type(tensor.dtype())));
   values *= scale;
   values += shift;
-  return tensor.copy_(values);
+  return values;
+}
+
+// The dtype's nearest value to the bound among those at or above it, or else among those below it.
+double nearest_on_side(DType dtype, double bound, bool above) {
+  double step = std::max(std::abs(bound) * 0x1p-54, std::numeric_limits<double>::min());
+  double value = rounded_to(dtype, bound).as<double>();
+  while ((value >= bound) != above) {
+    value = rounded_to(dtype, above ? bound + step : bound - step).as<double>();
+    step *= 2;
+  }
+  return value;
 }
 
 // At least 1, so that an empty weight divides nothing by zero.
@@ -49,7 +60,14 @@ const Tensor& uniform(const Tensor& tensor, double low, double high) {
   if (!std::isfinite(high - low) || low > high) {
     fail<ValueError>("needs finite bounds in order, not {} and {}", low, high);
   }
-  return fill_with(rand, tensor, high - low, low);
+  const NoGradGuard no_grad;
+  // By halves, since the dtype may hold both bounds and not the distance between them.
+  const Tensor values = drawn_for(tensor, rand, (high - low) / 2, low / 2);
+  values *= 2;
+  // Rounding may carry a value out of [low, high), unless the dtype has none inside.
+  const double least = nearest_on_side(tensor.dtype(), low, true);
+  const double most = nearest_on_side(tensor.dtype(), high, false);
+  return tensor.copy_(least <= most ? clamp(values, least, most) : values);
 }
 
 const Tensor& normal(const Tensor& tensor, double mean, double stddev) {
@@ -57,7 +75,8 @@ const Tensor& normal(const Tensor& tensor, double mean, double stddev) {
   if (!std::isfinite(mean + stddev) || stddev < 0) {
     fail<ValueError>("cannot have mean {} and standard deviation {}", mean, stddev);
   }
-  return fill_with(randn, tensor, stddev, mean);
+  const NoGradGuard no_grad;
+  return tensor.copy_(drawn_for(tensor, randn, stddev, mean));
 }
 
 const Tensor& xavier_uniform(const Tensor& weight, double gain) {

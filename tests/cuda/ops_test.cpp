@@ -123,6 +123,30 @@ TEST_CASE("NaN and infinity go where they do on the CPU") {
   }
 }
 
+TEST_CASE("huge and tiny inputs give the CPU's answers") {
+  check_at_scale(1e-25, to_gpu, {});
+  check_at_scale(1e30, to_gpu, {"batch_norm"});
+  const Tensor row = floats({3e38, 3e38, -3e38, 1e38, 2e38, 3e38, 0, 1e38}, Shape{1, 8});
+  const std::vector<Function> ops{
+      [](const Tensors& x) { return layer_norm(x[0], {8}); },
+      [](const Tensors& x) { return rms_norm(x[0], {8}); },
+      [](const Tensors& x) { return mean(x[0]); },
+      [](const Tensors& x) { return avg_pool2d(reshape(x[0], {1, 2, 4}), 2); }};
+  for (const Function& op : ops) {
+    for (const Tensor& x : {row, full({1, 8}, 1.1e30)}) {
+      const Tensors wanted = evaluate(op, {x}, to_floats_of(DType::float64));
+      check_same(evaluate(op, {x}, to_gpu), wanted, 1e-4);
+      check_same(evaluate(op, {x}, misaligned_on_gpu), wanted, 1e-4);
+    }
+  }
+  const Tensor logits = leaf(to_gpu(floats({-INFINITY, -INFINITY, 0, 0}, Shape{2, 2})));
+  cross_entropy(logits, to_gpu(integers({-100, 1}))).backward();
+  CHECK_VALUES(logits.grad(), {0, 0, 0.5, -0.5});
+  logits.set_grad(floats({3e19, 0, 0, 4e19}, Shape{2, 2}));
+  nn::clip_grad_norm({logits}, 1);
+  CHECK_VALUES(logits.grad(), {0.6, 0, 0, 0.8});
+}
+
 TEST_CASE("integers and booleans are exact") {
   const Tensor counts = Dice(1).uniform({5, 67}, 0, 100).to(DType::int64);
   for (const DType dtype : {DType::boolean, DType::uint8, DType::int32, DType::int64}) {

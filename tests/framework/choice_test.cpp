@@ -188,7 +188,7 @@ TEST_CASE("rule 9: an optimizer's arithmetic gathers nothing, and a slice counts
   const CollectiveLog log;
   layer.weight -= 0.1 * layer.weight / vector_norm(layer.weight);
   REQUIRE_EQ(log.records().size(), 1);
-  CHECK_EQ(log.records()[0].bytes, 4);
+  CHECK_EQ(log.records()[0].bytes, 8);  // The sum of squares, in float64.
 }
 
 TEST_CASE("reductions to one number count as asked for") {

@@ -1,5 +1,8 @@
 #include "tests/ops/sweep.h"
 
+#include <algorithm>
+#include <cfloat>
+
 namespace testing {
 namespace {
 
@@ -8,6 +11,16 @@ Tensor draw(const Input& input, Dice& dice) {
   if (input.kind == Input::Kind::positive) return dice.uniform(input.shape, 0.5, 2);
   if (input.kind == Input::Kind::mask) return dice.uniform(input.shape) > -0.2;
   return dice.uniform(input.shape, 0, static_cast<double>(input.limit)).to(DType::int64);
+}
+
+// Relative to the largest wanted value that float32 holds.
+void check_in_range(const Tensor& got, const Tensor& wanted) {
+  const Tensor wide = wanted.to(DType::float64);
+  const Tensor fits = abs(wide) < 0.999 * FLT_MAX;
+  if (!any(fits).item<bool>()) return;
+  const double largest = amax(where(fits, abs(wide), 0)).item<double>();
+  const Tensor gaps = where(fits, abs(got.to(cpu()).to(DType::float64) - wide), 0);
+  CHECK_LE(amax(gaps).item<double>(), 1e-3 * largest + FLT_MIN);
 }
 
 }  // namespace
@@ -48,6 +61,28 @@ void check_same(const Tensors& got, const Tensors& wanted, double tolerance) {
     INFO("result ", i);
     CHECK_VALUES(got[i], wanted[i], tolerance);
   }
+}
+
+void check_at_scale(double scale, const Change& move, std::vector<std::string> except) {
+  except.emplace_back("remainder");  // Its case rounds a product first, by more than the divisor.
+  std::vector<OpCase> cases = op_cases();
+  std::erase_if(cases, [&](const OpCase& op) {
+    return std::ranges::any_of(except, [&](const auto& word) { return op.call.starts_with(word); });
+  });
+  const OpCheck check = [&](const Function& function, const Tensors& inputs, Dice&) {
+    Tensors scaled = inputs;
+    const auto first = std::ranges::find_if(scaled, is_float);
+    if (first == scaled.end()) return;
+    *first = clamp(*first * scale, -FLT_MAX, FLT_MAX);
+    scaled = changed(scaled, to_floats_of(DType::float32));
+    const Tensors got = evaluate(function, scaled, move);
+    const Tensors wanted = evaluate(function, scaled, to_floats_of(DType::float64));
+    for (size_t i = 0; i < got.size(); ++i) {
+      INFO("scale ", scale, ", result ", i);
+      check_in_range(got[i], wanted[i]);
+    }
+  };
+  for_each_op(check, cases);
 }
 
 void check_on_mesh(const Function& function, const Tensors& inputs, const DeviceMesh& mesh,

@@ -19,6 +19,10 @@ void check_same(const Tensors& got, const Tensors& wanted, double tolerance);
 void check_on_mesh(const Function& function, const Tensors& inputs, const DeviceMesh& mesh,
                    Dice& dice, const Tensors& wanted);
 
+/// With its first input times `scale`, each op in float32 must match float64 wherever float32 holds
+/// the answer, gradients too. It leaves out the calls that start with a word of `except`.
+void check_at_scale(double scale, const Change& move, std::vector<std::string> except);
+
 /// The same values in the reverse order of dimensions, with gaps that hold NaN.
 Tensor scattered(const Tensor& x);
 Change to_floats_of(DType dtype);

@@ -21,6 +21,7 @@ struct ClassLossOptions {
 [[nodiscard]] Tensor nll_loss(const Tensor& log_probabilities, const Tensor& target,
                               const ClassLossOptions& options = {});
 
+/// In these four, the target must have the shape of x: neither is broadcast.
 [[nodiscard]] Tensor mse_loss(const Tensor& x, const Tensor& target,
                               Reduction reduction = Reduction::mean);
 [[nodiscard]] Tensor l1_loss(const Tensor& x, const Tensor& target,

@@ -5,8 +5,8 @@
 namespace shardgrad::nn {
 
 /// Scales the gradients so that their joint 2-norm is at most `max_norm`, and gives the norm
-/// before. It all-reduces one number along each mesh axis that splits a gradient, and waits for no
-/// device.
+/// before. It all-reduces one number (three for float64) along each mesh axis that splits a
+/// gradient, and waits for no device.
 Tensor clip_grad_norm(const Tensors& parameters, double max_norm);
 
 }  // namespace shardgrad::nn

@@ -8,6 +8,7 @@
 
 namespace shardgrad::nn::init {
 
+/// In [low, high), whatever the dtype.
 const Tensor& uniform(const Tensor& tensor, double low = 0, double high = 1);
 const Tensor& normal(const Tensor& tensor, double mean = 0, double stddev = 1);
 
