@@ -1,4 +1,5 @@
 # Each target installs the system packages that it lacks, builds what it needs, and runs it.
+# CMAKE_ARGS are passed to CMake: make demo CMAKE_ARGS=-DSHARDGRAD_CUDA=OFF
 BUILD := build/release
 
 .PHONY: demo test test-large sanitize lint embedding fuzz bench gpu-budget gpu-check clean
@@ -7,21 +8,21 @@ BUILD := build/release
 demo:
 	scripts/install_packages.sh build demo
 	scripts/install_cudnn_frontend.sh
-	cmake --preset release
+	cmake --preset release $(CMAKE_ARGS)
 	cmake --build --preset release --target train_mlp
 	$(BUILD)/examples/train_mlp $(ARGS)
 
 test:
 	scripts/install_packages.sh build test
 	scripts/install_cudnn_frontend.sh
-	cmake --preset release
+	cmake --preset release $(CMAKE_ARGS)
 	cmake --build --preset release
 	ctest --preset release
 
 # The tests of tensors past 2^31 elements. They need 5 GB of memory.
 test-large:
 	scripts/install_packages.sh build test
-	cmake --preset release
+	cmake --preset release $(CMAKE_ARGS)
 	cmake --build --preset release --target test_ops
 	$(BUILD)/tests/test_ops --no-skip --test-suite=large
 
@@ -30,7 +31,7 @@ SANITIZERS ?= asan tsan
 sanitize:
 	scripts/install_packages.sh build test
 	set -e; for preset in $(SANITIZERS); do \
-	  cmake --preset $$preset; \
+	  cmake --preset $$preset $(CMAKE_ARGS); \
 	  cmake --build --preset $$preset $(if $(ROOMS),--target $(ROOMS:%=test_%)); \
 	  ctest --preset $$preset $(if $(ROOMS),-R "^($$(echo $(ROOMS) | tr ' ' '|'))$$") $(ARGS); \
 	done
@@ -38,7 +39,7 @@ sanitize:
 lint:
 	scripts/install_packages.sh build test lint
 	scripts/install_cudnn_frontend.sh
-	cmake --preset release
+	cmake --preset release $(CMAKE_ARGS)
 	scripts/lint.sh $(BUILD)
 
 # Every route into another project, the public headers, and the kernels on AArch64.
@@ -51,7 +52,7 @@ embedding:
 fuzz: SECONDS = 300
 fuzz:
 	scripts/install_packages.sh build fuzz
-	cmake --preset fuzz
+	cmake --preset fuzz $(CMAKE_ARGS)
 	cmake --build --preset fuzz
 	scripts/fuzz.sh build/fuzz $(SECONDS) $(TARGETS)
 
@@ -59,7 +60,7 @@ fuzz:
 bench:
 	scripts/install_packages.sh build bench
 	scripts/install_cudnn_frontend.sh
-	cmake --preset release
+	cmake --preset release $(CMAKE_ARGS)
 	cmake --build --preset release --target step micro
 	benchmarks/compare.py --step $(BUILD)/benchmarks/step $(ARGS)
 
@@ -67,7 +68,7 @@ bench:
 gpu-budget:
 	@scripts/install_packages.sh build test >&2
 	@scripts/install_cudnn_frontend.sh >&2
-	@cmake --preset release >&2
+	@cmake --preset release $(CMAKE_ARGS) >&2
 	@cmake --build --preset release --target gpu_budget >&2
 	@$(BUILD)/tests/cuda/budget/gpu_budget $(ARGS)
 

@@ -5,6 +5,21 @@ set(cuda_by_default OFF)
 if(NOT DEFINED SHARDGRAD_CUDA AND (PROJECT_IS_TOP_LEVEL OR CMAKE_CUDA_COMPILER_LOADED))
   find_package(CUDAToolkit 12.5 QUIET)
   set(cuda_by_default ${CUDAToolkit_FOUND})
+  # A toolkit may be older than the host's compiler or C library allows.
+  if(cuda_by_default AND NOT CMAKE_CUDA_COMPILER_LOADED)
+    set(probe ${CMAKE_CURRENT_BINARY_DIR}/cuda_probe)
+    file(WRITE ${probe}.cu "#include <cmath>\n#include <string>\n__global__ void kernel() {}\n")
+    set(host_compiler ${CMAKE_CUDA_HOST_COMPILER} $ENV{CUDAHOSTCXX})
+    list(TRANSFORM host_compiler PREPEND -ccbin=)
+    separate_arguments(flags NATIVE_COMMAND "${CMAKE_CUDA_FLAGS} $ENV{CUDAFLAGS}")
+    execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} ${host_compiler} ${flags} -std=c++20
+                            -c ${probe}.cu -o ${probe}.o
+                    RESULT_VARIABLE status OUTPUT_FILE ${probe}.log ERROR_FILE ${probe}.log)
+    if(NOT status EQUAL 0)
+      message(STATUS "shardgrad: the CUDA toolkit cannot compile here; see ${probe}.log")
+      set(cuda_by_default OFF)
+    endif()
+  endif()
 endif()
 option(SHARDGRAD_CUDA "Build the CUDA back end" ${cuda_by_default})
 option(SHARDGRAD_NCCL "Use NCCL between GPUs, if it is found" ON)
@@ -39,9 +54,14 @@ target_include_directories(shardgrad_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_D
 target_link_libraries(shardgrad_cuda PUBLIC shardgrad PRIVATE
   ${CUDA_cublas_LIBRARY} ${CUDA_cublasLt_LIBRARY} ${CUDA_cudart_LIBRARY} Threads::Threads)
 
+# CMake may find cudart in another folder than the one in which libraries were added to the toolkit.
+cmake_path(GET CUDAToolkit_BIN_DIR PARENT_PATH toolkit_root)
 if(SHARDGRAD_NCCL)
-  find_path(SHARDGRAD_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-  find_library(SHARDGRAD_NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+  set(nccl_roots ${NCCL_ROOT} $ENV{NCCL_ROOT} ${toolkit_root})
+  find_path(SHARDGRAD_NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_roots} ${CUDAToolkit_INCLUDE_DIRS}
+            PATH_SUFFIXES include)
+  find_library(SHARDGRAD_NCCL_LIBRARY nccl HINTS ${nccl_roots} ${CUDAToolkit_LIBRARY_DIR}
+               PATH_SUFFIXES lib lib64)
 endif()
 if(SHARDGRAD_NCCL AND SHARDGRAD_NCCL_INCLUDE_DIR AND SHARDGRAD_NCCL_LIBRARY)
   target_sources(shardgrad_cuda PRIVATE

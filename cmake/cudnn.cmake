@@ -2,7 +2,7 @@
 # shardgrad_has_cudnn.
 set(shardgrad_has_cudnn OFF)
 if(SHARDGRAD_CUDNN)
-  set(cudnn_roots ${CUDNN_ROOT} $ENV{CUDNN_ROOT})
+  set(cudnn_roots ${CUDNN_ROOT} $ENV{CUDNN_ROOT} ${toolkit_root})
   find_path(SHARDGRAD_CUDNN_INCLUDE_DIR cudnn.h HINTS ${cudnn_roots} ${CUDAToolkit_INCLUDE_DIRS}
             PATH_SUFFIXES include)
   find_library(SHARDGRAD_CUDNN_LIBRARY cudnn HINTS ${cudnn_roots} ${CUDAToolkit_LIBRARY_DIR}

@@ -30,7 +30,12 @@ using Pattern =
 template <class... Args>
 std::string format(Pattern<Args...> pattern, const Args&... args) {
   return [&](const auto&... values) {
-    return detail::vformat(pattern, fmt::make_format_args(values...));
+#if FMT_VERSION >= 100000
+    const fmt::string_view text = pattern.get();
+#else
+    const fmt::string_view text = pattern;
+#endif
+    return detail::vformat(text, fmt::make_format_args(values...));
   }(formattable(args)...);
 }
 

@@ -24,7 +24,7 @@ namespace {
 
 constexpr int64_t kLanes = Floats::kCount;
 constexpr int64_t kTileRows = 6;
-constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
+constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
 constexpr int64_t kBlockDepth = 256;

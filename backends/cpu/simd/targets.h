@@ -3,7 +3,12 @@
 // in a namespace of its own, HWY_NAMESPACE.
 #pragma once
 
-#define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_AVX3 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+#ifdef __aarch64__
+// Later versions of Highway have several NEON targets, and only one of them is the baseline.
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+#else
+#define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_AVX3 | HWY_EMU128 | HWY_SCALAR))
+#endif
 #define HWY_DISABLE_PCLMUL_AES
 #define HWY_IS_DEBUG_BUILD 0  // Its assertions call into libhwy, and we use only its headers.
 
