@@ -1,11 +1,12 @@
 #include "backends/cpu/thread_pool.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <shardgrad/backends/device.h>
 
 #include <atomic>
+#include <cfenv>
 #include <chrono>
+#include <cmath>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -14,24 +15,23 @@
 #include "backends/api/default_threads.h"
 #include "backends/api/fail.h"
 #include "backends/api/scoped.h"
+#include "backends/cpu/cores.h"
 
 namespace shardgrad {
 namespace detail {
 namespace {
 
-constexpr int kMaxThreads = 4096;
 // Long enough to bridge the gaps between the kernels of one training step.
 constexpr std::chrono::microseconds kSpinTime{200};
 
 constinit std::atomic<int> chosen_threads = 0;  // 0 until it is first asked for.
 constinit std::atomic<bool> program_chose_threads = false;
 
-int usable_cores() {
-#ifdef __linux__
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-#endif
-  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 1, kMaxThreads);
+// For a process that has so many of its allowed cores to itself, and so that part of any quota.
+int default_threads(int cores) {
+  if (const std::optional<int> count = threads_from_environment()) return *count;
+  const double granted = std::ceil(cpu_quota() * cores / allowed_cores());
+  return static_cast<int>(std::min<double>(cores, granted));
 }
 
 void relax() {
@@ -85,6 +85,7 @@ class Pool {
     if (busy() || busy_.exchange(true, std::memory_order_acquire)) return false;
     start_workers();
     Job job{task, current_op};
+    std::fegetenv(&job.modes);
     job_ = &job;
     unfinished_.store(count, std::memory_order_relaxed);
     last_untaken_.store(count - 1, std::memory_order_relaxed);
@@ -111,6 +112,7 @@ class Pool {
     std::string_view op;
     std::exception_ptr error;
     int64_t failed_task = INT64_MAX;
+    std::fenv_t modes{};  // The caller's rounding and flush-to-zero, which are each thread's own.
   };
 
   void start_workers() noexcept {
@@ -136,7 +138,10 @@ class Pool {
     while (true) {
       idle_workers_.wait_until([&] { return unclaimed_ > 0 || workers_ >= chosen_threads; });
       if (leave_if_spare()) return;
-      run_tasks([&] { return last_untaken_--; });
+      run_tasks([&] {
+        std::fesetenv(&job_->modes);
+        return last_untaken_--;
+      });
     }
   }
 
@@ -198,7 +203,7 @@ void parallel_for(int64_t count, FunctionRef<void(int64_t)> task) {
 }
 
 void set_default_threads(int count) {
-  if (!program_chose_threads) pool().resize(count);
+  if (!program_chose_threads) pool().resize(default_threads(count));
 }
 
 int64_t available_threads() {
@@ -220,7 +225,8 @@ void set_num_threads(int count) {
 int num_threads() {
   int count = detail::chosen_threads;
   if (count != 0) return count;
-  detail::chosen_threads.compare_exchange_strong(count, detail::usable_cores());
+  detail::chosen_threads.compare_exchange_strong(count,
+                                                 detail::default_threads(detail::allowed_cores()));
   return detail::chosen_threads;
 }
 

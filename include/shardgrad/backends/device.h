@@ -55,8 +55,9 @@ void release_cached_memory(Device device);
 /// An allocation that would take the live bytes past the limit throws OutOfMemory.
 void set_memory_limit(Device device, std::optional<int64_t> bytes);
 
-/// The threads that CPU kernels use, the caller's included, so 1 starts none. By default, as many
-/// as there are cores that this process may use.
+/// The threads that CPU kernels use, the caller's included, so 1 starts none. By default,
+/// SHARDGRAD_NUM_THREADS, or else the cores that this process may use, within any container's
+/// quota.
 void set_num_threads(int count);
 [[nodiscard]] int num_threads();
 
