@@ -6,7 +6,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <ctime>
+#include <fstream>
+#include <sstream>
 #include <system_error>
 
 namespace shardgrad::detail {
@@ -16,6 +20,7 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kMaxBytesPerCall = int64_t{1} << 30;  // macOS refuses 2 GiB at once.
 constexpr int kSweptTemporaries = 32;                   // Later ones are removed when needed.
+constexpr std::time_t kSecondsToAbandon = std::time_t{24} * 60 * 60;
 constexpr mode_t kPermissionBits = 0777;
 
 [[noreturn]] void fail_io(std::string_view verb, const fs::path& path, std::string_view cause) {
@@ -38,13 +43,55 @@ bool is_named(const Descriptor& file, const Descriptor& folder, const std::strin
          opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
+// Names a process of this machine apart from any that has had or will have its number. It starts
+// with the same word for all of them, and ends early if the process is gone.
+std::string identity_of(int64_t process) {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::string status;
+  std::getline(std::ifstream(detail::format("/proc/{}/stat", process)), status, '\0');
+  // The time at which it started is the 20th field after its name, which is in brackets.
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string started;
+  for (int field = 0; field < 20; ++field) fields >> started;
+  return detail::format("boot:{} {} {}", boot, process, started);
+}
+
+std::string owner_file(const std::string& name) { return name + ".owner"; }
+
+bool is_recent(const Descriptor& folder, const std::string& name) {
+  struct stat status = {};
+  return fstatat(folder.get(), name.c_str(), &status, AT_SYMLINK_NOFOLLOW) == 0 &&
+         std::time(nullptr) - status.st_mtime < kSecondsToAbandon;
+}
+
+// Locks may be local to each machine, so another machine's writer is believed until it falls
+// silent.
+bool may_be_writing(const Descriptor& folder, const std::string& name, const Descriptor& owner) {
+  std::array<char, 128> bytes{};
+  const std::string identity(bytes.data(),
+                             std::max<ssize_t>(read(owner.get(), bytes.data(), bytes.size()), 0));
+  std::string boot;
+  int64_t process = 0;
+  if (std::istringstream(identity) >> boot >> process) {
+    const std::string now = identity_of(process);
+    if (now.starts_with(boot + " ")) return now == identity;
+  }
+  return is_recent(folder, name) || is_recent(folder, owner_file(name));
+}
+
+// A writer makes the owner's file first, and removes it last. Whoever removes another's holds its
+// lock, and removes nothing once the name has passed to a new one.
 void remove_if_abandoned(const Descriptor& folder, const std::string& name) {
   // NFS grants an exclusive lock only on a file that is open for writing.
-  const Descriptor file(
-      openat(folder.get(), name.c_str(), O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
-  if (file.is_open() && flock(file.get(), LOCK_EX | LOCK_NB) == 0 && is_named(file, folder, name)) {
-    unlinkat(folder.get(), name.c_str(), 0);
+  const Descriptor owner(
+      openat(folder.get(), owner_file(name).c_str(), O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+  if (!owner.is_open() || flock(owner.get(), LOCK_EX | LOCK_NB) != 0 ||
+      may_be_writing(folder, name, owner) || !is_named(owner, folder, owner_file(name))) {
+    return;
   }
+  unlinkat(folder.get(), name.c_str(), 0);
+  unlinkat(folder.get(), owner_file(name).c_str(), 0);
 }
 
 }  // namespace
@@ -112,23 +159,27 @@ AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
   }
 }
 
-void AtomicFile::try_to_claim(const std::string& name, unsigned mode) {
-  Descriptor file(
-      openat(folder_.get(), name.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
-  if (!file.is_open() && errno == EEXIST) return;
-  if (!file.is_open()) fail_to_write();
-  // Until it is locked, another writer may take it for abandoned. A file system that has no locks
-  // fails in some other way, and there nothing is ever taken for abandoned.
-  if (flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return;
-  if (!is_named(file, folder_, name)) return;
-  temporary_name_ = name;
-  file_ = std::move(file);
+void AtomicFile::Claim::release() const {
+  if (!is_named(owner, folder, owner_file(name))) return;
+  unlinkat(folder.get(), name.c_str(), 0);
+  unlinkat(folder.get(), owner_file(name).c_str(), 0);
 }
 
-AtomicFile::~AtomicFile() {
-  if (is_named(file_, folder_, temporary_name_)) {
-    unlinkat(folder_.get(), temporary_name_.c_str(), 0);
-  }
+void AtomicFile::try_to_claim(const std::string& name, unsigned mode) {
+  constexpr int kCreate = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
+  const std::string identity = identity_of(getpid());
+  claim_.name = name;
+  Descriptor owner(openat(folder_.get(), owner_file(name).c_str(), kCreate, 0666));
+  if (!owner.is_open() && errno == EEXIST) return;
+  if (!owner.is_open()) fail_to_write();
+  claim_.owner = std::move(owner);
+  // The lock is for another container of this machine, which cannot see our process. On a file
+  // system that has none, nothing is ever taken for abandoned.
+  uninterrupted([&] { return flock(claim_.owner.get(), LOCK_EX); });
+  if (::write(claim_.owner.get(), identity.data(), identity.size()) < 0) fail_to_write();
+  unlinkat(folder_.get(), name.c_str(), 0);  // Whatever has the name now has no owner.
+  file_ = Descriptor(openat(folder_.get(), name.c_str(), kCreate, mode));
+  if (!file_.is_open()) fail_to_write();
 }
 
 void AtomicFile::fail_to_write() const { fail_io("write", path_, last_error()); }
@@ -150,11 +201,12 @@ void AtomicFile::commit() {
   if (struct stat old = {}; fstatat(folder, name_.c_str(), &old, 0) == 0) {
     fchmod(file_.get(), old.st_mode & kPermissionBits);  // Not every file system has permissions.
   }
-  if (!is_named(file_, folder_, temporary_name_)) {
+  if (!is_named(file_, folder_, claim_.name)) {
     fail_io("write", path_, "another program removed its temporary file");
   }
-  if (renameat(folder, temporary_name_.c_str(), folder, name_.c_str()) != 0) fail_to_write();
+  if (renameat(folder, claim_.name.c_str(), folder, name_.c_str()) != 0) fail_to_write();
   file_ = Descriptor();
+  claim_.release();
   // EINVAL: this file system has no way to flush a folder.
   if (uninterrupted([&] { return fsync(folder); }) != 0 && errno != EINVAL) fail_to_write();
 }

@@ -53,14 +53,14 @@ class InputFile {
 
 /// Takes bytes into a temporary file beside the path, which stays as it was until `commit`.
 ///
-/// A folder's temporary files are numbered from 0, and each is locked while its writer lives. So
-/// the next writer finds and removes those of killed ones, without listing the folder.
+/// A folder's temporary files are numbered from 0, and beside each is a file that names its writer.
+/// So the next writer finds and removes those of killed ones, without listing the folder.
 class AtomicFile {
  public:
   explicit AtomicFile(std::filesystem::path path);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
-  ~AtomicFile();
+  ~AtomicFile() = default;
 
   void write(const void* data, int64_t bytes);
   void write(std::string_view text) { write(text.data(), std::ssize(text)); }
@@ -68,12 +68,23 @@ class AtomicFile {
   void commit();
 
  private:
+  // The right to a temporary name. Whatever has that name goes with it.
+  struct Claim {
+    const Descriptor& folder;
+    std::string name;
+    Descriptor owner;
+    ~Claim() { release(); }
+    void release() const;
+  };
+
   void try_to_claim(const std::string& name, unsigned mode);
   [[noreturn]] void fail_to_write() const;
 
   std::filesystem::path path_;
-  std::string name_, temporary_name_;  // In `folder_`, once symbolic links are followed.
-  Descriptor folder_, file_;
+  std::string name_;  // In `folder_`, once symbolic links are followed.
+  Descriptor folder_;
+  Claim claim_{folder_, {}, Descriptor()};
+  Descriptor file_;
 };
 
 }  // namespace shardgrad::detail

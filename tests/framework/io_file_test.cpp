@@ -35,11 +35,30 @@ TEST_SUITE("files") {
         return raise(SIGKILL);
       });
       CHECK((WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));
-      CHECK(folder.names().size() == 3);
+      CHECK(folder.names().size() == 5);  // Each has an owner's file.
     }
     CHECK(folder.read("x") == "old");
     save(folder / "y", "new");
     CHECK(folder.names() == Names{"x", "y"});
+  }
+
+  TEST_CASE(
+      "a writer whose lock cannot be seen is left alone, until it has been silent for a day") {
+    const ScratchFolder folder;
+    const fs::path data = folder.write(".shardgrad-0.tmp", "half");
+    const fs::path owner = folder.write(".shardgrad-0.tmp.owner", "boot:elsewhere 999999999 5");
+    {
+      // A copy of a live writer's claim has no lock on it.
+      const AtomicFile live(folder / "y");
+      fs::copy_file(folder / ".shardgrad-1.tmp.owner", folder / ".shardgrad-2.tmp.owner");
+    }
+    const auto yesterday = fs::file_time_type::clock::now() - std::chrono::hours(25);
+    fs::last_write_time(owner, yesterday);
+    save(folder / "x", "new");
+    CHECK(folder.names().size() == 4);
+    fs::last_write_time(data, yesterday);
+    save(folder / "x", "new");
+    CHECK(folder.names() == Names{".shardgrad-2.tmp.owner", "x"});
   }
 
   TEST_CASE("running out of room is an IoError, and leaves the old file") {
