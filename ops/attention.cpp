@@ -25,6 +25,7 @@ struct Settings {
   std::optional<int64_t> first_query;  // If causal.
   Distribution keep;
 
+  [[nodiscard]] auto attributes() const { return std::tie(scale, first_query, keep); }
   struct Dims {
     Factors query, key, row;
   };
@@ -99,6 +100,7 @@ struct AttendBackward {
   static constexpr std::string_view name = "attention_backward";
   Settings settings;
 
+  [[nodiscard]] auto attributes() const { return std::tie(settings); }
   static void rule(Rule& rule) {
     const Settings::Dims dims = Settings::factors(rule);
     rule.scaled_input(4, dims.query);
@@ -117,6 +119,8 @@ struct AttendBackward {
 struct Attend {
   static constexpr std::string_view name = "attention";
   Settings settings;
+
+  [[nodiscard]] auto attributes() const { return std::tie(settings); }
 
   // Laid out as the queries are, the heads merge again without a copy.
   static void rule(Rule& rule) {

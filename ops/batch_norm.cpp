@@ -15,6 +15,7 @@ struct OnePass {
   Formula formula;
   DType compute, result;
 
+  [[nodiscard]] auto attributes() const { return std::tie(formula, compute, result); }
   void rule(Rule& rule) const { rule.element_by_element(result); }
   void kernel(const KernelCall& call) const {
     Expression expression{formula, compute, {}};

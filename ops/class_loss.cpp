@@ -20,6 +20,7 @@ struct SurprisalBackward {
   static constexpr std::string_view name = "cross_entropy_backward";
   Lookup lookup;
 
+  [[nodiscard]] auto attributes() const { return std::tie(lookup); }
   static void rule(Rule& rule) {
     const Factors dims = rule.factors_of(rule.shape(0));
     for (size_t i = 0; i < rule.inputs.size(); ++i) rule.broadcast_input(i, dims);
@@ -56,6 +57,7 @@ struct SoftmaxStatistics {
   static constexpr std::string_view name = "softmax_statistics";
   int64_t dim;
 
+  [[nodiscard]] auto attributes() const { return std::tie(dim); }
   void rule(Rule& rule) const {
     const Shape& shape = rule.shape(0);
     const Factors dims = factors_except(rule, shape, {dim, shape});

@@ -83,6 +83,7 @@ struct Contract {
   Contraction labels;
   DType result;  // That of a and b, or float32 if they have 16 bits.
 
+  [[nodiscard]] auto attributes() const { return std::tie(labels.a, labels.b, labels.out, result); }
   void rule(Rule& rule) const {
     std::array<Factor, Contraction::kMaxLabels> factor_of;
     factor_of.fill(kWhole);

@@ -20,6 +20,7 @@ struct Convolve {
   Window window;
   int64_t groups;
 
+  [[nodiscard]] auto attributes() const { return std::tie(result, shapes, window, groups); }
   void rule(Rule& rule) const {
     const Factor batch = rule.factor(shapes[kX][0]);
     // Groups can be split only from each other, and ungrouped channels in any way.

@@ -22,6 +22,7 @@ Tensor scaled_difference(const Operand& a, const Operand& b, const Tensor& c) {
 struct DividedSum : Reduce {
   std::optional<double> divisor;  // With none, this is a plain Reduce.
 
+  [[nodiscard]] auto attributes() const { return std::tuple(Reduce::attributes(), divisor); }
   void kernel(const KernelCall& call) const {
     if (!divisor) return Reduce::kernel(call);
     const Strided& x = call.in(0);

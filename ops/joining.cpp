@@ -19,6 +19,7 @@ struct Cat {
   static constexpr std::string_view name = "cat";
   int64_t dim;
 
+  [[nodiscard]] auto attributes() const { return std::tie(dim); }
   void rule(Rule& rule) const {
     Shape shape = rule.shape(0);
     const Factors dims = factors_except(rule, shape, DimSet(dim, shape));
@@ -52,6 +53,7 @@ struct Split {
   Shape sizes;
   int64_t dim;
 
+  [[nodiscard]] auto attributes() const { return std::tie(sizes, dim); }
   void rule(Rule& rule) const {
     Shape shape = rule.shape(0);
     const Factors dims = factors_except(rule, shape, DimSet(dim, shape));

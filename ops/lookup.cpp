@@ -28,6 +28,7 @@ struct Pick {
   static constexpr std::string_view name = "gather";
   Lookup lookup;
 
+  [[nodiscard]] auto attributes() const { return std::tie(lookup); }
   void rule(Rule& rule) const {
     const Shape& table = rule.shape(0);
     const int64_t first = lookup.dim - lookup.index_at;
@@ -54,6 +55,7 @@ struct AddUp {
   int64_t size;
   std::optional<Mapping> preferred;
 
+  [[nodiscard]] auto attributes() const { return std::tie(lookup, size); }
   void rule(Rule& rule) const {
     const Factors values = rule.factors_of(rule.shape(0));
     rule.input(0, values, Linear::first);

@@ -11,6 +11,8 @@ struct Lookup {
   int64_t dim, span, index_at;
   std::optional<int64_t> skipped = {};  // An index that picks zeros, and adds nothing.
 
+  [[nodiscard]] auto attributes() const { return std::tie(dim, span, index_at, skipped); }
+
   /// Each element of the index picks one element, as in `gather`.
   static Lookup elements(int64_t dim, std::optional<int64_t> skipped = {}) {
     return {dim, 1, 0, skipped};

@@ -2,7 +2,6 @@
 #include <shardgrad/ops/normalization.h>
 #include <shardgrad/ops/reduction.h>
 
-#include "backends/api/scoped.h"
 #include "ops/batch_norm.h"
 #include "ops/fused_sums.h"
 
@@ -24,6 +23,7 @@ struct Rows {
   double eps;
   DType result;
 
+  [[nodiscard]] auto attributes() const { return std::tie(leading, centered, eps, result); }
   [[nodiscard]] DimSet within(const Shape& shape) const {
     DimSet dims;
     for (int64_t dim = leading; dim < rank(shape); ++dim) dims.add(dim);
@@ -86,6 +86,7 @@ struct NormalizeBackward {
   static constexpr std::string_view name = "normalize_backward";
   Rows rows;
 
+  [[nodiscard]] auto attributes() const { return std::tie(rows); }
   void rule(Rule& rule) const {
     const Rows::Dims dims = rows.factors(rule);
     const Shape& shape = rule.shape(0);
@@ -115,6 +116,7 @@ struct Normalize {
   Rows rows;
   std::optional<DType> narrow;
 
+  [[nodiscard]] auto attributes() const { return std::tie(rows, narrow); }
   void rule(Rule& rule) const {
     const Rows::Dims dims = rows.factors(rule);
     rule.input(2, dims.row);
@@ -197,7 +199,6 @@ Tensor per_channel(std::string_view what, const Tensor& values, const Tensor& x)
 
 // The caller must not see one statistic updated without the other, so both are made first.
 void update_running(const Tensors& running, const Tensors& seen, double momentum) {
-  const Scoped<RecordHook*> unseen(thread_state.record_hook, nullptr);  // No gradient reads these.
   Tensors updated;
   for (size_t i = 0; i < running.size(); ++i) {
     const Tensor blend = multiply_add(widened(running[i].detach()), 1 - momentum,
@@ -264,7 +265,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
     fail<ValueError>("training needs more than one value per channel, but got shape {}", x.shape());
   }
   const NormalizedBatch batch = normalize_batch(x, others, eps, scale, shift);
-  if (running_mean.defined() && count > 0 && !thread_state.recomputing) {
+  if (running_mean.defined() && count > 0) {
     update_running({running_mean, running_var},
                    {batch.mean, batch.variance * (count / (count - 1))}, momentum);
   }

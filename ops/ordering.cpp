@@ -20,6 +20,7 @@ struct Cumsum {
   static constexpr std::string_view name = "cumsum";
   int64_t dim;
 
+  [[nodiscard]] auto attributes() const { return std::tie(dim); }
   void rule(Rule& rule) const {
     const DType result = is_floating_point(rule.dtype(0)) ? rule.dtype(0) : DType::int64;
     along_one_dim(rule, dim, result, result == rule.dtype(0) ? Linear::first : Linear::no);
@@ -37,6 +38,7 @@ struct Argsort {
   int64_t dim;
   bool descending;
 
+  [[nodiscard]] auto attributes() const { return std::tie(dim, descending); }
   void rule(Rule& rule) const { along_one_dim(rule, dim, DType::int64, Linear::no); }
   void kernel(const KernelCall& call) const {
     call.backend().argsort(with_dim_last(call.out(), dim), with_dim_last(call.in(0), dim),

@@ -27,6 +27,7 @@ struct MaxPool {
   static constexpr std::string_view name = "max_pool2d";
   Window window;
 
+  [[nodiscard]] auto attributes() const { return std::tie(window); }
   void rule(Rule& rule) const {
     const Shape& image = rule.shape(0);
     if (image[2] * image[3] > INT32_MAX) {
@@ -55,6 +56,7 @@ struct AveragePool {
   Shape grid;  // Of the result.
   bool spreads;
 
+  [[nodiscard]] auto attributes() const { return std::tie(window, grid, spreads); }
   void rule(Rule& rule) const {
     add_image(rule, rule.dtype(0), per_channel(rule, Linear::first), grid);
   }

@@ -16,6 +16,7 @@ struct Flip {
   static constexpr std::string_view name = "flip";
   DimSet flipped;
 
+  [[nodiscard]] auto attributes() const { return std::tie(flipped); }
   void rule(Rule& rule) const {
     const Factors dims = factors_except(rule, rule.shape(0), flipped);
     rule.input(0, dims, Linear::first);

@@ -24,6 +24,7 @@ struct Softmax {
   DimSet dims;
   bool logarithm;
 
+  [[nodiscard]] auto attributes() const { return std::tie(dim, dims, logarithm); }
   void rule(Rule& rule) const {
     const Factors factors = factors_except(rule, rule.shape(0), dims);
     rule.input(0, factors);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/api/dtypes.h"
 #include "framework/autograd/graph.h"
 
 namespace shardgrad::detail {
@@ -23,7 +24,7 @@ bool has_copies_in_other_processes(const Mapping& mapping) {
 // that answer differently still make the same collective calls.
 std::shared_ptr<Value> Accumulator::claim(const Layout& layout) {
   // A single number that is Partial would be reduced at once, and so change its layout.
-  if (Backward::is_recorded() || layout.shape.empty() ||
+  if (Backward::is_recorded() || thread_state.record_hook != nullptr || layout.shape.empty() ||
       has_copies_in_other_processes(layout.mapping)) {
     return nullptr;
   }
@@ -42,6 +43,7 @@ std::shared_ptr<Value> Accumulator::claim(const Layout& layout) {
 // Only for a leaf's one and only part, which would be added to grad() at once in any case.
 const Tensor* Accumulator::leaf_grad() {
   if (!slot_.to_leaf || slot_.awaited != 1 || !slot_.sums.empty()) return nullptr;
+  if (is_half(slot_.vertex->layout.dtype)) return nullptr;  // Its sum is kept in float32.
   leaf_ = slot_.vertex->leaf.lock();
   if (!leaf_ || !leaf_->requires_grad) return nullptr;
   leaf_lock_ = std::unique_lock(leaf_->mutex);

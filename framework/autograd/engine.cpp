@@ -7,6 +7,7 @@
 #include <memory_resource>
 #include <unordered_map>
 
+#include "backends/api/dtypes.h"
 #include "backends/api/scoped.h"
 #include "framework/autograd/accumulator.h"
 #include "framework/autograd/gradient_buckets.h"
@@ -39,16 +40,38 @@ Tensor owned(Tensor gradient) {
   return row_major_copy(gradient);
 }
 
+// A 16-bit sum stops growing after a few hundred terms, so many passes add to a float32 one. False,
+// with nothing done, if the gradient is not of that kind.
+bool add_in_float32(TensorImpl& leaf, const Tensor& part) {
+  const Tensor& grad = leaf.grad;
+  const Value& value = *value_of(grad);
+  if (!is_half(grad.dtype()) || grad.requires_grad() || part.requires_grad() ||
+      value.layout != layout_of(part) || !value.is_writable()) {
+    return false;
+  }
+  std::unique_ptr<WideSum> wide = std::move(leaf.wide_grad);
+  const bool may_have_changed = value.storage->exposed && value.mesh().is_all_local();
+  if (!wide || wide->version != value.storage->version || may_have_changed) {
+    wide = std::make_unique<WideSum>(WideSum{grad.to(DType::float32), 0});
+  }
+  add_in_place(wide->sum, part.to(DType::float32));
+  grad.copy_(wide->sum);
+  wide->version = value.storage->version;
+  leaf.wide_grad = std::move(wide);
+  return true;
+}
+
 void add_to_grad(Vertex& leaf, Tensor gradient) {
   const std::shared_ptr<TensorImpl> tensor = leaf.leaf.lock();
   if (!tensor || !tensor->requires_grad || thread_state.tracer != nullptr) return;
   const std::lock_guard lock(tensor->mutex);
   if (tensor->grad.defined()) {
     // In place, as in PyTorch, so that a handle to the gradient keeps following it.
-    if (add_in_place(tensor->grad, gradient)) return;
+    if (add_in_float32(*tensor, gradient) || add_in_place(tensor->grad, gradient)) return;
     accumulate(gradient, tensor->grad.to(gradient.mapping()));
   }
   tensor->grad = std::move(gradient);
+  tensor->wide_grad.reset();
 }
 
 // Each gradient goes to its value's layout. But a Partial one may stay so where the output was
@@ -78,14 +101,21 @@ Tensor settle(Slot& slot, const Node* next) {
   for (Tensor& sum : slot.sums) {
     const Mapping& arrived = layout_of(sum).mapping;
     if (arrived != vertex.layout.mapping || !arrived.is_whole_or_split()) {
-      const bool may_stay_partial = next != nullptr && passes_partials(*next, vertex);
+      const bool may_stay_partial =
+          next != nullptr && !slot.is_widened && passes_partials(*next, vertex);
       sum = sum.to(Plain::wrap(destination(vertex, arrived, may_stay_partial)));
     }
     if (total.defined()) accumulate(sum, total);
     total = sum.take();
   }
   slot.sums.clear();
-  return total;
+  return slot.is_widened && total.defined() ? total.to(vertex.layout.dtype) : total;
+}
+
+// Two parts are rounded only once in any case. An activation may have four, so that what
+// attention's three projections send between devices stays small.
+bool needs_wide_sum(const Vertex& vertex, int64_t parts) {
+  return is_half(vertex.layout.dtype) && parts > (vertex.producer ? 4 : 2);
 }
 
 class Pass {
@@ -162,7 +192,7 @@ class Pass {
         if (step.inputs.emplace_back(slot != nullptr && slot->useful ? slot : nullptr) == nullptr)
           continue;
         useful = true;
-        ++slot->awaited;
+        slot->is_widened = needs_wide_sum(*slot->vertex, ++slot->awaited);
       }
       if (!useful) {
         steps_.pop_back();
@@ -212,6 +242,7 @@ class Pass {
   void receive(Slot& slot, Tensor part) {
     const OpScope scope("backward");
     if (part.defined()) {
+      if (slot.is_widened) part = part.to(DType::float32);
       Tensor* sum = std::ranges::find(slot.sums, layout_of(part).mapping,
                                       [](const Tensor& t) { return layout_of(t).mapping; });
       if (sum == slot.sums.end()) {
@@ -228,7 +259,7 @@ class Pass {
 
   void complete(Slot& slot) {
     Vertex& vertex = *slot.vertex;
-    if (!vertex.producer && !options_.create_graph && slot.sums.size() == 1 &&
+    if (!vertex.producer && !options_.create_graph && !slot.is_widened && slot.sums.size() == 1 &&
         GradientBuckets::suits(layout_of(slot.sums[0]).mapping, vertex.layout.mapping.reduced())) {
       buckets_.add(vertex, owned(slot.sums[0].take()));
       slot.sums.clear();
@@ -257,6 +288,24 @@ class Pass {
   std::string name_;  // Of the step that is running.
   GradientBuckets buckets_;
 };
+
+// Zeros would be true of such an input, but its maker nearly always meant the tensor that it views.
+void check_older(const Tensors& inputs, const Tensors& outputs) {
+  const OpScope scope("grad");
+  const auto age_of = [](const Tensor& tensor) {
+    const std::shared_ptr<Node>& producer = vertex_of(tensor)->producer;
+    return producer ? producer->sequence : 0;
+  };
+  uint64_t latest = 0;
+  for (const Tensor& output : outputs) latest = std::max(latest, age_of(output));
+  for (size_t i = 0; !outputs.empty() && i < inputs.size(); ++i) {
+    if (age_of(inputs[i]) <= latest) continue;
+    fail<AutogradError>(
+        "input {} was made by {} after the outputs were, so they cannot depend on it; ask for the "
+        "gradient of the tensor that it was made from",
+        i, escaped(vertex_of(inputs[i])->producer->name));
+  }
+}
 
 Tensors seeds_for(std::string_view op, const Tensors& outputs, const Tensors& given) {
   const OpScope scope(op);
@@ -304,6 +353,7 @@ Tensors grad(const Tensors& outputs, const Tensors& inputs, const Tensors& outpu
                                   detail::describe(detail::layout_of(inputs[i])));
     }
   }
+  detail::check_older(inputs, outputs);
   detail::Pass pass(outputs, &inputs, options);
   pass.run(seeds);
   Tensors results;

@@ -132,7 +132,7 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
     const ValuePtr& value = TensorImpl::of(outputs[i])->value;
     node->saved.push_back({true, i, VersionStamp(*value), value, nullptr});
   }
-  if (thread_state.record_hook != nullptr) thread_state.record_hook->on_record(*node);
+  if (thread_state.record_hook != nullptr) thread_state.record_hook->on_record(*node, inputs);
 }
 
 ValuePtr Backward::saved(bool is_output, size_t index) const {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "backends/api/function_ref.h"
+#include "framework/tensor/digest.h"
 #include "framework/tensor/recycled.h"
 #include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
@@ -121,9 +122,18 @@ constexpr uint32_t bit(size_t index, bool wanted = true) { return wanted ? 1U <<
 class RecordHook {
  public:
   virtual ~RecordHook() = default;
-  virtual void on_op(Inputs read, std::span<const Tensor> made) = 0;
-  virtual void on_record(Node& node) = 0;
+  /// The op wrote to so many of its first inputs. With no digest, its output is its input's values.
+  virtual void on_op(std::optional<Digest> op, Inputs inputs, size_t written,
+                     std::span<const Tensor> outputs) = 0;
+  virtual void on_record(Node& node, Inputs inputs) = 0;
+  /// Whether a write to this value was made by an earlier run, and so must not be made again.
+  [[nodiscard]] virtual bool has_happened(const Value& target) const = 0;
 };
+
+/// For a tensor that is made of others outside `dispatch`.
+inline void note_op(std::optional<Digest> op, Inputs inputs, const Tensor& output) {
+  if (RecordHook* hook = thread_state.record_hook) hook->on_op(op, inputs, 0, {&output, 1});
+}
 
 inline bool needs_grad(const Tensor& input) {
   return input.defined() && TensorImpl::of(input)->requires_grad;

@@ -88,6 +88,7 @@ Tensor put_together(const Layout& layout, const Tensors& pieces) {
     copy(value->pieces[i], value_of(pieces[i])->pieces[0]);
   }
   Tensor whole = TensorImpl::make(value);
+  note_op(Digest(layout.shape), pointers_to(pieces), whole);
   record_as_one(PutTogether{layout}, {}, pieces, {whole});
   return whole;
 }
@@ -105,28 +106,49 @@ Tensor from_locals(const TensorLayout& layout, const std::vector<Tensor>& pieces
   return whole;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the API fixes this signature.
+// NOLINTBEGIN(performance-unnecessary-value-param): the API fixes this signature.
 Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
                   const std::vector<TensorLayout>& outputs) {
-  const Mesh* mesh = nullptr;
+  std::vector<DeviceMapping> arrivals;
+  {
+    const OpScope scope("local_map");
+    for (const Tensor& input : inputs) {
+      const Mapping& mapping = layout_of(input).mapping;
+      const Mesh& mesh = outputs.empty() ? *layout_of(inputs[0]).mapping.mesh
+                                         : *Plain::of(outputs[0]).mapping.mesh;
+      // Few functions mean anything on the parts of a sum.
+      arrivals.push_back(
+          Plain::wrap(mapping.mesh->is_bare_cpu() ? Mapping{&mesh} : mapping.reduced()));
+    }
+  }
+  return local_map(std::move(function), inputs, arrivals, outputs);
+}
+
+Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
+                  const std::vector<DeviceMapping>& input_mappings,
+                  const std::vector<TensorLayout>& outputs) {
+  // NOLINTEND(performance-unnecessary-value-param)
   std::vector<Tensors> arguments;
   {
     const OpScope scope("local_map");
     if (!function) fail<ValueError>("needs a function");
     if (inputs.empty() && outputs.empty()) fail<ValueError>("needs an input or an output");
-    const Layout& first = outputs.empty() ? layout_of(inputs[0]) : Plain::of(outputs[0]);
-    mesh = first.mapping.mesh;
+    if (input_mappings.size() != inputs.size()) {
+      fail<ValueError>("got {} mappings for {} inputs", input_mappings.size(), inputs.size());
+    }
+    Tensors placed;
+    for (size_t i = 0; i < inputs.size(); ++i) placed.push_back(inputs[i].to(input_mappings[i]));
+    const Layout& first = outputs.empty() ? layout_of(placed[0]) : Plain::of(outputs[0]);
     const auto check_mesh = [&](const Layout& layout) {
-      if (layout.mapping.mesh != mesh) {
+      if (layout.mapping.mesh != first.mapping.mesh) {
         fail<ShardingError>("{} and {} are on different meshes", describe(first), describe(layout));
       }
     };
     for (const TensorLayout& output : outputs) check_mesh(Plain::of(output));
-    arguments.resize(mesh->local_positions.size());
-    for (const Tensor& input : inputs) {
-      const bool upload = layout_of(input).mapping.mesh->is_bare_cpu();
-      if (!upload) check_mesh(layout_of(input));
-      const Tensors pieces = take_apart(upload ? input.to(mesh->handle()) : input);
+    arguments.resize(first.mapping.mesh->local_positions.size());
+    for (const Tensor& input : placed) {
+      check_mesh(layout_of(input));
+      const Tensors pieces = take_apart(input);
       for (size_t i = 0; i < pieces.size(); ++i) arguments[i].push_back(pieces[i]);
     }
   }

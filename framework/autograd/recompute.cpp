@@ -1,13 +1,11 @@
 // The first run records the ordinary graph, but its nodes keep no values. When backward first asks
 // for one, a second run saves the same values in the same order, and hands them over. So captured
-// parameters, `grad`, higher orders, layouts and charts all work as they do without it.
+// parameters, `grad`, higher orders, layouts and charts all work as they do without it. The
+// function may have changed in between, so each value must have the provenance that it had.
 #include <shardgrad/framework/autograd.h>
 
-#include <algorithm>
-#include <unordered_set>
-
 #include "backends/api/scoped.h"
-#include "framework/autograd/graph.h"
+#include "framework/autograd/provenance.h"
 #include "framework/tensor/random.h"
 
 namespace shardgrad {
@@ -23,14 +21,9 @@ struct Place {
   size_t node;  // Among those that save anything.
   bool is_output;
   size_t index;
-  TensorSpec spec;
+  uint64_t provenance;
   bool operator==(const Place&) const = default;
 };
-
-Place place_of(size_t node, const Saved& saved) {
-  const Layout& layout = saved.value->layout;
-  return {node, saved.is_output, saved.index, {layout.dtype, layout.shape}};
-}
 
 struct Dropped final : DeferredValue {
   Dropped(std::shared_ptr<Recomputation> source, const Saved& saved)
@@ -47,110 +40,112 @@ struct Entry {
   std::weak_ptr<Dropped> dropped;
 };
 
-[[noreturn]] void fail_written() {
-  fail<AutogradError>("a tensor that recompute needs has been written to since it was read");
+[[noreturn]] void fail_differed() {
+  fail<AutogradError>(
+      "the function given to recompute made other values the second time: a tensor that it reads "
+      "has been written to or replaced, or a number or a mode such as eval() has changed");
 }
 
-class Refill final : public RecordHook {
+// Watches one run of the function, on behalf of any recompute around it too.
+class Run final : public RecordHook {
  public:
-  explicit Refill(const std::vector<Entry>& entries) : entries_(entries) {}
+  using OnSaved = FunctionRef<void(const Place&, Saved&)>;
 
-  void on_op(Inputs /*read*/, std::span<const Tensor> /*made*/) override {}
-  void on_record(Node& node) override {
-    for (const Saved& saved : node.saved) {
-      if (count_ == entries_.size() || entries_[count_].place != place_of(nodes_, saved)) {
-        fail_differed();
-      }
-      if (const std::shared_ptr<Dropped> target = entries_[count_++].dropped.lock()) {
-        target->value = saved.value;
-        target->stamp = saved.stamp;
-      }
+  Run(Provenance& provenance, bool is_repeat, OnSaved on_saved)
+      : provenance_(provenance), is_repeat_(is_repeat), on_saved_(on_saved) {}
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+  ~Run() override {
+    thread_state.record_hook = outer_;
+    provenance_.end_run();
+  }
+
+  void on_op(std::optional<Digest> op, Inputs inputs, size_t written,
+             std::span<const Tensor> outputs) override {
+    provenance_.note(op, inputs, written, outputs);
+    if (outer_ != nullptr) outer_->on_op(op, inputs, written, outputs);
+  }
+
+  void on_record(Node& node, Inputs inputs) override {
+    for (Saved& saved : node.saved) {
+      // What is saved of an input may be a copy that was moved.
+      const ValuePtr given =
+          saved.is_output ? saved.value : TensorImpl::of(*inputs[saved.index])->value;
+      const uint64_t provenance = provenance_.of(given);
+      if (given != saved.value) provenance_.note(saved.value, provenance);
+      on_saved_({nodes_, saved.is_output, saved.index, provenance}, saved);
     }
     if (!node.saved.empty()) ++nodes_;
   }
 
-  void check_complete() const {
-    if (count_ != entries_.size()) fail_differed();
+  [[nodiscard]] bool has_happened(const Value& target) const override {
+    return (is_repeat_ && !provenance_.is_new(target)) ||
+           (outer_ != nullptr && outer_->has_happened(target));
   }
 
  private:
-  [[noreturn]] static void fail_differed() {
-    fail<AutogradError>("the function given to recompute saved other values the second time");
-  }
-
-  const std::vector<Entry>& entries_;
-  size_t nodes_ = 0, count_ = 0;
+  Provenance& provenance_;
+  bool is_repeat_;
+  OnSaved on_saved_;
+  RecordHook* outer_ = std::exchange(thread_state.record_hook, this);
+  size_t nodes_ = 0;
 };
 
-class Recomputation final : public RecordHook, public std::enable_shared_from_this<Recomputation> {
+class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
   Recomputation(Function function, Tensors inputs)
       : function_(std::move(function)), inputs_(std::move(inputs)) {}
 
   // Values are dropped only at the end, since the function may take gradients itself.
   Tensors run() {
-    const Scoped<RecordHook*> hook(thread_state.record_hook, this);
+    const auto defer = [&](const Place& place, Saved& saved) {
+      const auto dropped = std::make_shared<Dropped>(shared_from_this(), saved);
+      entries_.push_back({place, dropped});
+      saved.deferred = dropped;
+      saved.value.reset();
+    };
+    const Run run(provenance_, false, defer);
     DrawTape tape(draws_, DrawTape::Mode::record);
     Tensors results = function_(inputs_);
     for (const Entry& entry : entries_) {
       if (const std::shared_ptr<Dropped> dropped = entry.dropped.lock()) dropped->value.reset();
     }
-    seen_ = {};
     return results;
   }
 
   void run_again() {
-    check_unchanged();
-    Refill refill(entries_);
-    const Scoped<RecordHook*> hook(thread_state.record_hook, &refill);
+    size_t count = 0;
+    const auto refill = [&](const Place& place, Saved& saved) {
+      if (count == entries_.size() || entries_[count].place != place) fail_differed();
+      if (const std::shared_ptr<Dropped> target = entries_[count++].dropped.lock()) {
+        target->value = saved.value;
+        target->stamp = saved.stamp;
+      }
+    };
+    const Run run(provenance_, true, refill);
     const Scoped grad_mode(thread_state.grad_enabled, true);
     const Scoped autocast(thread_state.autocast, autocast_);
-    const Scoped recomputing(thread_state.recomputing, true);
     const Scoped op(current_op, {});  // The ops speak under their own names again.
     const Scoped collectives(thread_state.collectives, nullptr);
     DrawTape tape(draws_, DrawTape::Mode::replay);
     function_(inputs_);
-    refill.check_complete();
-    check_unchanged();  // The function itself may write to what it reads.
-  }
-
-  void on_op(Inputs read, std::span<const Tensor> made) override {
-    for (const Tensor* input : read) {
-      if (!input->defined()) continue;
-      const Value& value = *TensorImpl::of(*input)->value;
-      if (seen_.insert(value.storage.get()).second) stamps_.emplace_back(value);
-    }
-    for (const Tensor& output : made) seen_.insert(value_of(output)->storage.get());
-  }
-
-  void on_record(Node& node) override {
-    for (Saved& saved : node.saved) {
-      const auto dropped = std::make_shared<Dropped>(shared_from_this(), saved);
-      entries_.push_back({place_of(nodes_, saved), dropped});
-      saved.deferred = dropped;
-      saved.value.reset();
-    }
-    if (!node.saved.empty()) ++nodes_;
+    if (count != entries_.size()) fail_differed();
   }
 
  private:
-  void check_unchanged() const {
-    if (std::ranges::any_of(stamps_, &VersionStamp::has_changed)) fail_written();
-  }
-
   Function function_;
   Tensors inputs_;
   std::optional<DType> autocast_ = thread_state.autocast;
   std::vector<Draw> draws_;
-  std::vector<VersionStamp> stamps_;  // Of all that the first run read and did not make.
-  std::unordered_set<const Storage*> seen_;
+  Provenance provenance_;
   std::vector<Entry> entries_;
-  size_t nodes_ = 0;
 };
 
 ValuePtr Dropped::get() {
   if (!value) owner->run_again();
-  if (stamp.has_changed()) fail_written();
+  if (stamp.has_changed()) {
+    fail<AutogradError>("a tensor that recompute needs has been written to since it was read");
+  }
   return value;
 }
 

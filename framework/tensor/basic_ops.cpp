@@ -3,9 +3,7 @@
 #include <shardgrad/framework/views.h>
 
 #include "backends/api/dtypes.h"
-#include "backends/api/scoped.h"
 #include "framework/sharding/processes.h"
-#include "framework/tensor/lineage.h"
 #include "framework/tensor/reduce.h"
 
 namespace shardgrad {
@@ -39,6 +37,7 @@ struct Alias : PassesGradient {
 
 struct Clone : PassesGradient {
   static constexpr std::string_view name = "clone";
+  static constexpr bool keeps_values = true;
 
   static void rule(Rule& rule) { Alias::rule(rule); }
   static void kernel(const KernelCall& call) { copy(call.out(), call.in(0)); }
@@ -49,6 +48,7 @@ struct Cast : PassesGradient {
   static constexpr Effect effect = Effect::convert;
   DType dtype;
 
+  [[nodiscard]] auto attributes() const { return std::tie(dtype); }
   void rule(Rule& rule) const {
     // Parts that cancel must not be rounded before they are added.
     const bool exact = is_floating_point(rule.dtype(0)) && converts_exactly(rule.dtype(0), dtype);
@@ -59,6 +59,7 @@ struct Cast : PassesGradient {
 
 struct Move : PassesGradient {
   static constexpr Effect effect = Effect::move;
+  static constexpr bool keeps_values = true;
   std::string_view name;
   Mapping target;
 
@@ -112,6 +113,7 @@ struct Fill {
   static constexpr std::string_view name = "fill_";
   Scalar value;
 
+  [[nodiscard]] auto attributes() const { return std::tie(value); }
   void rule(Rule& rule) const {
     check_fits(value, rule.dtype(0));
     rule.input(0, rule.factors_of(rule.shape(0)));
@@ -207,7 +209,6 @@ const Tensor& Tensor::copy_(const Tensor& source) const {
 }
 
 const Tensor& Tensor::fill_(Scalar value) const {
-  const Scoped arguments(op_arguments, hash_number(0, value));
   run_many(Fill{value}, *this);
   return *this;
 }

@@ -1,6 +1,8 @@
 // The few ops that Tensor and autograd cannot do without.
 #pragma once
 
+#include <tuple>
+
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -27,6 +29,8 @@ Tensor expand_to(const Tensor& gradient, const Layout& input);
 /// Some elements of one dimension, all in range.
 struct Span {
   int64_t dim, start, count, step = 1;
+
+  [[nodiscard]] auto attributes() const { return std::tie(dim, start, count, step); }
 };
 
 /// Resolves a Slice as Python does.

@@ -3,9 +3,7 @@
 #include <cmath>
 
 #include "backends/api/dtypes.h"
-#include "backends/api/scoped.h"
 #include "framework/tensor/host_data.h"
-#include "framework/tensor/lineage.h"
 #include "framework/tensor/reshard.h"
 
 namespace shardgrad {
@@ -15,8 +13,12 @@ namespace {
 struct Create {
   std::string_view name;
   const Layout& layout;
+  FunctionRef<Digest()> source;
   FunctionRef<void(const KernelCall&)> write;
 
+  [[nodiscard]] Digest attributes() const {
+    return Digest(name, layout.dtype, layout.shape, source());
+  }
   void rule(Rule& rule) const {
     rule.output(layout.dtype, rule.factors_of(layout.shape));
     rule.preferred = layout.mapping;
@@ -30,9 +32,9 @@ DType default_dtype(Scalar value) {
 
 Tensor constant(std::string_view name, const Shape& shape, Scalar value, DType dtype,
                 const TensorOptions& options) {
-  const Scoped arguments(op_arguments, hash_number(0, value));
-  return create(name, shape, dtype, options,
-                [&](const KernelCall& call) { fill(call.out(), value); });
+  return create(
+      name, shape, dtype, options, [&] { return Digest(value); },
+      [&](const KernelCall& call) { fill(call.out(), value); });
 }
 
 void write_steps(const KernelCall& call, Scalar start, Scalar step) {
@@ -55,14 +57,15 @@ int64_t count_steps(Scalar start, Scalar stop, Scalar step, bool integers) {
 }  // namespace
 
 Tensor create(std::string_view name, const Shape& shape, DType default_dtype,
-              const TensorOptions& options, FunctionRef<void(const KernelCall&)> write) {
+              const TensorOptions& options, FunctionRef<Digest()> source,
+              FunctionRef<void(const KernelCall&)> write) {
   const OpScope scope(name);
   check_shape(shape);
   const Layout layout{options.dtype.value_or(default_dtype), shape,
                       fitted(Plain::of(options.on), shape).reduced()};
   check_valid(layout.dtype);
   check_known(layout);
-  return finish_creation(run(Create{name, layout, write}), options);
+  return finish_creation(run(Create{name, layout, source, write}), options);
 }
 
 Tensor finish_creation(const Tensor& made, const TensorOptions& options) {
@@ -87,8 +90,11 @@ Tensor copy_of(const void* values, size_t count, DType dtype, const Shape& shape
     fail<ValueError>("shape {} needs {} values, but got {}", shape, numel(shape), count);
   }
   const Strided host = host_array(const_cast<void*>(values), dtype, shape);
-  const Scoped arguments(op_arguments, check_same_data(*Plain::of(options.on).mesh, host));
-  return create("tensor", shape, dtype, options, [&](const KernelCall& call) {
+  check_same_data(*Plain::of(options.on).mesh, host);
+  const auto source = [&] {
+    return Digest(dtype, std::string_view(static_cast<const char*>(values), host.bytes()));
+  };
+  return create("tensor", shape, dtype, options, source, [&](const KernelCall& call) {
     Strided part = host;
     for (int64_t dim = 0; dim < rank(shape); ++dim) {
       part = part.sliced(dim, call.range(call.out_layout(), dim));
@@ -126,19 +132,21 @@ Tensor ones_like(const Tensor& x) {
 }
 
 Tensor eye(int64_t n, const TensorOptions& options) {
-  return create("eye", {n, n}, DType::float32, options, [](const KernelCall& call) {
-    const Range rows = call.range(call.out_layout(), 0);
-    const Range columns = call.range(call.out_layout(), 1);
-    const int64_t first = std::max(rows.start, columns.start);
-    const int64_t count = std::min(rows.stop, columns.stop) - first;
-    fill(call.out(), 0);
-    if (count <= 0) return;
-    Strided diagonal =
-        call.out().sliced(0, first - rows.start, 1).sliced(1, first - columns.start, 1);
-    diagonal.shape = {count};
-    diagonal.strides = {call.out().strides[0] + 1};
-    fill(diagonal, 1);
-  });
+  return create(
+      "eye", {n, n}, DType::float32, options, [] { return Digest(); },
+      [](const KernelCall& call) {
+        const Range rows = call.range(call.out_layout(), 0);
+        const Range columns = call.range(call.out_layout(), 1);
+        const int64_t first = std::max(rows.start, columns.start);
+        const int64_t count = std::min(rows.stop, columns.stop) - first;
+        fill(call.out(), 0);
+        if (count <= 0) return;
+        Strided diagonal =
+            call.out().sliced(0, first - rows.start, 1).sliced(1, first - columns.start, 1);
+        diagonal.shape = {count};
+        diagonal.strides = {call.out().strides[0] + 1};
+        fill(diagonal, 1);
+      });
 }
 
 Tensor arange(Scalar stop) { return arange(0, stop); }
@@ -147,16 +155,16 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, const TensorOptions& optio
   const OpScope scope("arange");
   const bool integers =
       !is_floating_point(promote(promote(start.dtype(), stop.dtype()), step.dtype()));
-  const Scoped arguments(op_arguments, hash_number(hash_number(0, start), step));
-  return create("arange", {count_steps(start, stop, step, integers)},
-                integers ? DType::int64 : DType::float32, options,
-                [&](const KernelCall& call) { write_steps(call, start, step); });
+  return create(
+      "arange", {count_steps(start, stop, step, integers)},
+      integers ? DType::int64 : DType::float32, options, [&] { return Digest(start, step); },
+      [&](const KernelCall& call) { write_steps(call, start, step); });
 }
 
 Tensor linspace(double start, double stop, int64_t count, const TensorOptions& options) {
   const double step = count > 1 ? (stop - start) / static_cast<double>(count - 1) : 0;
-  const Scoped arguments(op_arguments, hash_number(hash_number(0, start), stop));
-  return create("linspace", {count}, DType::float32, options, [&](const KernelCall& call) {
+  const auto source = [&] { return Digest(start, stop); };
+  return create("linspace", {count}, DType::float32, options, source, [&](const KernelCall& call) {
     write_steps(call, start, step);
     // The steps' rounding must not move the end.
     const int64_t here = call.out().shape[0];

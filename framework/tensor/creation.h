@@ -7,9 +7,10 @@
 namespace shardgrad::detail {
 
 /// Makes a tensor whose pieces `write` fills, each on its own device. Of a Partial, one part gets
-/// the values and the others get zeros.
+/// the values and the others get zeros. `source` sums up what else the values depend on.
 Tensor create(std::string_view name, const Shape& shape, DType default_dtype,
-              const TensorOptions& options, FunctionRef<void(const KernelCall&)> write);
+              const TensorOptions& options, FunctionRef<Digest()> source,
+              FunctionRef<void(const KernelCall&)> write);
 
 /// Gives a tensor that was made whole the layout and the gradient flag that the options ask for.
 Tensor finish_creation(const Tensor& made, const TensorOptions& options);

@@ -212,8 +212,8 @@ int64_t bytes_of(const Operands& operands, const Outputs& outputs) {
   return bytes;
 }
 
-[[gnu::noinline]] void record_lineage(std::string_view name, Effect effect, size_t written,
-                                      Inputs inputs, const Operands& operands,
+[[gnu::noinline]] void record_lineage(const std::optional<Digest>& op, Effect effect,
+                                      size_t written, Inputs inputs, const Operands& operands,
                                       const Results& results) {
   SmallVector<uint64_t, 4> sources;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -223,8 +223,8 @@ int64_t bytes_of(const Operands& operands, const Outputs& outputs) {
     sources.push_back(lineage_of(input.mesh().is_all_local() ? *operands[i] : input));
   }
   // A copy that one process has kept and another makes anew must count as the same.
-  const bool is_copy = effect == Effect::move || effect == Effect::convert;
-  const uint64_t lineage = is_copy ? sources[0] : lineage_after(name, sources);
+  const bool is_copy = !op || effect == Effect::convert;
+  const uint64_t lineage = is_copy ? sources[0] : lineage_after(*op, sources);
   for (size_t i = 0; i < written; ++i) set_lineage(*operands[i], lineage);
   for (const std::shared_ptr<Value>& result : results) {
     if (effect == Effect::view) {
@@ -257,7 +257,11 @@ Outputs run_op(std::string_view name, const OpType& type, const void* op, Inputs
     rule.inputs.emplace_back(value != nullptr ? &value->layout : nullptr);
   }
   type.rule(op, rule);
-  if (rule.written > 0) check_writable(rule, inputs);
+  RecordHook* const hook = thread_state.record_hook;
+  if (rule.written > 0) {
+    check_writable(rule, inputs);
+    if (hook != nullptr && hook->has_happened(*operands[0])) return {};
+  }
 
   const Placed placed = place_operands(rule, type.effect, inputs, operands);
   Results results;
@@ -268,7 +272,7 @@ Outputs run_op(std::string_view name, const OpType& type, const void* op, Inputs
     compute_results(type, op, rule, placed, inputs, operands, accumulator, results);
   }
   if (!placed.mesh->is_all_local() && thread_state.tracer == nullptr) {
-    record_lineage(name, type.effect, rule.written, inputs, operands, results);
+    record_lineage(type.digest(op), type.effect, rule.written, inputs, operands, results);
   }
 
   Outputs outputs;
@@ -283,11 +287,10 @@ Outputs run_op(std::string_view name, const OpType& type, const void* op, Inputs
     outputs.emplace_back(TensorImpl::make(std::move(result)));
   }
 
+  if (hook != nullptr) hook->on_op(type.digest(op), inputs, rule.written, outputs);
   if (type.make_node != nullptr && needs_graph(inputs)) {
     record_op(type, op, rule, inputs, placed.operands, outputs);
   }
-  if (RecordHook* hook = thread_state.record_hook)
-    hook->on_op(inputs.subspan(rule.written), outputs);
   if (Tracer* tracer = thread_state.tracer) tracer->on_op(rule, type.effect, inputs, outputs);
   if (ProfileScope::is_on()) {
     profile.finish(name, *placed.mesh,

@@ -5,10 +5,13 @@
 //   name                                    For errors, logs and charts.
 //   void rule(Rule&) const;                 How its dimensions relate.
 //   void kernel(const KernelCall&) const;   Its work on one position's pieces.
+//   auto attributes() const;                Ties the members that its result depends on, if any.
+//                                           They must be the same in every process.
 //
 // and optionally:
 //
 //   static constexpr Effect effect;         If it does not simply compute new tensors.
+//   static constexpr bool keeps_values;     If only the layout or the memory is new.
 //   void gradient(Backward&) const;         Written in ops, on global tensors.
 //   Saves saves(const Needs&) const;        What the gradient reads.
 #pragma once
@@ -19,6 +22,7 @@
 #include "framework/autograd/accumulator.h"
 #include "framework/autograd/graph.h"
 #include "framework/sharding/rule.h"
+#include "framework/tensor/digest.h"
 #include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
 
@@ -74,6 +78,8 @@ struct OpType {
   Effect effect;
   void (*rule)(const void* op, Rule& rule);
   void (*kernel)(const void* op, const KernelCall& call);
+  /// Nothing if the output is the input's values.
+  std::optional<Digest> (*digest)(const void* op);
   /// Null if the op has no gradient.
   std::shared_ptr<Node> (*make_node)(const void* op, const Needs& needs, Saves& saves);
 };
@@ -94,10 +100,21 @@ class Tracer {
 };
 
 template <class Op>
+std::optional<Digest> digest_of(const Op& op) {
+  if constexpr (requires { Op::keeps_values; }) {
+    return std::nullopt;
+  } else if constexpr (std::is_empty_v<Op>) {
+    return Digest(op.name);
+  } else {
+    return Digest(op.name, op.attributes());
+  }
+}
+
+template <class Op>
 constexpr OpType describe_op() {
   OpType type{Effect::compute,
               [](const void* op, Rule& rule) { static_cast<const Op*>(op)->rule(rule); }, nullptr,
-              nullptr};
+              [](const void* op) { return digest_of(*static_cast<const Op*>(op)); }, nullptr};
   if constexpr (requires { Op::effect; }) type.effect = Op::effect;
   if constexpr (requires { &Op::kernel; }) {
     type.kernel = [](const void* op, const KernelCall& call) {

@@ -1,9 +1,7 @@
 #include "framework/tensor/elementwise.h"
 
 #include "backends/api/dtypes.h"
-#include "backends/api/scoped.h"
 #include "framework/tensor/dispatch.h"
-#include "framework/tensor/lineage.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -17,6 +15,7 @@ class Numbers {
     present_ |= bit(operand);
     values_[operand] = value;
   }
+  [[nodiscard]] auto attributes() const { return std::tie(present_, values_); }
 
  private:
   uint32_t present_ = 0;
@@ -38,6 +37,7 @@ struct Map {
   DType result, compute;
   Numbers numbers = Numbers();
 
+  [[nodiscard]] auto attributes() const { return std::tie(op->formula, result, compute, numbers); }
   void rule(Rule& rule) const {
     rule.element_by_element(result).differentiable = op->da.of != nullptr || op->db.of != nullptr;
     uint32_t spoilt = 0;  // A bit for each group that has a member which is no summand.
@@ -87,6 +87,7 @@ struct MapInPlace {
   DType compute;
   Numbers numbers;
 
+  [[nodiscard]] auto attributes() const { return std::tie(formula, compute, numbers); }
   static void rule(Rule& rule) {
     const Factors dims = rule.factors_of(rule.shape(0));
     rule.input(0, dims);
@@ -118,14 +119,6 @@ DType common_type(const Elementwise& op, OperandList operands) {
     }
   }
   return op.typing == Typing::to_float ? DType::float32 : promoted;
-}
-
-uint64_t hash_of_numbers(OperandList operands) {
-  uint64_t hash = 0;
-  for (const Operand* operand : operands) {
-    if (const std::optional<Scalar>& number = operand->number()) hash = hash_number(hash, *number);
-  }
-  return hash;
 }
 
 }  // namespace
@@ -165,7 +158,6 @@ Tensor map(const Elementwise& op, OperandList operands) {
       inputs[i] = &rounded.emplace_back(inputs[i]->to(common));
     }
   }
-  const Scoped arguments(op_arguments, hash_of_numbers(operands));
   return run(call, Inputs(inputs.data(), operands.size()));
 }
 
@@ -177,7 +169,6 @@ void map_in_place(const Elementwise& op, const Tensor& target, const Operand& op
   }
   Numbers numbers;
   if (const std::optional<Scalar>& number = operand.number()) numbers.set(1, *number);
-  const Scoped arguments(op_arguments, hash_of_numbers(std::array{&operand}));
   run_many(MapInPlace{op.name, op.formula, compute_type(common), numbers}, target,
            operand.tensor());
 }

@@ -76,14 +76,13 @@ void check_replicas(const Layout& layout, std::span<const Tensor> pieces) {
   }
 }
 
-uint64_t check_same_draw(const Mesh& mesh, Draw draw) {
-  if (!is_checked(mesh)) return 0;
+void check_same_draw(const Mesh& mesh, Draw draw) {
+  if (!is_checked(mesh)) return;
   Processes(mesh).check_arguments(
       "random draw", format("seed {} after {} draws", draw.seed, draw.number),
       "would draw different random numbers",
       "Give manual_seed the same seed in every process: each shard gets its own numbers from it. "
       "For numbers that one process alone draws, use a Generator and a RandomGuard");
-  return hash_next(draw.seed, draw.number);
 }
 
 }  // namespace shardgrad::detail

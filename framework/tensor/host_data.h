@@ -18,7 +18,7 @@ uint64_t check_same_data(const Mesh& mesh, const ValuePtr& value);
 /// piece for each local position.
 void check_replicas(const Layout& layout, std::span<const Tensor> pieces);
 
-/// ValueError in all, unless each process is at the same draw. Gives its hash, or 0 if unchecked.
-uint64_t check_same_draw(const Mesh& mesh, Draw draw);
+/// ValueError in all, unless each process is at the same draw.
+void check_same_draw(const Mesh& mesh, Draw draw);
 
 }  // namespace shardgrad::detail

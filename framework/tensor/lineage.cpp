@@ -51,11 +51,11 @@ uint64_t lineage_of(const Value& value) {
   return terms().of(value.storage.get()) + terms().of(&value);
 }
 
-uint64_t lineage_after(std::string_view op, std::span<const uint64_t> inputs) {
+uint64_t lineage_after(const Digest& op, std::span<const uint64_t> inputs) {
   // Whether backward copies a gradient, adds it in place or adds it inside a kernel can differ by
   // process. A plain sum is the same whichever way it goes.
   if (current_op.ends_with("backward")) return std::reduce(inputs.begin(), inputs.end());
-  uint64_t hash = hash_next(hash_of(op), op_arguments);
+  uint64_t hash = op.value();
   for (const uint64_t input : inputs) {
     if (input != 0) hash = hash_next(hash, input);
   }

@@ -3,27 +3,16 @@
 // that span processes, and never depends on the elements of a shard, so no GPU is read for it.
 #pragma once
 
-#include <shardgrad/backends/dtype.h>
-
-#include <bit>
-
-#include "backends/api/hash.h"
+#include "framework/tensor/digest.h"
 #include "framework/tensor/value.h"
 
 namespace shardgrad::detail {
 
-/// A hash of the next op's arguments that are not tensors. Set it with Scoped.
-inline constinit thread_local uint64_t op_arguments = 0;
-
-inline uint64_t hash_number(uint64_t hash, Scalar number) {
-  return hash_next(hash, std::bit_cast<uint64_t>(number.as<double>()));
-}
-
 /// 0 if nothing is known.
 uint64_t lineage_of(const Value& value);
 
-/// Of the results of the op of this name, from its inputs' lineages and `op_arguments`.
-uint64_t lineage_after(std::string_view op, std::span<const uint64_t> inputs);
+/// Of the results of the op of this digest, from its inputs' lineages.
+uint64_t lineage_after(const Digest& op, std::span<const uint64_t> inputs);
 
 /// For a value that was made or written to. The other views of its memory change too.
 void set_lineage(const Value& value, uint64_t lineage);

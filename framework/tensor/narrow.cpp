@@ -12,6 +12,7 @@ struct Narrow {
   static constexpr Effect effect = Effect::convert;
   DType dtype;
 
+  [[nodiscard]] auto attributes() const { return std::tie(dtype); }
   void rule(Rule& rule) const {
     rule.element_by_element(dtype).feeds_products = true;
     rule.keeps_layout = true;
@@ -47,10 +48,10 @@ void set_copy(TensorImpl& impl, NarrowCopy copy) {
   std::swap(*impl.narrow, copy);
 }
 
-// `recompute` must know of x, though no op reads it when an earlier copy serves.
-void note_read(const Tensor& x) {
-  const Tensor* read = &x;
-  if (RecordHook* hook = thread_state.record_hook) hook->on_op({&read, 1}, {});
+// To `recompute`, a copy must look the same whether it is made or found.
+void note_cast(const Tensor& x, const ValuePtr& copy) {
+  if (thread_state.record_hook == nullptr) return;
+  note_op(digest_of(Narrow{copy->layout.dtype}), std::array{&x}, TensorImpl::make(copy));
 }
 
 ValuePtr earlier_copy(TensorImpl& impl, DType dtype) {
@@ -66,7 +67,7 @@ ValuePtr copy_of(const Tensor& x, DType dtype) {
   TensorImpl& impl = *TensorImpl::of(x);
   const uint64_t version = value_of(x)->storage->version;
   if (ValuePtr copy = earlier_copy(impl, dtype)) {
-    note_read(x);
+    note_cast(x, copy);
     return copy;
   }
   const Scoped unrecorded(thread_state.grad_enabled, false);
@@ -97,7 +98,7 @@ Tensor shared_cast(const Tensor& x, DType dtype) {
   if (cast.defined()) {
     if (cast.requires_grad() == (thread_state.grad_enabled && x.requires_grad()) &&
         Processes(value.mesh()).all(value.may_remember())) {
-      note_read(x);
+      note_cast(x, value_of(cast));
       return cast;
     }
     set_copy(impl, {});  // In every process, since the copy remembers what was communicated.

@@ -4,7 +4,6 @@
 #include "backends/api/scoped.h"
 #include "framework/tensor/creation.h"
 #include "framework/tensor/host_data.h"
-#include "framework/tensor/lineage.h"
 
 namespace shardgrad {
 namespace detail {
@@ -25,9 +24,9 @@ Generator& current_generator() {
 Tensor sample(std::string_view name, const Shape& shape, DType dtype, const TensorOptions& options,
               const Distribution& distribution) {
   const OpScope scope(name);
-  const Scoped arguments(op_arguments,
-                         check_same_draw(*Plain::of(options.on).mesh, distribution.draw));
-  return create(name, shape, dtype, options, [&](const KernelCall& call) {
+  check_same_draw(*Plain::of(options.on).mesh, distribution.draw);
+  const auto source = [&] { return Digest(distribution); };
+  return create(name, shape, dtype, options, source, [&](const KernelCall& call) {
     call.backend().random(call.out(), distribution,
                           call.global_index(call.out_layout(), row_major_strides(shape)));
   });

@@ -15,6 +15,9 @@ struct Reduce {
   Formula formula = Formula::identity;
   std::optional<Scalar> last_operand = {};  // If the formula takes one more than the inputs.
 
+  [[nodiscard]] auto attributes() const {
+    return std::tie(combine, dims, keepdim, result, formula, last_operand);
+  }
   void rule(Rule& rule) const;
   void kernel(const KernelCall& call) const;
 

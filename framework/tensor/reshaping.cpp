@@ -71,6 +71,8 @@ struct Reshape {
   static constexpr Effect effect = Effect::view;
   Shape shape;
 
+  [[nodiscard]] auto attributes() const { return std::tie(shape); }
+
   // Of a group only the outermost dimension can be split, since a piece of any other would not be
   // one range of the merged dimension.
   void rule(Rule& rule) const {
@@ -94,6 +96,7 @@ struct Permute {
   static constexpr Effect effect = Effect::view;
   Shape order;
 
+  [[nodiscard]] auto attributes() const { return std::tie(order); }
   void rule(Rule& rule) const {
     const Factors from = rule.factors_of(rule.shape(0));
     Factors to;
@@ -113,6 +116,7 @@ struct Expand {
   Shape shape;
   std::optional<Mapping> preferred;
 
+  [[nodiscard]] auto attributes() const { return std::tie(shape); }
   void rule(Rule& rule) const {
     const Factors dims = rule.factors_of(shape);
     rule.broadcast_input(0, dims, Linear::first);

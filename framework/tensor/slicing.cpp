@@ -4,10 +4,8 @@
 
 #include <algorithm>
 
-#include "backends/api/scoped.h"
 #include "framework/tensor/basic_ops.h"
 #include "framework/tensor/dispatch.h"
-#include "framework/tensor/lineage.h"
 
 namespace shardgrad {
 namespace detail {
@@ -33,6 +31,7 @@ struct TakeSpan {
   static constexpr Effect effect = Effect::view;
   Span span;
 
+  [[nodiscard]] auto attributes() const { return std::tie(span); }
   void rule(Rule& rule) const {
     Shape shape = rule.shape(0);
     const Factors dims = factors_around(rule, span, shape);
@@ -55,6 +54,7 @@ struct PutSpan {
   int64_t size;
   Scalar rest;
 
+  [[nodiscard]] auto attributes() const { return std::tie(span, size, rest); }
   void rule(Rule& rule) const {
     Shape shape = rule.shape(0);
     shape[span.dim] = size;
@@ -97,10 +97,7 @@ Span resolve(const Slice& slice, int64_t dim, const Shape& shape) {
   return {dim, start, ceil_div(stop - start, slice.step), slice.step};
 }
 
-Tensor take_span(const Tensor& x, const Span& span) {
-  const Scoped arguments(op_arguments, hash_next(hash_next(span.dim, span.start), span.count));
-  return run(TakeSpan{span}, x);
-}
+Tensor take_span(const Tensor& x, const Span& span) { return run(TakeSpan{span}, x); }
 
 Tensor embed_span(const Tensor& x, const Span& span, int64_t size, Scalar rest) {
   return run(PutSpan{span, size, rest}, x, Tensor());

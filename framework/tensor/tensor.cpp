@@ -53,6 +53,7 @@ void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& g
   impl.value = value;
   impl.grad = grad;
   impl.narrow.reset();
+  impl.wide_grad.reset();
   if (impl.vertex) impl.vertex->layout = value->layout;
 }
 
@@ -141,7 +142,9 @@ Tensor Tensor::local(int64_t position) const {
                       Mapping{&Mesh::of(whole.mesh().device_of(index).handle())}});
   if (!whole.pieces.empty()) piece->pieces.push_back(whole.pieces[index]);
   piece->read_only = true;
-  return TensorImpl::make(piece);
+  Tensor result = TensorImpl::make(piece);
+  note_op(Digest(current_op, position), std::array{this}, result);
+  return result;
 }
 
 bool Tensor::requires_grad() const { return TensorImpl::of(*this)->requires_grad; }
@@ -196,6 +199,7 @@ void Tensor::set_grad(const Tensor& gradient) const {
   if (thread_state.tracer != nullptr) return;
   const std::lock_guard lock(impl.mutex);
   std::swap(impl.grad, placed);
+  impl.wide_grad.reset();
 }
 
 }  // namespace shardgrad

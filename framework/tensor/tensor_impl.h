@@ -20,6 +20,12 @@ struct NarrowCopy {
   Tensor recorded;  // The copy with its place in the graph, for a sharded activation.
 };
 
+/// The float32 sum that a 16-bit grad() was rounded from, at this version of it.
+struct WideSum {
+  Tensor sum;
+  uint64_t version;
+};
+
 /// What the copies of a Tensor share.
 struct TensorImpl {
   explicit TensorImpl(ValuePtr data);
@@ -35,6 +41,7 @@ struct TensorImpl {
   SpinLock mutex;  // Guards those below.
   Tensor grad;
   std::unique_ptr<NarrowCopy> narrow;
+  std::unique_ptr<WideSum> wide_grad;
 
   void set_vertex(std::shared_ptr<Vertex> made) {
     vertex = std::move(made);

@@ -30,9 +30,8 @@ struct ThreadState {
   ReshardMode reshard_mode = ReshardMode::silent;
   CollectiveLog* log = nullptr;    // The innermost.
   Generator* generator = nullptr;  // Null for the process's own.
-  DrawTape* draw_tape = nullptr;   // These three are set by `recompute`.
+  DrawTape* draw_tape = nullptr;   // These two are set by `recompute`.
   RecordHook* record_hook = nullptr;
-  bool recomputing = false;
   Tracer* tracer = nullptr;  // Set while `plan_sharding` runs ops on shapes alone.
 
   uint64_t call = 0;  // Identifies the latest outermost op, among those of all threads.

@@ -172,7 +172,7 @@ BatchNorm::BatchNorm(int64_t channels, double eps, double momentum)
 
 Tensor BatchNorm::normalize(const Tensor& x) {
   Tensor y = batch_norm(x, running_mean, running_var, weight, bias, is_training(), momentum_, eps_);
-  if (is_training() && !thread_state.recomputing) num_batches_tracked += 1;
+  if (is_training()) num_batches_tracked += 1;
   return y;
 }
 

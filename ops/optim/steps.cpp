@@ -2,9 +2,7 @@
 #include <shardgrad/framework/autograd.h>
 
 #include "backends/api/dtypes.h"
-#include "backends/api/scoped.h"
 #include "framework/tensor/dispatch.h"
-#include "framework/tensor/lineage.h"
 #include "framework/tensor/narrow.h"
 #include "ops/optim/state.h"
 
@@ -19,6 +17,9 @@ struct SgdUpdate {
   const SGDOptions& options;
   double lr, weight_decay;
 
+  [[nodiscard]] auto attributes() const {
+    return std::tie(lr, weight_decay, options.momentum, options.nesterov);
+  }
   static void rule(Rule& rule) {
     rule.written = rule.inputs.size() - 1;
     rule.keeps_layout = true;
@@ -51,6 +52,9 @@ struct AdamUpdate {
   AdamStep step;
   bool has_copy;
 
+  [[nodiscard]] auto attributes() const {
+    return std::tie(step.lr, step.beta1, step.beta2, step.eps, step.l2, step.decay, step.step);
+  }
   static void rule(Rule& rule) {
     rule.written = rule.inputs.size() - 1;
     rule.keeps_layout = true;
@@ -60,11 +64,6 @@ struct AdamUpdate {
                         has_copy ? &call.in(3) : nullptr, step);
   }
 };
-
-// Replicas would drift apart if one process alone followed a schedule.
-uint64_t hash_of_rates(const ParamGroup& group) {
-  return hash_number(hash_number(0, group.lr), group.weight_decay);
-}
 
 void set_up_adam(Optimizer& optimizer, std::string kind, const AdamOptions& options) {
   check_rate("eps", options.eps);
@@ -82,7 +81,6 @@ void step_adam(Optimizer& optimizer, const AdamOptions& options, bool decoupled)
   const NoGradGuard no_grad;
   for (const auto& [group, state, grad] :
        OptimizerState::of(optimizer).prepare_step(optimizer.groups())) {
-    const Scoped arguments(op_arguments, hash_of_rates(*group));
     const AdamStep step{.lr = group->lr,
                         .beta1 = options.beta1,
                         .beta2 = options.beta2,
@@ -121,7 +119,6 @@ void SGD::step() {
   const OpScope scope("SGD");
   const NoGradGuard no_grad;
   for (const auto& [group, state, grad] : OptimizerState::of(*this).prepare_step(groups())) {
-    const Scoped arguments(op_arguments, hash_of_rates(*group));
     const SgdUpdate op{options_, group->lr, group->weight_decay};
     MasterCopy& master = state->master;
     const Tensor& weights = master.tensor.defined() ? master.tensor : state->parameter;

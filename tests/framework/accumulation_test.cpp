@@ -140,3 +140,30 @@ TEST_CASE("recompute notices a write to a tensor of which it read only a shared 
     CHECK_ERROR(AutogradError, y.backward(), "written to");
   }
 }
+
+TEST_CASE("a 16-bit gradient's many parts are summed in float32, within a pass and across passes") {
+  for (const DeviceMapping& on : {DeviceMapping(cpu()), split_on(line(2), 0)}) {
+    const Tensor w = ones({2, 1}, {.dtype = DType::bfloat16, .on = on, .requires_grad = true});
+    const Tensor x = ones({1, 2}, {.dtype = DType::bfloat16});
+    for (const Tensor& used : {w, w * 1}) {
+      Tensor loss = zeros({});
+      for (int i = 0; i < 500; ++i)
+        loss = loss + sum(used.to(DType::float32)) + sum(matmul(x, used));
+      CHECK_VALUES(grad({loss}, {w})[0], {1000, 1000}, 0);
+    }
+    for (int pass = 0; pass < 600; ++pass) sum(matmul(x, w)).backward();
+    CHECK(w.grad().dtype() == DType::bfloat16);
+    CHECK_VALUES(w.grad(), {600, 600}, 0);
+    w.grad().fill_(0);
+    sum(w).backward();
+    CHECK_VALUES(w.grad(), {1, 1}, 0);
+  }
+}
+
+TEST_CASE("grad refuses an input that was made after the outputs") {
+  const Tensor p = leaf(ones({3, 2}));
+  const Tensor unused = p * 2;
+  const Tensor u = sum(p * p);
+  CHECK_ERROR(AutogradError, grad({u}, {p(Slice{}, 0)}), "input 0", "after the outputs");
+  CHECK_VALUES(grad({u}, {unused})[0], zeros({3, 2}));
+}

@@ -212,7 +212,8 @@ TEST_CASE("recompute never gives the gradient of another function") {
   captured.fill_(5);
   CHECK_ERROR(AutogradError, indirect.backward(), "written to");
   const Tensor counting = through([&](const Tensor& in) { return in * ((captured += 1) * 2); });
-  CHECK_ERROR(AutogradError, counting.backward(), "written to");
+  CHECK_VALUES(grad({counting}, {x})[0], Numbers{12});
+  CHECK_VALUES(captured, Numbers{6});
   const Tensor toggled = through([&](const Tensor& in) { return in * captured; });
   captured.set_requires_grad();
   CHECK_ERROR(AutogradError, toggled.backward(), "other values");

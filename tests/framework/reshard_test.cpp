@@ -149,6 +149,19 @@ TEST_CASE("local_map runs on pieces, and is differentiable twice") {
   CHECK_VALUES(x.grad(), {6, 6, 6});
 }
 
+TEST_CASE("local_map reduces a Partial, unless it is told how its inputs should arrive") {
+  const Tensor x = from_parts({floats({1, -4}), floats({2, 3})});
+  const DeviceMesh mesh = x.mapping().mesh();
+  const auto rectify = [](const Tensors& in) { return Tensors{relu(in[0])}; };
+  const auto on = [](const DeviceMapping& mapping) {
+    return TensorLayout(DType::float32, {2}, mapping);
+  };
+  CHECK_VALUES(local_map(rectify, {x}, {on(mesh)})[0], {3, 0});
+  CHECK_VALUES(local_map(rectify, {x}, {split_on(mesh, 0)}, {on(split_on(mesh, 0))})[0], {3, 0});
+  CHECK_VALUES(local_map(rectify, {x}, {x.mapping()}, {x.layout()})[0], {3, 3});
+  CHECK_ERROR(ValueError, local_map(rectify, {x}, {}, {x.layout()}), "0 mappings for 1");
+}
+
 TEST_CASE("whether a result is a view or a copy does not depend on the layout") {
   const DeviceMesh grid = cpu_mesh({{"a", 2}, {"b", 2}});
   const std::vector<std::pair<Tensor (*)(const Tensor&), bool>> cases{

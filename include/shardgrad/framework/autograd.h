@@ -41,7 +41,8 @@ class AutocastGuard {
 };
 
 /// The gradients of `outputs` with respect to `inputs`, which changes no tensor's grad(). An input
-/// that the outputs do not depend on gets zeros.
+/// that the outputs do not depend on gets zeros, but one that an op made after them is an
+/// AutogradError.
 Tensors grad(const Tensors& outputs, const Tensors& inputs, const Tensors& output_grads = {},
              BackwardOptions options = {});
 
@@ -53,6 +54,8 @@ Tensors custom_op(std::string name, const Tensors& inputs,
 
 /// Keeps no intermediate: backward runs `function` again, with the same random draws and autocast.
 /// Parameters that it captures get their gradients too. What it captures must live until then.
+/// Its writes to tensors from outside happen once. If it would compute something else the second
+/// time, backward is an AutogradError.
 Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs);
 
 }  // namespace shardgrad

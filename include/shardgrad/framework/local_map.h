@@ -11,8 +11,12 @@ namespace shardgrad {
 [[nodiscard]] Tensor from_locals(const TensorLayout& layout, const std::vector<Tensor>& pieces);
 
 /// Calls `function` on each position's pieces, which are read-only, and declares how the results
-/// fit together. Differentiable.
+/// fit together. A Partial input is reduced first. Differentiable.
 Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
+                  const std::vector<TensorLayout>& outputs);
+/// The same, with each input first moved to its mapping, which may be Partial.
+Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
+                  const std::vector<DeviceMapping>& input_mappings,
                   const std::vector<TensorLayout>& outputs);
 
 }  // namespace shardgrad
