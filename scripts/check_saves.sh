@@ -14,7 +14,7 @@ fi
 
 folder=$(mktemp -d)
 file=$folder/checkpoint
-count_files() { find "$folder" -type f | wc -l; }
+count_files() { find "$folder" -type f "$@" | wc -l; }
 
 if [[ $mode == full-inside ]]; then
   # Room for one checkpoint of 2 MB, so the second save fails.
@@ -45,7 +45,7 @@ for _ in {1..50}; do
   wait "$saver" 2>/dev/null || true
   saver=
   "$program" check "$file"
-  files=$(count_files)
+  files=$(count_files -not -name '*.owner') # A temporary file has one that names its writer.
   ((files <= 2))
   interrupted=$((interrupted + files - 1))
 done

@@ -20,6 +20,14 @@ struct LoneProcess final : detail::ProcessGroup {
   std::string first_text(std::string text, std::span<const Device> /*members*/) override {
     return text;
   }
+  void sum(std::span<uint64_t> /*numbers*/, std::span<const Device> /*members*/) override {}
+  std::optional<detail::Disagreement> compare(const detail::CollectiveCall& /*call*/,
+                                              std::span<const Device> /*members*/) override {
+    return std::nullopt;
+  }
+  void report_failure(const detail::CollectiveCall& /*failure*/,
+                      std::span<const Device> /*members*/) override {}
+  void abandon(const std::string& /*cause*/) override {}
   void count_collective(std::span<const Device> /*members*/) override {}
   std::string lost_peer() override { return {}; }
   void on_close(std::function<void()> finish, std::function<void(bool)> release) override {
