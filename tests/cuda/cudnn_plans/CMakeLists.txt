@@ -1,6 +1,8 @@
 # The real cuDNN plans our graphs for an H100 that h100.json describes, on a mock of the driver.
+# CUDAToolkit_LIBRARY_DIR is wherever cudart was found, which may be outside the toolkit.
+cmake_path(GET CUDA_nvrtc_LIBRARY PARENT_PATH toolkit_libraries)
 find_file(SHARDGRAD_DRIVER_STUB libcuda.so NO_DEFAULT_PATH PATH_SUFFIXES stubs
-          PATHS ${CUDAToolkit_LIBRARY_DIR})
+          PATHS ${toolkit_libraries} ${CUDAToolkit_LIBRARY_DIR})
 if(NOT SHARDGRAD_DRIVER_STUB)
   message(STATUS "shardgrad: without the toolkit's stub of the driver, cuDNN's plans are not tested")
   return()
@@ -30,4 +32,4 @@ add_dependencies(test_cudnn_plans no_driver)
 add_test(NAME cudnn_plans COMMAND test_cudnn_plans)
 cmake_path(GET SHARDGRAD_CUDNN_LIBRARY PARENT_PATH cudnn_folder)
 set_tests_properties(cudnn_plans PROPERTIES ENVIRONMENT
-  "LD_LIBRARY_PATH=$<TARGET_FILE_DIR:no_driver>:${cudnn_folder}:${CUDAToolkit_LIBRARY_DIR}")
+  "LD_LIBRARY_PATH=$<TARGET_FILE_DIR:no_driver>:${cudnn_folder}:${toolkit_libraries}")
