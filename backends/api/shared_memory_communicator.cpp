@@ -18,33 +18,61 @@ void combine_into(const Strided& out, std::span<const Strided> parts, Combine co
   }
 }
 
+SmallVector<Strided, 4> inputs_of(const Exchange& value) {
+  SmallVector<Strided, 4> inputs;
+  for (const Strided* in : value.in) inputs.push_back(*in);
+  return inputs;
+}
+
 template <class Task>
 void for_each_member(const Exchange& value, const Task& task) {
-  const auto members = std::ssize(value.out);
-  value.out[0]->backend().launch_each(members, members * value.in[0]->numel(), task);
+  int64_t work = 0;
+  for (const Strided* in : value.in) work += in->numel();
+  value.out[0]->backend().launch_each(std::ssize(value.out), work, task);
+}
+
+// Whether a kernel for each pair of members would cost more than the elements that it moves. Then
+// the whole array passes through the first member, which takes two kernels for each.
+bool has_many_small_shards(const Strided& whole, const Cut& cut) {
+  constexpr int64_t kFewMembers = 8, kSmallShard = 256;
+  const int64_t members = std::ssize(cut.ranges);
+  return members > kFewMembers && whole.numel() < members * kSmallShard;
+}
+
+void copy_first_output_to_others(const Exchange& value) {
+  for (size_t i = 1; i < value.out.size(); ++i) copy(*value.out[i], *value.out[0]);
 }
 
 class SharedMemoryCommunicator final : public Communicator {
  public:
   std::unique_ptr<InFlight> all_reduce(std::span<const Exchange> values, Combine combine) override {
     for (const Exchange& value : values) {
-      SmallVector<Strided, 4> parts;
-      for (const Strided* in : value.in) parts.push_back(*in);
-      combine_into(*value.out[0], parts, combine);
-      for (size_t i = 1; i < value.out.size(); ++i) copy(*value.out[i], *value.out[0]);
+      combine_into(*value.out[0], inputs_of(value), combine);
+      copy_first_output_to_others(value);
     }
     return nullptr;
   }
 
   void all_gather(const Exchange& value, const Cut& joined) override {
-    for_each_member(value, [&](int64_t to) {
+    const auto gather_to = [&](int64_t to) {
       for (size_t from = 0; from < value.in.size(); ++from) {
         copy(value.out[to]->sliced(joined.dim, joined.ranges[from]), *value.in[from]);
       }
-    });
+    };
+    if (!has_many_small_shards(*value.out[0], joined)) return for_each_member(value, gather_to);
+    gather_to(0);
+    copy_first_output_to_others(value);
   }
 
   void reduce_scatter(const Exchange& value, const Cut& split) override {
+    if (const Strided& first = *value.in[0]; has_many_small_shards(first, split)) {
+      const Scratch sum(*first.device, value.out[0]->dtype, first.shape);
+      combine_into(*sum, inputs_of(value), Combine::sum);
+      for (size_t to = 0; to < value.out.size(); ++to) {
+        copy(*value.out[to], sum->sliced(split.dim, split.ranges[to]));
+      }
+      return;
+    }
     for_each_member(value, [&](int64_t to) {
       SmallVector<Strided, 4> parts;
       for (const Strided* in : value.in) parts.push_back(in->sliced(split.dim, split.ranges[to]));
@@ -53,8 +81,14 @@ class SharedMemoryCommunicator final : public Communicator {
   }
 
   void all_to_all(const Exchange& value, const Cut& joined, const Cut& split) override {
+    // Only pairs that have elements to trade are visited.
+    SmallVector<size_t, 8> senders;
+    for (size_t from = 0; from < value.in.size(); ++from) {
+      if (value.in[from]->numel() > 0) senders.push_back(from);
+    }
     for_each_member(value, [&](int64_t to) {
-      for (size_t from = 0; from < value.in.size(); ++from) {
+      if (value.out[to]->numel() == 0) return;
+      for (const size_t from : senders) {
         copy(value.out[to]->sliced(joined.dim, joined.ranges[from]),
              value.in[from]->sliced(split.dim, split.ranges[to]));
       }

@@ -105,6 +105,14 @@ int64_t largest_part(Shape shape, std::initializer_list<Cut> cuts) {
   return numel(shape);
 }
 
+SmallVector<const Strided*, 4> not_empty(std::span<const Strided* const> arrays) {
+  SmallVector<const Strided*, 4> kept;
+  for (const Strided* array : arrays) {
+    if (array->numel() > 0) kept.push_back(array);
+  }
+  return kept;
+}
+
 class MpiCommunicator final : public Communicator {
  public:
   MpiCommunicator(std::span<const Device> members, int64_t round_elements)
@@ -162,13 +170,12 @@ class MpiCommunicator final : public Communicator {
         return MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, buffer, parts.counts.data(),
                                parts.offsets.data(), bits_type(model.dtype), comm, request);
       });
-      for (const Strided* out : value.out) {
-        Packer unpacker(buffer, model.dtype);
-        each_member([&](size_t member) {
-          unpacker.unpack(out->sliced(joined.dim, joined.ranges[member]), run_from(member));
-        });
-      }
+      Packer unpacker(buffer, model.dtype);
+      each_member([&](size_t member) {
+        unpacker.unpack(model.sliced(joined.dim, joined.ranges[member]), run_from(member));
+      });
     }
+    for (size_t i = 1; i < value.out.size(); ++i) copy(*value.out[i], model);
   }
 
   void reduce_scatter(const Exchange& value, const Cut& split) override {
@@ -186,6 +193,7 @@ class MpiCommunicator final : public Communicator {
 
       Packer packer(transfer->sent.data(), dtype);
       each_member([&](size_t member) {
+        if (count_of(run_to(member)) == 0) return;
         SmallVector<Strided, 4> terms;
         for (const Strided* in : value.in) {
           terms.push_back(in->sliced(split.dim, split.ranges[member]));
@@ -203,6 +211,8 @@ class MpiCommunicator final : public Communicator {
 
   void all_to_all(const Exchange& value, const Cut& joined, const Cut& split) override {
     const Strided& model = *value.in[0];
+    // Empty arrays are left out, so that a small exchange costs time linear in the members.
+    const auto senders = not_empty(value.in), receivers = not_empty(value.out);
     const int64_t step = step_for(member_count_ * most_members());
     for (int64_t round = 0; round * step < largest_part(model.shape, {joined, split}); ++round) {
       const auto run_in = [&](const Strided& part) { return run_of(part, round, step); };
@@ -220,17 +230,17 @@ class MpiCommunicator final : public Communicator {
         });
       };
       const auto transfer = std::make_shared<Transfer>();
-      const Parts& sent = transfer->sent_parts = sizes(part_for, value.in);
-      const Parts& received = transfer->received_parts = sizes(part_from, value.out);
+      const Parts& sent = transfer->sent_parts = sizes(part_for, senders);
+      const Parts& received = transfer->received_parts = sizes(part_from, receivers);
       // With a spare byte, since MPI would take two null buffers for the same one.
       transfer->sent = Block(*model.device, sent.total() * element_size(model.dtype) + 1);
       transfer->received = Block(*model.device, received.total() * element_size(model.dtype) + 1);
 
       // From one process to another, parts go in the order of their senders, then their receivers.
       Packer packer(transfer->sent.data(), model.dtype);
-      for (const std::vector<size_t>& receivers : members_of_) {
-        for (const Strided* in : value.in) {
-          for (const size_t to : receivers) packer.pack(part_for(to, in), run_in(part_for(to, in)));
+      for (const std::vector<size_t>& members : members_of_) {
+        for (const Strided* in : senders) {
+          for (const size_t to : members) packer.pack(part_for(to, in), run_in(part_for(to, in)));
         }
       }
       job_.traffic().run(team_, transfer, [&](MPI_Comm comm, MPI_Request* request) {
@@ -241,7 +251,7 @@ class MpiCommunicator final : public Communicator {
       });
       Packer unpacker(transfer->received.data(), model.dtype);
       each_member([&](size_t from) {
-        for (const Strided* out : value.out) {
+        for (const Strided* out : receivers) {
           unpacker.unpack(part_from(from, out), run_in(part_from(from, out)));
         }
       });

@@ -25,13 +25,16 @@ Timed training_steps(Model made, const Tensor& x, const Tensor& y) {
 
 int64_t pool_bytes() { return memory_stats(cpu()).live_bytes + memory_stats(cpu()).cached_bytes; }
 
+// Sets the counter x_time, which is 10 if the cost is linear.
+void time_tenfold(State& state, const Timed& small, const Timed& large) {
+  const Timed ten_small = [&](int64_t calls) { return small(10 * calls); };
+  state.counters["x_time"] = 10 * time_ratio(large, run_loop(state, large), ten_small);
+}
+
 void add_model(const std::string& name, int threads, int64_t batch, Timed (*steps_of)(int64_t)) {
   const std::string suffix = name + "/batch:" + std::to_string(batch);
-  add_benchmark("growth/ten_times_the_batch/" + suffix, threads, [=](State& state) {
-    const Timed small = steps_of(batch), large = steps_of(10 * batch);
-    const Timed ten_small = [&](int64_t calls) { return small(10 * calls); };
-    state.counters["x_time"] = 10 * time_ratio(large, run_loop(state, large), ten_small);
-  });
+  add_benchmark("growth/ten_times_the_batch/" + suffix, threads,
+                [=](State& state) { time_tenfold(state, steps_of(batch), steps_of(10 * batch)); });
   add_benchmark("growth/pool/" + suffix, threads, [=](State& state) {
     release_cached_memory(cpu());
     const Timed steps = steps_of(batch);
@@ -58,10 +61,20 @@ Timed setting_up(int64_t layers) {
   });
 }
 
-void time_groups(State& state) {
-  const Timed small = setting_up(500), large = setting_up(5000);
-  const Timed ten_small = [&](int64_t calls) { return small(10 * calls); };
-  state.counters["x_time"] = 10 * time_ratio(large, run_loop(state, large), ten_small);
+void time_groups(State& state) { time_tenfold(state, setting_up(500), setting_up(5000)); }
+
+// Moves an 8 x 8 tensor from one placement to another, so on a large mesh most shards are empty.
+Timed resharding(int64_t devices, const Placement& from, const Placement& to) {
+  const DeviceMesh mesh = cpu_mesh({{"dp", devices}});
+  const Tensor x = ones({8, 8}).to({mesh, {from}});
+  return calls_of([=] { return x.to({mesh, {to}}); });
+}
+
+void add_collective(const std::string& name, int threads, const Placement& from,
+                    const Placement& to) {
+  add_benchmark("growth/ten_times_the_mesh/" + name, threads, [=](State& state) {
+    time_tenfold(state, resharding(400, from, to), resharding(4000, from, to));
+  });
 }
 
 void time_column_load(State& state) {
@@ -83,6 +96,10 @@ void time_column_load(State& state) {
 void add_growth(int threads) {
   add_benchmark("growth/ten_times_the_groups", threads, time_groups);
   add_benchmark("growth/load_columns_over_rows", threads, time_column_load);
+  add_collective("all_gather", threads, Sharded{0}, Replicated{});
+  add_collective("all_to_all", threads, Sharded{0}, Sharded{1});
+  add_collective("reduce_scatter", threads, Partial{}, Sharded{0});
+  add_collective("all_reduce", threads, Partial{}, Replicated{});
   add_model("tiny", threads, 32,
             [](int64_t n) { return training_steps(Tiny(), randn({n, 16}), randn({n, 1})); });
   add_model("mlp", threads, 128,

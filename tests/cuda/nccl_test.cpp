@@ -1,10 +1,12 @@
 // How the back end starts its GPUs and libraries, and how its communicators fail and end.
 #include <shardgrad/backends/gpu.h>
 
+#include "backends/api/backend.h"
 #include "backends/api/communicator.h"
 #include "backends/api/process_group.h"
 #include "tests/cuda/gpus.h"
 #include "tests/cuda/stand_in/hooks.h"
+#include "tests/support/collectives.h"
 
 using namespace testing;
 using stand_in::calls;
@@ -67,6 +69,17 @@ TEST_CASE("a communicator that fails to start is a DeviceError, and can be start
   }
   CHECK_EQ(calls("ncclCommAbort") - aborts, 2);
   CHECK_VALUES(sum_across(mesh), {2, 2, 2});
+}
+
+TEST_CASE("collectives among GPUs take ranges of any lengths") {
+  // With 12 positions on 4 GPUs, copies take NCCL's place.
+  for (const int count : {3, 4, 12}) {
+    const std::vector<Device> members = mesh_of_gpus({{"x", count}}).devices();
+    detail::Backend& backend = detail::LocalDevice::of(members[0]).backend();
+    const int64_t sends = calls("ncclSend");
+    check_uneven_cuts(*backend.make_communicator(members), members);
+    CHECK_EQ(calls("ncclSend") > sends, count <= stand_in::kDevices);
+  }
 }
 
 TEST_CASE("a job releases NCCL as it closes, and needs a GPU for each position") {

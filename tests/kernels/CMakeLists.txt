@@ -11,7 +11,8 @@ shardgrad_add_library(shardgrad_kernels kernels STATIC EXCLUDE_FROM_ALL ${kernel
 target_link_libraries(shardgrad_kernels PUBLIC Threads::Threads)
 
 file(GLOB test_sources CONFIGURE_DEPENDS ../backends/*.cpp)
-add_executable(test_kernels EXCLUDE_FROM_ALL ${test_sources} ../support/main.cpp)
+add_executable(test_kernels EXCLUDE_FROM_ALL ${test_sources} ../support/collectives.cpp
+               ../support/main.cpp)
 shardgrad_configure(test_kernels)
 shardgrad_use_internals(test_kernels)
 target_compile_definitions(test_kernels PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)

@@ -6,6 +6,7 @@
 #include "backends/mpi/communicator.h"
 #include "framework/tensor/tensor_impl.h"
 #include "tests/mpi/job.h"
+#include "tests/support/collectives.h"
 
 using namespace testing;
 using namespace shardgrad::detail;
@@ -74,6 +75,15 @@ TEST_CASE("mpi: collectives in many rounds, of every dtype, among members in any
       if (const auto sum = communicator->all_reduce(two, Combine::sum)) sum->wait();
       for (const int64_t at : mesh.local_positions()) CHECK_VALUES(whole.local(at), total, 0);
     }
+  }
+}
+
+TEST_CASE("mpi: collectives take ranges of any lengths") {
+  for (const int each : {1, 3}) {
+    std::vector<Device> devices = job_line(each).devices();
+    std::ranges::rotate(devices, devices.begin() + 1);
+    check_uneven_cuts(*make_mpi_communicator(devices), devices);
+    check_uneven_cuts(*make_mpi_communicator(devices, 1000), devices);  // In several rounds.
   }
 }
 
