@@ -57,25 +57,6 @@ inline Tensor weighted(const Tensor& x, const Tensor& weight) {
   return where(logical_and(eq(weight, 0), isinf(x)), 0, x) * weight;
 }
 
-/// For a kernel: an array in another shape, as a view if its strides allow and else as a copy.
-class Reshaped {
- public:
-  Reshaped(const Strided& array, const Shape& shape) {
-    if (std::optional<Strided> view = array.reshaped(shape)) {
-      array_ = *std::move(view);
-      return;
-    }
-    copy(*copy_.emplace(*array.device, array.dtype, array.shape), array);
-    array_ = (*copy_)->viewed(shape);
-  }
-
-  const Strided& operator*() const { return array_; }
-
- private:
-  std::optional<Scratch> copy_;
-  Strided array_;
-};
-
 /// For a kernel that works along the last dimension: the array with `dim` moved there.
 inline Strided with_dim_last(const Strided& array, int64_t dim) {
   if (array.rank() == 0) return array.viewed({1});

@@ -2,6 +2,7 @@
 #include <shardgrad/ops/normalization.h>
 #include <shardgrad/ops/reduction.h>
 
+#include "backends/api/staged.h"
 #include "ops/batch_norm.h"
 #include "ops/fused_sums.h"
 
@@ -62,8 +63,8 @@ class Flattened {
       : rows_(rows),
         count_(numel(sub_shape(call.in(0).shape, 0, rows.leading))),
         width_(rows.within(call.in(0).shape).count_in(call.in(0).shape)),
-        x_(call.in(0), matrix()) {
-    if (call.optional_in(1) != nullptr) weight_.emplace(call.in(1), row());
+        x_(Staged::reshaped(call.in(0), matrix())) {
+    if (call.optional_in(1) != nullptr) weight_ = Staged::reshaped(call.in(1), row());
   }
 
   [[nodiscard]] Shape matrix() const { return {count_, width_}; }
@@ -76,8 +77,8 @@ class Flattened {
  private:
   Rows rows_;
   int64_t count_, width_;
-  Reshaped x_;
-  std::optional<Reshaped> weight_;
+  Staged x_;
+  std::optional<Staged> weight_;
 };
 
 // Inputs: x, the weight, the mean, rstd and the result's gradient. Outputs: the gradients of x, the
@@ -100,12 +101,12 @@ struct NormalizeBackward {
   }
   void kernel(const KernelCall& call) const {
     const Flattened flat(call, rows);
-    const Reshaped mean(call.in(2), flat.column());
-    const Reshaped rstd(call.in(3), flat.column());
+    const Staged mean = Staged::reshaped(call.in(2), flat.column());
+    const Staged rstd = Staged::reshaped(call.in(3), flat.column());
     call.backend().normalize_backward(call.out(0).viewed(flat.matrix()),
                                       call.out(1).viewed(flat.row()),
                                       call.out(2).viewed(flat.row()), flat.with(*mean, *rstd),
-                                      *Reshaped(call.in(4), flat.matrix()));
+                                      *Staged::reshaped(call.in(4), flat.matrix()));
   }
 };
 
@@ -131,8 +132,8 @@ struct Normalize {
   }
   void kernel(const KernelCall& call) const {
     const Flattened flat(call, rows);
-    std::optional<Reshaped> bias;
-    if (call.optional_in(2) != nullptr) bias.emplace(call.in(2), flat.row());
+    std::optional<Staged> bias;
+    if (call.optional_in(2) != nullptr) bias = Staged::reshaped(call.in(2), flat.row());
     const Strided copy = narrow ? call.out(3).viewed(flat.matrix()) : Strided();
     call.backend().normalize(
         call.out(0).viewed(flat.matrix()), narrow ? &copy : nullptr,

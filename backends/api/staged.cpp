@@ -21,21 +21,55 @@ Shape order_for(const Strided& array, Layout layout) {
   return layout == Layout::any ? array.memory_order() : Shape();
 }
 
+// With the gap after the last row, if rows have gaps.
+int64_t elements_of(const Staged::Form& form) {
+  if (numel(form.shape) == 0) return 0;
+  int64_t elements = 1;
+  for (int64_t dim = 0; dim < rank(form.shape); ++dim) {
+    elements = std::max(elements, checked_mul(form.shape[dim], form.strides[dim]));
+  }
+  return elements;
+}
+
 }  // namespace
 
-Staged::Staged(const Strided& array, DType dtype, Layout layout, bool read) : original_(array) {
+Staged::Staged(const Strided& array, DType dtype, Layout layout, bool read) : array_(&array) {
   if (array.dtype == dtype && lies_as(array, layout)) return;
   // What is broadcast stays so, if the layout allows it.
-  const Strided distinct = layout == Layout::any ? array.without_repeats() : array;
-  memory_ = Block(*array.device, checked_mul(distinct.numel(), element_size(dtype)));
-  Strided dense{array.device, memory_.data(), dtype, distinct.shape};
-  dense.set_dense_strides(order_for(distinct, layout));
-  if (read) copy(dense, distinct);
-  copy_ = dense.broadcast_to(array.shape);
+  Strided dense = layout == Layout::any ? array.without_repeats() : array;
+  dense.set_dense_strides(order_for(dense, layout));
+  changed_ = make_copy({dtype, dense.shape, dense.strides}, read).broadcast_to(array.shape);
+}
+
+Staged::Staged(const Strided& array, const Form& form, bool read) : array_(&array) {
+  changed_ = make_copy(form, read);
+}
+
+Strided Staged::make_copy(const Form& form, bool read) {
+  const Strided& array = *array_;
+  Block memory(*array.device, checked_mul(elements_of(form), element_size(form.dtype)));
+  Strided whole{array.device, memory.data(), form.dtype, form.shape, form.strides};
+  Copy& common = copy_.emplace(Copy{std::move(memory), array, whole});
+  for (int64_t dim = 0; dim < array.rank(); ++dim) {
+    const int64_t size = std::min(array.shape[dim], form.shape[dim]);
+    common.original.shape[dim] = common.staged.shape[dim] = size;
+    if (read && size < form.shape[dim]) fill(whole.sliced(dim, {size, form.shape[dim]}), 0);
+  }
+  if (read) copy(common.staged, common.original);
+  return whole;
+}
+
+Staged Staged::reshaped(const Strided& array, const Shape& shape) {
+  Staged result(array);
+  result.changed_ = array.reshaped(shape);
+  if (!result.changed_) {
+    result.changed_ = result.make_copy({array.dtype, array.shape}, true).viewed(shape);
+  }
+  return result;
 }
 
 void Staged::write_back() const {
-  if (copy_) copy(original_, *copy_);
+  if (copy_) copy(copy_->original, copy_->staged);
 }
 
 }  // namespace shardgrad::detail

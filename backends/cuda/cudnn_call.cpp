@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "backends/api/backend.h"
+#include "backends/api/staged.h"
 #include "backends/cuda/context.h"
 
 namespace shardgrad::detail::cuda::cudnn {
@@ -117,26 +118,26 @@ bool Call::run() const {
 }
 
 void Call::execute(const Plan& plan) const {
-  std::array<std::optional<Scratch>, kRoles> copies;
-  std::array<Strided, kRoles> given;
+  std::array<std::optional<Staged>, kRoles> copies;
   Pointers pointers{};
   for (size_t role = 0; role < kRoles; ++role) {
     const std::optional<Argument>& argument = arguments_[role];
     if (!argument) continue;
-    given[role] = argument->array;
-    if (argument->copied) {
-      given[role] = *copies[role].emplace(device_, argument->array.dtype, argument->array.shape);
-      given[role].strides = argument->strides;
-      if (!argument->written) copy(given[role], argument->array);
-    }
-    pointers[role] = given[role].data;
+    const Strided& array = argument->array;
+    pointers[role] = array.data;
+    if (!argument->copied) continue;
+    const Staged::Form form{array.dtype, array.shape, argument->strides};
+    const Staged& staged = copies[role].emplace(argument->written ? Staged::output(array, form)
+                                                                  : Staged::input(array, form));
+    pointers[role] = staged->data;
   }
   const Scratch workspace(device_, DType::uint8, {plan.workspace_bytes()});
   Context::of(device_.index()).stream();  // Deferred work comes first.
   plan.execute(pointers, workspace->data);
   for (size_t role = 0; role < kRoles; ++role) {
     const std::optional<Argument>& argument = arguments_[role];
-    if (argument && argument->copied && argument->written) copy(argument->array, given[role]);
+    const std::optional<Staged>& staged = copies[role];
+    if (argument && argument->written && staged) staged->write_back();
   }
 }
 

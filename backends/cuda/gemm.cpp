@@ -30,23 +30,10 @@ BlasMatrix describe(const Strided& matrix) {
           rows.shape[-2] == 1 ? rows.shape[-1] : rows.strides[-2], 0};
 }
 
-// A batch that only repeats one matrix is copied once, if at all.
-class Operand {
- public:
-  explicit Operand(const Strided& matrix) : array_(matrix) {
-    if (suits_blas(matrix)) return;
-    Strided distinct = matrix.without_repeats();
-    for (const int64_t dim : {-2, -1}) distinct.shape[dim] = matrix.shape[dim];
-    array_ = *copy_.emplace(*matrix.device, matrix.dtype, distinct.shape);
-    copy(array_, distinct);
-  }
-
-  const Strided& operator*() const { return array_; }
-
- private:
-  std::optional<Scratch> copy_;
-  Strided array_;
-};
+Staged operand(const Strided& matrix) {
+  if (suits_blas(matrix)) return Staged(matrix);
+  return Staged::input(matrix, {matrix.dtype, distinct_matrices(matrix)});
+}
 
 // Has `call` do one strided batch for each index of the batch dimensions that do not fit in it.
 void for_each_batch(const Strided& out, const Strided& a, const Strided& b,
@@ -83,15 +70,15 @@ void for_each_batch(const Strided& out, const Strided& a, const Strided& b,
 void run_product(const Strided& out, const Strided& a, const Strided& b, bool accumulate) {
   if (lies_in_rows(out)) {
     return for_each_batch(
-        out, *Operand(a), *Operand(b),
+        out, *operand(a), *operand(b),
         [&](Blas& blas, const BlasProduct& product) { blas.multiply(product, accumulate); });
   }
   if (suits_blas(out))
     return run_product(transposed(out), transposed(b), transposed(a), accumulate);
-  const Scratch result(*out.device, out.dtype, out.shape);
-  if (accumulate) copy(*result, out);
+  const Staged::Form dense{out.dtype, out.shape};
+  const Staged result = accumulate ? Staged::input(out, dense) : Staged::output(out, dense);
   run_product(*result, a, b, accumulate);
-  copy(out, *result);
+  result.write_back();
 }
 
 // False, with nothing done, if the bias cannot be added as the product is stored.
@@ -102,7 +89,7 @@ bool run_with_epilogue(const Strided& out, const Strided& a, const Strided& b,
   if (bias.numel() != columns || bias.rank() == 0 || bias.shape[-1] != columns) return false;
   const Staged row = Staged::input(bias, out.dtype, Staged::Layout::row_major);
   bool done = false;
-  for_each_batch(out, *Operand(a), *Operand(b), [&](Blas& blas, const BlasProduct& product) {
+  for_each_batch(out, *operand(a), *operand(b), [&](Blas& blas, const BlasProduct& product) {
     done = blas.multiply_with_bias(product, row->data);
   });
   return done;

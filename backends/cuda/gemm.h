@@ -10,6 +10,13 @@ inline Strided transposed(Strided matrix) {
   return matrix;
 }
 
+/// Its shape, with size 1 where the batch only repeats one matrix, so that a copy holds that once.
+inline Shape distinct_matrices(const Strided& batch) {
+  Shape shape = batch.without_repeats().shape;
+  for (const int64_t dim : {-2, -1}) shape[dim] = batch.shape[dim];
+  return shape;
+}
+
 // Products of floats: (batch..., m, n) from (batch..., m, k) and (batch..., k, n), with any strides
 // and with batches broadcast. a and b share a dtype, which `out` has too, or else its compute type.
 

@@ -7,6 +7,7 @@
 
 #include "backends/api/backend.h"
 #include "backends/api/dtypes.h"
+#include "backends/api/staged.h"
 #include "backends/cuda/nccl_ranks.h"
 
 namespace shardgrad::detail::cuda {
@@ -59,18 +60,12 @@ class Operation final : public InFlight {
 
   // A contiguous array with these values: the array itself, if it can be.
   Strided to_send(const Strided& array, DType dtype) {
-    if (array.dtype == dtype && array.is_contiguous()) return array;
-    const Strided& packed = scratch(*array.device, dtype, array.shape);
-    copy(packed, array);
-    return packed;
+    return *sent_.emplace_back(Staged::input(array, dtype, Staged::Layout::row_major));
   }
 
   // A contiguous array whose values `wait` leaves in this one.
   Strided to_receive(const Strided& array, DType dtype) {
-    if (array.dtype == dtype && array.is_contiguous()) return array;
-    const Strided& packed = scratch(*array.device, dtype, array.shape);
-    deliver(array, packed);
-    return packed;
+    return *received_.emplace_back(Staged::output(array, dtype, Staged::Layout::row_major));
   }
 
   void deliver(const Strided& to, const Strided& from) { deliveries_.emplace_back(to, from); }
@@ -82,12 +77,14 @@ class Operation final : public InFlight {
 
   void wait() override {
     ranks_.rejoin(std::exchange(marks_, {}));
+    for (const Staged& array : std::exchange(received_, {})) array.write_back();
     for (const auto& [to, from] : std::exchange(deliveries_, {})) copy(to, from);
   }
 
  private:
   NcclRanks& ranks_;
   std::deque<Scratch> space_;
+  std::vector<Staged> sent_, received_;
   std::vector<std::pair<Strided, Strided>> deliveries_;
   std::vector<Event> marks_;
 };

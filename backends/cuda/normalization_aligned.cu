@@ -1,6 +1,7 @@
 // Layer norm and RMS norm of usual widths. A team holds a row in registers, and so reads it once.
 #include "backends/api/backend.h"
 #include "backends/api/row_scale.h"
+#include "backends/api/staged.h"
 #include "backends/cuda/aligned.h"
 #include "backends/cuda/common_case.h"
 #include "backends/cuda/threads.h"
@@ -178,20 +179,13 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 // A weight or a bias as aligned float32, or none.
-class Parameter {
- public:
-  explicit Parameter(const Strided* row) : row_(row) {
-    if (row == nullptr || (row->dtype == DType::float32 && is_aligned(*row))) return;
-    row_ = &*copy_.emplace(*row->device, DType::float32, row->shape);
-    copy(*row_, *row);
-  }
+std::optional<Staged> aligned_row(const Strided* row) {
+  if (row == nullptr) return std::nullopt;
+  if (row->dtype == DType::float32 && is_aligned(*row)) return Staged(*row);
+  return Staged::input(*row, {DType::float32, row->shape});
+}
 
-  [[nodiscard]] const Strided* get() const { return row_; }
-
- private:
-  std::optional<Scratch> copy_;
-  const Strided* row_;
-};
+const Strided* or_null(const std::optional<Staged>& row) { return row ? &**row : nullptr; }
 
 // `y` is the result or its gradient.
 bool suits(const Normalization& norm, const Strided& y) {
@@ -221,13 +215,13 @@ bool normalize_aligned(const Strided& out, const Strided* narrow, const Normaliz
       (!is_aligned(*narrow) || (is_half(norm.x.dtype) && narrow->dtype != norm.x.dtype))) {
     return false;
   }
-  const Parameter gains(norm.weight);
-  const Parameter shifts(bias);
-  const Norm rows(norm, gains.get());
+  const auto gains = aligned_row(norm.weight);
+  const auto shifts = aligned_row(bias);
+  const Norm rows(norm, or_null(gains));
   with_types(norm.x, out, rows.packs, [&]<class X, class Y, class Packs>(X, Y, Packs) {
     const auto run = [&]<class Half>(Half) {
       run_threads(out, rows.rows * rows.team, normalize_held_rows<X, Y, Half, Packs::value>, &out,
-                  narrow, &norm.x, rows, shifts.get(), eps);
+                  narrow, &norm.x, rows, or_null(shifts), eps);
     };
     if constexpr (std::is_same_v<X, float>) {
       narrow != nullptr && narrow->dtype == DType::float16 ? run(__half{}) : run(__nv_bfloat16{});
@@ -242,8 +236,8 @@ bool normalize_aligned_backward(const Strided& x_grad, const Strided& weight_gra
                                 const Strided& bias_grad, const Normalization& norm,
                                 const Strided& out_grad) {
   if (!suits(norm, out_grad) || !is_aligned(x_grad) || x_grad.dtype != norm.x.dtype) return false;
-  const Parameter gains(norm.weight);
-  const Norm rows(norm, gains.get());
+  const auto gains = aligned_row(norm.weight);
+  const Norm rows(norm, or_null(gains));
   const int64_t teams = std::min(ceil_div(rows.rows, kFewestRows), kBackwardThreads / rows.team);
   const Scratch memory(*x_grad.device, DType::float32, {2 * teams, round_up(rows.width, kPack)});
   const Strided weight_sums = memory->box({0, 0}, {teams, rows.width});

@@ -1,6 +1,7 @@
 #include "backends/cuda/tensor_cores.h"
 
 #include "backends/api/backend.h"
+#include "backends/api/staged.h"
 
 namespace shardgrad::detail::cuda {
 namespace {
@@ -36,39 +37,18 @@ double multiplications(const Product& product) {
 
 // A matrix with aligned rows, and with zeros that extend `dim`, unless that is 0, to whole vectors:
 // the matrix itself if it is so already, and else a copy.
-class Padded {
- public:
-  Padded(const Strided& matrix, int64_t dim, bool read) : original_(matrix), array_(matrix) {
-    if (dim == 0 && in_rows(matrix).has_aligned_rows()) return;
-    original_ = matrix.without_repeats();
-    for (const int64_t each : {-2, -1}) original_.shape[each] = matrix.shape[each];
-    const bool flipped = inner_dim(matrix) == -2;
-    Shape shape = original_.shape;
-    if (dim != 0) shape[dim] = round_up(shape[dim], kVector);
-    Shape stored = shape;
-    if (flipped) std::swap(stored[-1], stored[-2]);
-    stored[-1] = round_up(stored[-1], kVector);
-    const Strided& memory = *copy_.emplace(*matrix.device, matrix.dtype, stored);
-    array_ = flipped ? transposed(memory) : memory;
-    array_.shape = shape;
-    if (!read) return;
-    if (dim != 0) fill(array_.sliced(dim, {matrix.shape[dim], shape[dim]}), 0);
-    copy(inside(), original_);
-  }
-
-  const Strided& operator*() const { return array_; }
-  void write_back() const {
-    if (copy_) copy(original_, inside());
-  }
-
- private:
-  [[nodiscard]] Strided inside() const {
-    return array_.box(filled(array_.rank(), 0), original_.shape);
-  }
-
-  Strided original_, array_;
-  std::optional<Scratch> copy_;
-};
+Staged padded(const Strided& matrix, int64_t dim, bool read) {
+  if (dim == 0 && in_rows(matrix).has_aligned_rows()) return Staged(matrix);
+  Shape shape = distinct_matrices(matrix);
+  if (dim != 0) shape[dim] = round_up(shape[dim], kVector);
+  const bool flipped = inner_dim(matrix) == -2;
+  Shape stored = shape;
+  if (flipped) std::swap(stored[-1], stored[-2]);
+  stored[-1] = round_up(stored[-1], kVector);
+  Staged::Form form{matrix.dtype, shape, row_major_strides(stored)};
+  if (flipped) std::swap(form.strides[-1], form.strides[-2]);
+  return read ? Staged::input(matrix, form) : Staged::output(matrix, form);
+}
 
 // Has `next` do the product on matrices that are padded along this side, or only aligned.
 void multiply_padded(const Product& product, Side side, FunctionRef<void(const Product&)> next) {
@@ -76,8 +56,8 @@ void multiply_padded(const Product& product, Side side, FunctionRef<void(const P
   const bool starts_from_bias = product.bias != nullptr && side.out == -1;
   if (starts_from_bias) copy(product.out, *product.bias);
   const bool accumulate = product.accumulate || starts_from_bias;
-  const Padded out(product.out, side.out, accumulate);
-  next({*out, *Padded(product.a, side.a, true), *Padded(product.b, side.b, true),
+  const Staged out = padded(product.out, side.out, accumulate);
+  next({*out, *padded(product.a, side.a, true), *padded(product.b, side.b, true),
         starts_from_bias ? nullptr : product.bias, accumulate});
   out.write_back();
 }
