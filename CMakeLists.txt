@@ -13,6 +13,7 @@ option(SHARDGRAD_INSTALL "Install the libraries and their headers" ${PROJECT_IS_
 
 if(PROJECT_IS_TOP_LEVEL)
   option(BUILD_TESTING "Build the tests" ON)
+  option(SHARDGRAD_PRECOMPILE "Precompile the standard headers" OFF)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
   endif()
@@ -25,6 +26,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
      backends/api/*.cpp backends/cpu/*.cpp framework/*.cpp ops/*.cpp viz/*.cpp)
 shardgrad_add_library(shardgrad shardgrad ${core_sources})
 target_link_libraries(shardgrad PRIVATE Threads::Threads)
+shardgrad_precompile(shardgrad)
 
 include(cmake/cuda.cmake)
 include(cmake/mpi.cmake)

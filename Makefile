@@ -1,8 +1,13 @@
 # Each target installs the system packages that it lacks, builds what it needs, and runs it.
 # CMAKE_ARGS are passed to CMake: make demo CMAKE_ARGS=-DSHARDGRAD_CUDA=OFF
 BUILD := build/release
+# How many tests run at once.
+JOBS ?= $(shell nproc 2>/dev/null || echo 1)
+# With these, clones in different folders share what ccache holds.
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= 1
 
-.PHONY: demo test test-large sanitize lint embedding fuzz bench gpu-budget gpu-check clean
+.PHONY: demo test test-large sanitize lint lint-all embedding fuzz bench gpu-budget gpu-check clean
 
 # make demo ARGS="--devices 3 --parallel tensor"
 demo:
@@ -17,7 +22,7 @@ test:
 	scripts/install_cudnn_frontend.sh
 	cmake --preset release $(CMAKE_ARGS)
 	cmake --build --preset release
-	ctest --preset release
+	ctest --preset release -j $(JOBS)
 
 # The tests of tensors past 2^31 elements. They need 5 GB of memory.
 test-large:
@@ -33,14 +38,16 @@ sanitize:
 	set -e; for preset in $(SANITIZERS); do \
 	  cmake --preset $$preset $(CMAKE_ARGS); \
 	  cmake --build --preset $$preset $(if $(ROOMS),--target $(ROOMS:%=test_%)); \
-	  ctest --preset $$preset $(if $(ROOMS),-R "^($$(echo $(ROOMS) | tr ' ' '|'))$$") $(ARGS); \
+	  ctest --preset $$preset -j $(JOBS) \
+	    $(if $(ROOMS),-R "^($$(echo $(ROOMS) | tr ' ' '|'))$$") $(ARGS); \
 	done
 
-lint:
+# `lint` skips the sources that have passed as they are, and `lint-all` skips none.
+lint lint-all:
 	scripts/install_packages.sh build test lint
 	scripts/install_cudnn_frontend.sh
 	cmake --preset release $(CMAKE_ARGS)
-	scripts/lint.sh $(BUILD)
+	scripts/lint.sh $(BUILD) $(if $(filter lint-all,$@),--all)
 
 # Every route into another project, the public headers, and the kernels on AArch64.
 embedding:

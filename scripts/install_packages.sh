@@ -11,7 +11,7 @@ for group in "$@"; do
       nlohmann-json3-dev libprotozero-dev libcli11-dev zlib1g-dev doctest-dev) ;;
     demo) packages+=(dataset-fashion-mnist) ;;
     test) packages+=(libbenchmark-dev libdlpack-dev libopenmpi-dev openmpi-bin) ;;
-    lint) packages+=(clang-format-19 clang-tidy-19 python3 python3-venv) ;;
+    lint) packages+=(clang-format-19 clang-tidy-19 clang-tools-19 python3 python3-venv) ;;
     fuzz) packages+=(clang-19 libclang-rt-19-dev llvm-19) ;;
     bench) packages+=(libbenchmark-dev python3) ;;
     clang) packages+=(clang-19 python3) ;;

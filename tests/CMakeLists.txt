@@ -5,8 +5,10 @@ add_library(test_support STATIC ${support_sources})
 shardgrad_configure(test_support)
 shardgrad_use_internals(test_support)
 target_link_libraries(test_support PUBLIC example_models doctest::doctest)
-target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
-                           SHARDGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+# Only for the sources that need it: with a path among its flags, each clone compiles a source anew.
+set_source_files_properties(ops/checkpoint_test.cpp viz/samples_test.cpp PROPERTIES
+                            COMPILE_DEFINITIONS SHARDGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Tests are many and run briefly, so they are compiled for build time.
 target_compile_options(test_support PUBLIC -O0)
 
@@ -18,6 +20,9 @@ foreach(room backends framework ops threads viz)
   shardgrad_use_internals(test_${room})
   target_link_libraries(test_${room} PRIVATE test_support)
   add_test(NAME ${room} COMMAND test_${room})
+endforeach()
+foreach(room backends framework ops)
+  shardgrad_precompile(test_${room})
 endforeach()
 
 # A program of its own, so that the others load no CUDA library.

@@ -102,6 +102,8 @@ function(extract_samples path)
   read_escaped(${path} text)
   string(REPLACE "\n" ";" lines "${text}")
   set(inputs ${path})
+  # So that the sources are the same in every clone, and ccache knows them.
+  cmake_path(RELATIVE_PATH path BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
   set(number 0)
   set(program_count 0)
   set(runs_tables FALSE)
