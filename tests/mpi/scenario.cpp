@@ -1,7 +1,9 @@
 // Whole lives of a job, one for each run. CTest and scripts/check_saves.sh start them.
+#include <fcntl.h>
 #include <mpi.h>
 #include <sched.h>
 #include <shardgrad/shardgrad.h>
+#include <sys/file.h>
 
 #include <csignal>
 #include <cstdio>
@@ -110,13 +112,16 @@ void run(std::string_view name, const std::string& path) {
   if (name == "caught") return catch_outside_the_session();
   if (name == "throw") return train(mpi::Session(), fail);
   if (name == "kill") return train(mpi::Session(), [] { std::raise(SIGKILL); });
-  if (name == "linger") {  // The process that failed does not exit.
+  if (name == "linger") {  // The process that failed does not exit until the others have.
+    // Each holds this lock while it lives. MPICH's launcher would not end one that only slept.
+    const int lock = open("/proc/self/exe", O_RDONLY);
+    require(flock(lock, LOCK_SH) == 0, "the program can be locked");
     try {
       train(mpi::Session(), fail);
     } catch (const Error&) {
       throw;
     } catch (const std::runtime_error&) {
-      std::this_thread::sleep_for(std::chrono::seconds(60));
+      require(flock(lock, LOCK_EX) == 0, "the others have exited");
     }
     return;
   }
