@@ -41,6 +41,7 @@ CallChecker::CallChecker(Traffic& traffic) : traffic_(traffic) {
   check_mpi(MPI_Type_contiguous(sizeof(Extremes), MPI_BYTE, &type_));
   check_mpi(MPI_Type_commit(&type_));
   check_mpi(MPI_Op_create(keep_extremes, 1, &operation_));
+  traffic.add_handle(type_, operation_);
 }
 
 void CallChecker::start(Team& team, const CollectiveCall& call) {
@@ -51,11 +52,7 @@ void CallChecker::start(Team& team, const CollectiveCall& call) {
   transfer->bytes.assign(reinterpret_cast<const char*>(&own), sizeof(own));
   transfer->purpose = call.text;
   const std::lock_guard lock(mutex_);
-  traffic_.start(team, transfer, [&](MPI_Comm /*for_data*/, MPI_Request* request) {
-    ++team.checks;
-    return MPI_Iallreduce(MPI_IN_PLACE, transfer->bytes.data(), 1, type_, operation_,
-                          team.check_comm, request);
-  });
+  traffic_.start(team, transfer, {MpiCall::check, transfer->bytes.data(), type_, 1, operation_});
   started_.push_back(transfer);
 }
 

@@ -65,10 +65,9 @@ class Reduction final : public InFlight {
       Result& result = results_.emplace_back(Result{{}, run});
       for (const Strided* out : value.out) result.outputs.push_back(*out);
     }
-    traffic_.start(team, transfer_, [&](MPI_Comm comm, MPI_Request* request) {
-      return MPI_Iallreduce(MPI_IN_PLACE, transfer_->sent.data(), count, number_type(dtype_),
-                            job.operation(combine, dtype_), comm, request);
-    });
+    traffic_.start(team, transfer_,
+                   {MpiCall::all_reduce, transfer_->sent.data(), number_type(dtype_), count,
+                    job.operation(combine, dtype_)});
   }
 
   void wait() override {
@@ -166,10 +165,7 @@ class MpiCommunicator final : public Communicator {
 
       Packer packer(buffer + parts.offsets[team_.index_of(job_.rank())] * element, model.dtype);
       for (const Strided* in : value.in) packer.pack(*in, run_of(*in, round, step));
-      job_.traffic().run(team_, transfer, [&](MPI_Comm comm, MPI_Request* request) {
-        return MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, buffer, parts.counts.data(),
-                               parts.offsets.data(), bits_type(model.dtype), comm, request);
-      });
+      job_.traffic().run(team_, transfer, {MpiCall::all_gather, buffer, bits_type(model.dtype)});
       Packer unpacker(buffer, model.dtype);
       each_member([&](size_t member) {
         unpacker.unpack(model.sliced(joined.dim, joined.ranges[member]), run_from(member));
@@ -200,10 +196,11 @@ class MpiCommunicator final : public Communicator {
         }
         pack_combined(packer, terms, run_to(member), Combine::sum);
       });
-      job_.traffic().run(team_, transfer, [&](MPI_Comm comm, MPI_Request* request) {
-        return MPI_Ireduce_scatter(MPI_IN_PLACE, transfer->sent.data(), parts.counts.data(),
-                                   number_type(dtype), MPI_SUM, comm, request);
-      });
+      job_.traffic().run(team_, transfer,
+                         {.kind = MpiCall::reduce_scatter,
+                          .data = transfer->sent.data(),
+                          .type = number_type(dtype),
+                          .op = MPI_SUM});
       Packer unpacker(transfer->sent.data(), dtype);
       for (const Strided* out : value.out) unpacker.unpack(*out, run_of(*out, round, step));
     }
@@ -243,12 +240,11 @@ class MpiCommunicator final : public Communicator {
           for (const size_t to : members) packer.pack(part_for(to, in), run_in(part_for(to, in)));
         }
       }
-      job_.traffic().run(team_, transfer, [&](MPI_Comm comm, MPI_Request* request) {
-        MPI_Datatype type = bits_type(model.dtype);
-        return MPI_Ialltoallv(transfer->sent.data(), sent.counts.data(), sent.offsets.data(), type,
-                              transfer->received.data(), received.counts.data(),
-                              received.offsets.data(), type, comm, request);
-      });
+      job_.traffic().run(team_, transfer,
+                         {.kind = MpiCall::all_to_all,
+                          .data = transfer->sent.data(),
+                          .type = bits_type(model.dtype),
+                          .target = transfer->received.data()});
       Packer unpacker(transfer->received.data(), model.dtype);
       each_member([&](size_t from) {
         for (const Strided* out : receivers) {

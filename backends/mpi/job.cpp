@@ -67,6 +67,7 @@ Job::Job(bool started_mpi) : started_mpi_(started_mpi), places_(traffic_.everyon
   check_mpi(MPI_Comm_free(&machine));
   check_mpi(MPI_Op_create(extreme_operation<true>, 1, &float_max_));
   check_mpi(MPI_Op_create(extreme_operation<false>, 1, &float_min_));
+  for (MPI_Op op : {float_max_, float_min_}) traffic_.add_handle(MPI_DATATYPE_NULL, op);
 }
 
 void Job::close(bool failed) noexcept {
@@ -84,13 +85,9 @@ void Job::close(bool failed) noexcept {
   attempt([&] { outcome = traffic_.leave(failed); });
   failed = outcome.failed;
   for (; !closers_.empty(); closers_.pop_back()) attempt([&] { closers_.back().release(failed); });
-  // MPI wants every collective ended, so those who left early now answer the checks of the others.
-  attempt([&] {
-    Team& everyone = traffic_.everyone();
-    while (outcome.all_left && everyone.checks < outcome.most_checks) checker_.start(everyone, {});
-  });
-  traffic_.close(outcome.all_left);
-  if (!outcome.all_left) {
+  bool has_ended = false;
+  attempt([&] { has_ended = traffic_.close(outcome.all_left); });
+  if (!has_ended) {
     a_job_is_unfinished = true;
     return;
   }
@@ -118,10 +115,9 @@ Team& Job::team_of(std::span<const Device> members) {
 void Job::sum(std::span<uint64_t> numbers, std::span<const Device> members) {
   const auto transfer = std::make_shared<Transfer>();
   transfer->numbers.assign(numbers.begin(), numbers.end());
-  traffic_.run(team_of(members), transfer, [&](MPI_Comm comm, MPI_Request* request) {
-    return MPI_Iallreduce(MPI_IN_PLACE, transfer->numbers.data(), static_cast<int>(numbers.size()),
-                          MPI_UINT64_T, MPI_SUM, comm, request);
-  });
+  traffic_.run(team_of(members), transfer,
+               {MpiCall::all_reduce, transfer->numbers.data(), MPI_UINT64_T,
+                static_cast<int>(numbers.size()), MPI_SUM});
   std::ranges::copy(transfer->numbers, numbers.begin());
 }
 
@@ -150,10 +146,12 @@ void Job::broadcast_in(Team& team, int root, std::span<std::byte> bytes) {
     const size_t count = std::min<size_t>(bytes.size(), kRoundElements);
     const auto transfer = std::make_shared<Transfer>();
     transfer->bytes.assign(reinterpret_cast<const char*>(bytes.data()), count);
-    traffic_.run(team, transfer, [&](MPI_Comm comm, MPI_Request* request) {
-      return MPI_Ibcast(transfer->bytes.data(), static_cast<int>(count), MPI_BYTE, root, comm,
-                        request);
-    });
+    traffic_.run(team, transfer,
+                 {.kind = MpiCall::broadcast,
+                  .data = transfer->bytes.data(),
+                  .type = MPI_BYTE,
+                  .count = static_cast<int>(count),
+                  .root = root});
     std::memcpy(bytes.data(), transfer->bytes.data(), count);
     bytes = bytes.subspan(count);
   }
@@ -171,9 +169,7 @@ std::string Job::first_text(std::string text, std::span<const Device> members) {
   const auto transfer = std::make_shared<Transfer>();
   int64_t& first = transfer->number;
   first = text.empty() ? kNone : team.index_of(rank()) * kLengths + std::ssize(text);
-  traffic_.run(team, transfer, [&](MPI_Comm comm, MPI_Request* request) {
-    return MPI_Iallreduce(MPI_IN_PLACE, &first, 1, MPI_INT64_T, MPI_MIN, comm, request);
-  });
+  traffic_.run(team, transfer, {MpiCall::all_reduce, &first, MPI_INT64_T, 1, MPI_MIN});
   if (first == kNone) return {};
   text.resize(first % kLengths);
   broadcast_in(team, static_cast<int>(first / kLengths), std::as_writable_bytes(std::span(text)));

@@ -1,11 +1,12 @@
 #include "backends/mpi/traffic.h"
 
 #include <algorithm>
-#include <array>
 #include <chrono>
+#include <functional>
 #include <numeric>
 
 #include "backends/api/fail.h"
+#include "backends/api/function_ref.h"
 #include "backends/api/process_group.h"
 
 namespace shardgrad::detail {
@@ -14,9 +15,10 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr int kFarewellTag = 1, kNewTeamTag = 2;
+constexpr int kNewTeamTag = 1;
+constexpr size_t kLongestCause = 1000;
 constexpr std::chrono::microseconds kBusyWait = 2ms, kNap = 50us, kBackgroundNap = 500us;
-constexpr std::chrono::seconds kWaitAfterFailure = 5s, kWaitToClose = 1s;
+constexpr std::chrono::seconds kWaitAfterFailure = 5s, kLongWait = 1s;
 
 // A short wait must not add latency, and a long one must not take a core from those who work.
 void wait_until(FunctionRef<bool()> ready) {
@@ -32,28 +34,12 @@ void wait_until(FunctionRef<bool()> ready) {
 
 }  // namespace
 
-void check_mpi(int status) {
-  if (status == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(status, text.data(), &length);
-  fail<DeviceError>("MPI failed: {}", std::string_view(text.data(), length));
-}
-
-int Team::index_of(int rank) const {
-  const auto found = std::ranges::lower_bound(ranks, rank);
-  return found != ranks.end() && *found == rank ? static_cast<int>(found - ranks.begin()) : size();
-}
-
-Parts::Parts(std::vector<int> sizes) : counts(std::move(sizes)), offsets(counts.size()) {
-  std::exclusive_scan(counts.begin(), counts.end(), offsets.begin(), 0);
-}
-
 Traffic::Traffic(MPI_Comm world) {
   Team all;
   check_mpi(MPI_Comm_dup(world, &all.comm));
   check_mpi(MPI_Comm_set_errhandler(all.comm, MPI_ERRORS_RETURN));
   check_mpi(MPI_Comm_dup(all.comm, &all.check_comm));
+  mailbox_.open(all.comm);
   int size = 0;
   int threading = 0;
   check_mpi(MPI_Comm_size(all.comm, &size));
@@ -79,11 +65,45 @@ void Traffic::check_in_step() const {
   if (abandoned_) fail<DeviceError>("the processes are out of step since this: {}", last_error_);
 }
 
+// MPI makes a communicator in a call that blocks, so first all its members are known to be here.
+std::string Traffic::meet(const Team& team) {
+  const int64_t key = team.key();
+  const Clock::time_point start = Clock::now();
+  std::string lost;
+  wait_until([&] {
+    const std::lock_guard lock(mutex_);
+    check_open();
+    if (greeted_[key].insert(rank_).second) {
+      Letter greeting(Letter::greeting);
+      greeting.add(key);
+      for (const int rank : team.ranks) {
+        if (rank != rank_) mailbox_.send(rank, greeting);
+      }
+    }
+    read_mail();
+    if (std::ssize(greeted_[key]) == team.size()) return true;
+    // To give up for any other reason would leave the rest in that call.
+    const std::string purpose = format("its first call among the processes {}", join(team.ranks));
+    for (const auto& [rank, farewell] : heard_) {
+      if (team.index_of(rank) == team.size() || greeted_[key].contains(rank)) continue;
+      lost = describe(rank, farewell, purpose);
+    }
+    if (lost.empty() && Clock::now() - start > kLongWait) {
+      lost = look_for_deadlock(team, 1, purpose);
+    }
+    return !lost.empty();
+  });
+  return lost;
+}
+
 Team& Traffic::team(const std::vector<int>& ranks) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   check_in_step();
   if (const auto found = teams_.find(ranks); found != teams_.end()) return found->second;
   Team team{.ranks = ranks};
+  lock.unlock();
+  if (const std::string lost = meet(team); !lost.empty()) give_up(lost);
+  lock.lock();
   MPI_Group all = MPI_GROUP_NULL;
   MPI_Group some = MPI_GROUP_NULL;
   check_mpi(MPI_Comm_group(everyone_->comm, &all));
@@ -96,23 +116,17 @@ Team& Traffic::team(const std::vector<int>& ranks) {
   return teams_.emplace(ranks, team).first->second;
 }
 
-void Traffic::start(Team& team, const std::shared_ptr<Transfer>& transfer, Start call) {
+void Traffic::start(Team& team, const std::shared_ptr<Transfer>& transfer, const MpiCall& call) {
   const std::lock_guard lock(mutex_);
   check_in_step();
   advance();  // Without the thread, this is when earlier ones get on.
   pending_.reserve(pending_.size() + 1);
-  check_mpi(call(team.comm, &transfer->request_));
-  transfer->team_ = &team;
-  ++team.started;
+  transfer->start(team, call);
   pending_.push_back(transfer);
 }
 
 void Traffic::advance() {
-  std::erase_if(pending_, [](const std::shared_ptr<Transfer>& transfer) {
-    int done = 0;
-    transfer->status_ = MPI_Test(&transfer->request_, &done, MPI_STATUS_IGNORE);
-    return transfer->done_ = done != 0 || transfer->status_ != MPI_SUCCESS;
-  });
+  std::erase_if(pending_, std::mem_fn(&Transfer::test));
   if (pending_.empty()) thread_has_work_ = false;
 }
 
@@ -144,25 +158,50 @@ void Traffic::say_farewell(bool failed, bool left) {
   for (const int rank : everyone_->ranks) {
     if (rank == rank_) continue;
     const auto unfinished = std::ranges::count_if(pending_, [&](const auto& transfer) {
-      return transfer->team_->index_of(rank) < transfer->team_->size();
+      return transfer->team->index_of(rank) < transfer->team->size();
     });
-    Farewell& farewell = said_.emplace_back(Farewell{
-        failed ? 1 : 0, left ? 1 : 0, started_with(rank) - unfinished, everyone_->checks, {}});
-    last_error_.copy(farewell.cause.data(), farewell.cause.size() - 1);
-    check_mpi(MPI_Isend(&farewell, sizeof(Farewell), MPI_BYTE, rank, kFarewellTag, everyone_->comm,
-                        &sends_.emplace_back(MPI_REQUEST_NULL)));
+    Letter letter(Letter::farewell);
+    letter.add(failed ? 1 : 0);
+    letter.add(left ? 1 : 0);
+    letter.add(started_with(rank) - unfinished);
+    letter.add_text(std::string_view(last_error_).substr(0, kLongestCause));
+    if (left) unfinished_.write(pending_, letter);
+    mailbox_.send(rank, letter);
   }
 }
 
-void Traffic::hear_farewells() {
-  while (true) {
-    int arrived = 0;
-    MPI_Status from;
-    check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, kFarewellTag, everyone_->comm, &arrived, &from));
-    if (arrived == 0) return;
-    check_mpi(MPI_Recv(&heard_[from.MPI_SOURCE], sizeof(Farewell), MPI_BYTE, from.MPI_SOURCE,
-                       kFarewellTag, everyone_->comm, MPI_STATUS_IGNORE));
+void Traffic::read_mail() {
+  while (std::optional<Letter> letter = mailbox_.receive()) {
+    if (letter->kind() == Letter::greeting) {
+      greeted_[letter->next()].insert(letter->sender);
+    } else if (letter->kind() == Letter::waiting) {
+      waits_[letter->sender] = Wait::from(*letter);
+    } else {
+      Farewell& farewell = heard_[letter->sender];
+      farewell = {letter->next() != 0, letter->next() != 0, letter->next(), letter->next_text()};
+      if (farewell.left) unfinished_.read(*letter);
+    }
   }
+}
+
+std::string Traffic::look_for_deadlock(const Team& team, int64_t step, const std::string& purpose) {
+  // Every cycle has a process that waits in a smaller team, and that one speaks first.
+  if (&team == everyone_ && waits_.empty()) return {};
+  Wait& own = waits_[rank_];
+  if (own.team != team.key() || own.step != step) {
+    own = {team.key(), step, team.ranks, {{team.key(), 1}}, purpose};
+    for (const auto& [ranks, each] : teams_) own.begun[each.key()] = 1 + each.checks;
+    const Letter letter = own.to_letter();
+    for (const int rank : everyone_->ranks) {
+      if (rank != rank_) mailbox_.send(rank, letter);
+    }
+  }
+  return find_deadlock(waits_, rank_);
+}
+
+void Traffic::give_up(const std::string& cause) {
+  abandon(cause);
+  fail<DeviceError>("{}", cause);
 }
 
 int64_t Traffic::started_with(int rank) const {
@@ -176,10 +215,10 @@ int64_t Traffic::started_with(int rank) const {
 std::string Traffic::describe(int rank, const Farewell& farewell,
                               const std::string& purpose) const {
   const std::string text = format("process {} {} while process {} waited for it{}{}", rank,
-                                  farewell.failed != 0 ? "failed" : "ended its mpi::Session", rank_,
+                                  farewell.failed ? "failed" : "ended its mpi::Session", rank_,
                                   purpose.empty() ? "" : " in ", purpose);
-  if (farewell.cause[0] != 0) return format("{}. Its error: {}", text, farewell.cause.data());
-  return farewell.failed != 0 ? text : format("{}. {}", text, kSameCallsAdvice);
+  if (!farewell.cause.empty()) return format("{}. Its error: {}", text, farewell.cause);
+  return farewell.failed ? text : format("{}. {}", text, kSameCallsAdvice);
 }
 
 void Traffic::count(Team& team) {
@@ -192,10 +231,10 @@ std::string Traffic::lost_peer() {
   check_open();
   if (abandoned_) return last_error_;
   // Any thread may wait for a GPU, but MPI may have been started for one alone.
-  if (may_use_thread_ || std::this_thread::get_id() == opener_) hear_farewells();
+  if (may_use_thread_ || std::this_thread::get_id() == opener_) read_mail();
   for (const auto& [rank, farewell] : heard_) {
     // One that fails aborts even the collectives that it has started.
-    if (farewell.failed != 0 || farewell.finished < started_with(rank)) {
+    if (farewell.failed || farewell.finished < started_with(rank)) {
       return describe(rank, farewell, {});
     }
   }
@@ -203,23 +242,27 @@ std::string Traffic::lost_peer() {
 }
 
 void Traffic::wait(const Transfer& transfer) {
+  const Clock::time_point start = Clock::now();
   std::string lost;
   wait_until([&] {
     const std::lock_guard lock(mutex_);
     check_in_step();
     advance();
-    if (transfer.done_) return true;
-    hear_farewells();
+    if (transfer.done) return true;
+    read_mail();
     // One that merely finished first has done its part.
     const auto missing = std::ranges::find_if(heard_, [&](const auto& entry) {
       return entry.second.finished < started_with(entry.first);
     });
-    if (missing != heard_.end()) lost = describe(missing->first, missing->second, transfer.purpose);
+    if (missing != heard_.end()) {
+      lost = describe(missing->first, missing->second, transfer.purpose);
+    } else if (transfer.call.kind == MpiCall::check && Clock::now() - start > kLongWait) {
+      lost = look_for_deadlock(*transfer.team, 1 + transfer.place, transfer.purpose);
+    }
     return !lost.empty();
   });
-  if (lost.empty()) return check_mpi(transfer.status_);
-  abandon(lost);
-  fail<DeviceError>("{}", lost);
+  if (!lost.empty()) give_up(lost);
+  check_mpi(transfer.status);
 }
 
 void Traffic::set_last_error(const std::string& error) {
@@ -245,23 +288,19 @@ Traffic::Outcome Traffic::leave(bool failed) {
   }
 
   const std::lock_guard lock(mutex_);
-  Outcome outcome{.failed = failed || abandoned_, .most_checks = everyone_->checks};
+  Outcome outcome{.failed = failed || abandoned_};
   say_farewell(outcome.failed, true);
   Clock::time_point deadline = Clock::time_point::max();
   wait_until([&] {
     advance();
-    hear_farewells();
+    read_mail();
     int left = 1;
     for (const auto& [rank, farewell] : heard_) {
-      left += farewell.left;
-      outcome.failed = outcome.failed || farewell.failed != 0;
-      outcome.most_checks = std::max(outcome.most_checks, farewell.checks);
+      left += farewell.left ? 1 : 0;
+      outcome.failed = outcome.failed || farewell.failed;
     }
     if (outcome.failed) deadline = std::min(deadline, Clock::now() + kWaitAfterFailure);
-    int sent = 0;
-    check_mpi(
-        MPI_Testall(static_cast<int>(sends_.size()), sends_.data(), &sent, MPI_STATUSES_IGNORE));
-    outcome.all_left = sent != 0 && left == everyone_->size();
+    outcome.all_left = mailbox_.has_sent_all() && left == everyone_->size();
     return outcome.all_left || Clock::now() > deadline;
   });
   if (outcome.all_left) {  // All are still here for whatever runs as the job closes.
@@ -271,22 +310,24 @@ Traffic::Outcome Traffic::leave(bool failed) {
   return outcome;
 }
 
-void Traffic::close(bool all_left) {
+bool Traffic::close(bool all_left) {
   stop_thread();
   const std::lock_guard lock(mutex_);
   is_open_ = false;
-  if (!all_left) return;
-  // One that a process never started cannot end, and MPI cannot cancel it.
-  const Clock::time_point deadline = Clock::now() + kWaitToClose;
+  if (!all_left) return false;
+  for (auto& [ranks, team] : teams_) unfinished_.join(team, rank_, pending_);
+  const Clock::time_point deadline = Clock::now() + kWaitAfterFailure;
   wait_until([&] {
     advance();
     return pending_.empty() || Clock::now() > deadline;
   });
-  if (!pending_.empty()) return;
+  if (!pending_.empty()) return false;
   for (auto& [ranks, team] : teams_) {
     MPI_Comm_free(&team.comm);
     MPI_Comm_free(&team.check_comm);
   }
+  mailbox_.close();
+  return true;
 }
 
 }  // namespace shardgrad::detail

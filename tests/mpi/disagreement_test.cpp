@@ -3,7 +3,9 @@
 #include <doctest/doctest.h>
 #include <mpi.h>
 
+#include <atomic>
 #include <map>
+#include <thread>
 
 #include "tests/support/scratch_folder.h"
 #include "tests/support/tensors.h"
@@ -11,6 +13,8 @@
 using namespace testing;
 
 namespace {
+
+std::atomic<int> open_requests = 0;
 
 int world_rank() {
   int rank = 0;
@@ -110,6 +114,107 @@ void run_with_fault(Program& program, Fault fault, int at) {
 }
 
 }  // namespace
+
+// MPI's profiling interface lets a program stand between the library and MPI.
+#define COUNTED(name, parameters, arguments) \
+  extern "C" int name parameters {           \
+    ++open_requests;                         \
+    return P##name arguments;                \
+  }
+COUNTED(MPI_Isend,
+        (const void* a, int n, MPI_Datatype t, int to, int tag, MPI_Comm c, MPI_Request* r),
+        (a, n, t, to, tag, c, r))
+COUNTED(MPI_Ibcast, (void* a, int n, MPI_Datatype t, int root, MPI_Comm c, MPI_Request* r),
+        (a, n, t, root, c, r))
+COUNTED(MPI_Iallreduce,
+        (const void* a, void* b, int n, MPI_Datatype t, MPI_Op op, MPI_Comm c, MPI_Request* r),
+        (a, b, n, t, op, c, r))
+COUNTED(MPI_Ireduce_scatter,
+        (const void* a, void* b, const int* n, MPI_Datatype t, MPI_Op op, MPI_Comm c,
+         MPI_Request* r),
+        (a, b, n, t, op, c, r))
+COUNTED(MPI_Iallgatherv,
+        (const void* a, int n, MPI_Datatype s, void* b, const int* m, const int* at, MPI_Datatype t,
+         MPI_Comm c, MPI_Request* r),
+        (a, n, s, b, m, at, t, c, r))
+COUNTED(MPI_Ialltoallv,
+        (const void* a, const int* n, const int* from, MPI_Datatype s, void* b, const int* m,
+         const int* to, MPI_Datatype t, MPI_Comm c, MPI_Request* r),
+        (a, n, from, s, b, m, to, t, c, r))
+
+extern "C" int MPI_Test(MPI_Request* request, int* flag, MPI_Status* status) {
+  const int result = PMPI_Test(request, flag, status);
+  if (*flag != 0) --open_requests;
+  return result;
+}
+
+TEST_CASE("no request stays open after a device fills up in the middle of a collective") {
+  const Tensor values = ones({96, 96});
+  for (int trial = 0; trial < 8; ++trial) {
+    INFO("trial ", trial);
+    const int kind = trial % 4;
+    in_session([&](const DeviceMapping& rows) {
+      const DeviceMesh mesh = rows.mesh();
+      const Tensor x = values.to(kind < 2 ? rows : DeviceMapping(mesh, {Partial{}}));
+      const DeviceMapping target = kind % 2 == 0 ? DeviceMapping(mesh) : split_on(mesh, 1);
+      // Of one process, or of all but one. It has room for the result, and not for MPI's buffer.
+      if ((world_rank() == 1) == (trial < 4)) {
+        const int64_t result = values.numel() * 4 / (kind % 2 == 0 ? 1 : world_size());
+        release_cached_memory(cpu());
+        set_memory_limit(cpu(), memory_stats(cpu()).live_bytes + result + 2048);
+        CHECK_THROWS_AS(static_cast<void>(x.to(target)), OutOfMemory);
+        set_memory_limit(cpu(), std::nullopt);
+      } else {
+        CHECK_ERROR(DeviceError, x.to(target), "failed while process");
+        CHECK_GT(open_requests, 0);
+      }
+    });
+    CHECK_EQ(open_requests, 0);
+  }
+}
+
+TEST_CASE("processes that wait for each other on different meshes get an error") {
+  if (world_size() < 3) return;
+  for (const bool is_first_use : {true, false}) {
+    for (const bool is_ring : {true, false}) {
+      in_session([&](const DeviceMapping& rows) {
+        const std::vector<Device>& all = rows.mesh().devices();
+        const auto sum_in_pair = [&](int first) {
+          const DeviceMesh pair({all[first], all[(first + 1) % 3]}, {2}, {"x"});
+          return sum(ones({4}, {.on = split_on(pair, 0)}));
+        };
+        const int rank = world_rank();
+        for (int first = 0; first < 3 && !is_first_use; ++first) {
+          if (rank == first || rank == (first + 1) % 3)
+            CHECK_VALUES(sum_in_pair(first), Numbers{4});
+        }
+        const bool is_in_pair = is_ring ? rank < 3 : rank == 0;
+        CHECK_ERROR(DeviceError, is_in_pair ? sum_in_pair(rank) : sum(ones({4}, {.on = rows})),
+                    "wait for each other");
+      });
+      CHECK_EQ(open_requests, 0);
+    }
+  }
+}
+
+TEST_CASE("on a mesh of some processes, one may be slow but may not leave") {
+  if (world_size() < 3) return;
+  for (const bool leaves : {true, false}) {
+    in_session([&](const DeviceMapping& rows) {
+      const std::vector<Device>& all = rows.mesh().devices();
+      const DeviceMapping pair = split_on(DeviceMesh({all[0], all[1]}, {2}, {"x"}), 0);
+      if (leaves) {
+        if (world_rank() == 0) CHECK_ERROR(DeviceError, sum(ones({4}, {.on = pair})), "1 ended");
+        return;
+      }
+      for (int time = 0; time < 2; ++time) {
+        if (world_rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(1500));
+        if (world_rank() < 2) CHECK_VALUES(sum(ones({4}, {.on = pair})), Numbers{4});
+        CHECK_VALUES(sum(ones({5}, {.on = rows})), Numbers{5});
+      }
+    });
+  }
+}
 
 TEST_CASE("a call that one process skips, adds, reorders or fails is an error in all") {
   Program reference(cpu_mesh({{"dp", 1}, {"tp", 1}}), false);
