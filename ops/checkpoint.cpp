@@ -11,6 +11,7 @@
 #include "framework/tensor/random.h"
 #include "framework/tensor/thread_state.h"
 #include "ops/nn/members.h"
+#include "ops/optim/saved_names.h"
 #include "ops/optim/saved_state.h"
 
 namespace shardgrad {
@@ -247,7 +248,8 @@ void save_checkpoint(const std::filesystem::path& path, const nn::Module& module
     names[TensorImpl::of(member.tensor).get()] = tensors.back().name;
   }
   std::ranges::move(name_extras(optimizer, names), std::back_inserter(tensors));
-  const StateDict state = optimizer.state_dict();
+  StateDict state = optimizer.state_dict();
+  erase_names(state);  // The file has its own, which are the keys of the values.
   processes_of(module, optimizer).together([&] { check_loadable(optimizer, state, tensors); });
 
   for (const auto& [key, value] : state) tensors.push_back({kOptimizer + key, value});
@@ -284,7 +286,9 @@ Metadata load_checkpoint(const std::filesystem::path& path, nn::Module& module,
   });
   processes.check_same("see different files at that path", fingerprint(metadata, random, state));
 
-  read_together(processes, *reader, targets);
+  Tensors written;
+  for (const NamedTensor& target : targets) written.push_back(target.tensor);
+  MasterCopy::keep_through(written, [&] { read_together(processes, *reader, targets); });
   for (const auto& [partial, whole] : partials) replace_data(partial, whole, partial.grad());
   for (auto& [parameter, entry] : state.parameters) entry.master.mark_loaded(entry.parameter);
   adopt_state(optimizer, std::move(state));

@@ -15,6 +15,7 @@
 #include "backends/api/shapes.h"
 #include "framework/tensor/tensor_impl.h"
 #include "framework/tensor/thread_state.h"
+#include "ops/nn/inverted_mask.h"
 #include "ops/nn/members.h"
 
 namespace shardgrad::nn {
@@ -222,6 +223,7 @@ Tensor MultiheadAttention::operator()(const Tensor& query, const Tensor& key, co
     const Tensor projected = linear(x, weights[part], biases[part]);
     return transpose(reshape(projected, {x.size(0), x.size(1), heads_, width / heads_}), 1, 2);
   };
+  refuse_inverted_mask(options.mask);
   if (options.dropout == 0) options.dropout = dropout_;
   if (!is_training()) options.dropout = 0;
   const Tensor q = heads_of(query, 0);

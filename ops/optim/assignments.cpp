@@ -1,6 +1,7 @@
 #include "ops/optim/assignments.h"
 
 #include "framework/autograd/graph.h"
+#include "ops/optim/state.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -14,7 +15,7 @@ uint64_t id_of(const Member& member) {
 bool is_left_untrained(const Member& member) {
   const Tensor& tensor = member.tensor;
   if (!tensor.defined() || !is_floating_point(tensor.dtype()) || member.is_frozen()) return false;
-  return !tensor.requires_grad() || !vertex_of(tensor)->has_optimizer;
+  return !tensor.requires_grad() || !Trained::find(tensor);
 }
 
 }  // namespace
@@ -22,9 +23,8 @@ bool is_left_untrained(const Member& member) {
 void AssignmentWatch::add(const Tensors& parameters) {
   bool may_be_assigned = false;
   for (const Tensor& parameter : parameters) {
-    Vertex& vertex = *vertex_of(parameter);
-    if (!parameters_.insert(vertex.id).second) continue;
-    vertex.has_optimizer = true;
+    const Vertex& vertex = *vertex_of(parameter);
+    if (!parameters_.emplace(vertex.id, Trained::of(parameter)).second) continue;
     may_be_assigned |= !vertex.requires_grad && !vertex.is_frozen && !vertex.is_parameter;
     watch_modules_of(parameter);
   }
@@ -83,6 +83,22 @@ void AssignmentWatch::check(std::span<const optim::ParamGroup> groups) {
         "assign before making the optimizer, copy the values in with detach().copy_(), give the "
         "tensor to add_group, or freeze it",
         in_quotes(*name));
+  }
+}
+
+void AssignmentWatch::check_trainable(std::span<const optim::ParamGroup> groups) {
+  for (const optim::ParamGroup& group : groups) {
+    for (const Tensor& parameter : group.parameters) {
+      if (parameter.requires_grad() || !is_floating_point(parameter.dtype())) continue;
+      const Vertex& vertex = *vertex_of(parameter);
+      if (parameter.grad().defined()) given_gradients_.insert(vertex.id);
+      if (vertex.is_frozen || given_gradients_.contains(vertex.id)) continue;
+      fail<ValueError>(
+          "the parameter {} requires no gradient, so it would never be trained; call "
+          "set_requires_grad() on it, or take it from the module's parameters(), or freeze it with "
+          "set_requires_grad(false)",
+          describe_parameter(parameter));
+    }
   }
 }
 

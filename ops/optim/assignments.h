@@ -1,11 +1,13 @@
-// Notices a tensor that is assigned to a module after an optimizer took the module's parameters.
+// Notices a tensor that is assigned to a module, and that the optimizer would leave untrained.
 #pragma once
 
 #include <shardgrad/ops/optim/optimizer.h>
 
 #include <set>
+#include <unordered_map>
 
 #include "ops/nn/members.h"
+#include "ops/optim/trained.h"
 
 namespace shardgrad::detail {
 
@@ -17,6 +19,8 @@ class AssignmentWatch {
   /// ValueError if a member that the optimizer trained, or that was absent, now holds a tensor that
   /// is not frozen and that no optimizer trains.
   void check(std::span<const optim::ParamGroup> groups);
+  /// ValueError for a parameter that can get no gradient, was never given one, and is not frozen.
+  void check_trainable(std::span<const optim::ParamGroup> groups);
 
  private:
   struct Watched {
@@ -30,7 +34,8 @@ class AssignmentWatch {
 
   std::vector<Watched> watched_;
   std::set<std::weak_ptr<ModuleMembers>, std::owner_less<>> modules_;
-  std::unordered_set<uint64_t> parameters_;
+  std::unordered_map<uint64_t, std::shared_ptr<Trained>> parameters_;  // By id.
+  std::unordered_set<uint64_t> given_gradients_;  // Those whose gradients the program sets.
 };
 
 }  // namespace shardgrad::detail

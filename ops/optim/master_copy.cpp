@@ -2,16 +2,52 @@
 
 #include <shardgrad/ops/elementwise.h>
 
+#include "backends/api/dtypes.h"
 #include "framework/tensor/lineage.h"
 #include "framework/tensor/shared_memory.h"
 
 namespace shardgrad::detail {
+namespace {
+
+// The master copy, of any optimizer, that the parameter's values came from. It may be undefined.
+Tensor latest_master(const Tensor& parameter) {
+  const std::shared_ptr<Trained> shared = Trained::find(parameter);
+  const std::shared_ptr<const Storage> storage = shared ? shared->storage.lock() : nullptr;
+  if (!storage || storage != value_of(parameter)->storage || shared->version != storage->version) {
+    return {};
+  }
+  const std::shared_ptr<TensorImpl> master = shared->master.lock();
+  return master ? TensorImpl::make(master->value) : Tensor();
+}
+
+// The master's elements where they round to the parameter's, and elsewhere the parameter's.
+Tensor reconciled(const Tensor& master, const Tensor& parameter) {
+  return where(eq(master.to(parameter.dtype()), parameter), master, parameter);
+}
+
+}  // namespace
 
 Tensor MasterCopy::make(const Tensor& parameter) {
   const Value& value = *value_of(parameter);
   const Tensor copy = TensorImpl::make(
       allocate(DType::float32, value.layout.shape, value.layout.mapping, value.memory_order()));
-  return copy.copy_(parameter);
+  const Tensor other = latest_master(parameter);
+  return copy.copy_(other.defined() ? reconciled(other, parameter) : parameter);
+}
+
+void MasterCopy::keep_through(const Tensors& loaded, FunctionRef<void()> load) {
+  std::vector<std::pair<const Tensor*, std::shared_ptr<Trained>>> kept;
+  for (const Tensor& tensor : loaded) {
+    if (is_half(tensor.dtype()) && latest_master(tensor).defined()) {
+      kept.emplace_back(&tensor, Trained::of(tensor));
+    }
+  }
+  load();
+  for (const auto& [tensor, shared] : kept) shared->version = value_of(*tensor)->storage->version;
+}
+
+Tensor MasterCopy::latest(const Tensor& parameter) const {
+  return tensor.defined() && !is_replaced(parameter) ? tensor : latest_master(parameter);
 }
 
 bool MasterCopy::is_replaced(const Tensor& parameter) const {
@@ -27,14 +63,14 @@ void MasterCopy::refresh(const Tensor& parameter) {
       storage_.lock() == storage) {
     return;
   }
-  if (is_replaced(parameter)) {
+  if (const Tensor source = latest(parameter); !source.defined()) {
     tensor.copy_(parameter);
   } else {
     // A move, a load or a raw pointer hides writes. Keep the elements that still round right.
     const Value& value = *value_of(tensor);
     const bool spans_processes = !value.mesh().is_all_local();
     const uint64_t lineage = spans_processes ? lineage_of(value) : 0;
-    tensor.copy_(where(eq(tensor.to(parameter.dtype()), parameter), tensor, parameter));
+    tensor.copy_(reconciled(source, parameter));
     // One process alone may hold a pointer, and must not seem to have left the others.
     if (spans_processes) set_lineage(value, lineage);
   }
@@ -56,6 +92,9 @@ void MasterCopy::mark_loaded(const Tensor& parameter) {
   storage_ = storage;
   version_ = storage->version;
   agreed_ = false;
+  if (!is_half(parameter.dtype())) return;
+  if (!shared_) shared_ = Trained::of(parameter);
+  *shared_ = {tensor.defined() ? TensorImpl::of(tensor) : nullptr, storage_, version_};
 }
 
 }  // namespace shardgrad::detail

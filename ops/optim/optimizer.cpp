@@ -102,6 +102,7 @@ void Optimizer::zero_grad() {
   if (!state_->built_in) {
     const OpScope scope("zero_grad");
     state_->assignments.check(groups_);
+    state_->assignments.check_trainable(groups_);
   }
   for (const ParamGroup& group : groups_) {
     for (const Tensor& parameter : group.parameters) parameter.set_grad({});
@@ -166,6 +167,7 @@ void Optimizer::update(const Tensor& parameter, const Tensor& change) {
 
 void Optimizer::set_kind(std::string kind, std::map<std::string, double> options) {
   state_->kind = std::move(kind);
+  state_->has_set_kind = true;
   state_->options = std::move(options);
 }
 

@@ -1,15 +1,18 @@
 #include "ops/optim/saved_state.h"
 
+#include <cxxabi.h>
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
+#include <cstdlib>
 #include <set>
+#include <typeinfo>
 
 #include "backends/api/on_host.h"
 #include "framework/tensor/thread_state.h"
+#include "ops/optim/saved_names.h"
 
 namespace shardgrad {
 namespace detail {
@@ -25,13 +28,6 @@ std::string group_key(size_t group, const char* key) { return format("group.{}.{
 std::string steps_key(size_t parameter) { return format("steps.{}", parameter); }
 std::string master_key(size_t parameter) { return format("master.{}", parameter); }
 std::string state_prefix(size_t parameter) { return format("state.{}.", parameter); }
-
-template <class T>
-Tensor number_tensor(T number) {
-  Tensor tensor = unpooled_tensor(dtype_of<T>(), {});
-  std::memcpy(value_of(tensor)->pieces[0].data, &number, sizeof(T));
-  return tensor;
-}
 
 // Hands out a state dict's entries, and notices those that nobody asked for.
 class Entries {
@@ -100,21 +96,55 @@ class Entries {
   std::set<std::string_view> taken_;
 };
 
-void write_kind(const OptimizerState& own, StateDict& saved) {
-  saved[kKind] = text_tensor(own.kind);
-  for (const auto& [name, value] : own.options) saved[kOption + name] = number_tensor(value);
+std::string class_name(const optim::Optimizer& optimizer) {
+  // A class that was compiled without RTTI has a null pointer there.
+  const std::type_info* volatile const type = &typeid(optimizer);
+  if (type == nullptr) return {};
+  const std::unique_ptr<char, void (*)(void*)> text(
+      abi::__cxa_demangle(type->name(), nullptr, nullptr, nullptr), std::free);
+  std::string name = text ? text.get() : type->name();
+  for (const std::string_view scope : {"(anonymous namespace)::", "shardgrad::optim::"}) {
+    for (size_t at = 0; (at = name.find(scope)) != std::string::npos;) name.erase(at, scope.size());
+  }
+  return name;
 }
 
-void read_kind(Entries& entries, const OptimizerState& own) {
-  if (const std::string kind = text_of(kKind, entries.take(kKind)); kind != own.kind) {
-    fail<ValueError>("the state is of the kind {}, but the optimizer is {}", in_quotes(kind),
-                     in_quotes(own.kind));
+std::string kind_of(const optim::Optimizer& optimizer) {
+  const OptimizerState& own = OptimizerState::of(optimizer);
+  const std::string name = own.has_set_kind ? "" : class_name(optimizer);
+  return name.empty() ? own.kind : name;
+}
+
+void write_kind(const optim::Optimizer& optimizer, StateDict& saved) {
+  saved[kKind] = text_tensor(kind_of(optimizer));
+  for (const auto& [name, value] : OptimizerState::of(optimizer).options) {
+    saved[kOption + name] = number_tensor(value);
+  }
+}
+
+void read_kind(Entries& entries, const optim::Optimizer& optimizer) {
+  const OptimizerState& own = OptimizerState::of(optimizer);
+  const std::string kind = text_of(kKind, entries.take(kKind));
+  if (kind != own.kind && kind != kind_of(optimizer)) {
+    const bool goes_by_class = kind_of(optimizer) != own.kind;
+    fail<ValueError>("the state is of the kind {}, but the optimizer is {}{}", in_quotes(kind),
+                     in_quotes(kind_of(optimizer)),
+                     goes_by_class ? "; a renamed class can give set_kind its old name" : "");
   }
   for (const auto& [name, value] : own.options) {
     const auto saved = entries.take(kOption + name, {}).item<double>();
     if (saved != value && !(std::isnan(saved) && std::isnan(value))) {
       fail<ValueError>("the state was saved with {} = {}, but the optimizer has {}", escaped(name),
                        saved, value);
+    }
+  }
+}
+
+void read_sizes(Entries& entries, const optim::Optimizer& optimizer) {
+  for (size_t i = 0; i < optimizer.groups().size(); ++i) {
+    const int64_t own = std::ssize(optimizer.groups()[i].parameters);
+    if (const int64_t size = entries.take_count(group_key(i, "size")); size != own) {
+      fail<ValueError>("group {} has {} parameters, but the state is of {}", i, own, size);
     }
   }
 }
@@ -209,14 +239,14 @@ Tensors parameters_of(const optim::Optimizer& optimizer) {
 
 void check_same_kind(const optim::Optimizer& optimizer, const StateDict& saved) {
   Entries entries(saved);
-  read_kind(entries, OptimizerState::of(optimizer));
+  read_kind(entries, optimizer);
 }
 
 void migrate_state(const optim::Optimizer& optimizer, StateDict& saved) {
   if (saved.contains(kKind) || saved.contains(kLastRate)) return;
   check_old_names(optimizer, saved);
   const OptimizerState& own = OptimizerState::of(optimizer);
-  write_kind(own, saved);
+  write_kind(optimizer, saved);
   // `set_lr` goes by the saved rates instead, unless they are 0.
   saved[kLastRate] = number_tensor(own.ratios.last_rate);
   for (size_t i = 0; i < own.ratios.of_groups.size(); ++i) {
@@ -228,7 +258,8 @@ LoadedState read_state(const optim::Optimizer& optimizer, const StateDict& saved
                        std::span<const size_t> numbers, MakeState make) {
   Entries entries(saved);
   OptimizerState& own = OptimizerState::of(optimizer);
-  read_kind(entries, own);
+  read_kind(entries, optimizer);
+  read_sizes(entries, optimizer);
   LoadedState loaded;
   loaded.ratios.last_rate = entries.take_number(kLastRate);
   size_t place = 0;
@@ -238,11 +269,6 @@ LoadedState read_state(const optim::Optimizer& optimizer, const StateDict& saved
     loaded.rates.push_back({entries.take_number(group_key(i, "lr")),
                             entries.take_number(group_key(i, "weight_decay"))});
     loaded.ratios.of_groups.push_back(entries.take_number(group_key(i, "lr_ratio")));
-    const int64_t size = entries.take_count(group_key(i, "size"));
-    if (size != std::ssize(parameters)) {
-      fail<ValueError>("group {} has {} parameters, but the state is of {}", i, parameters.size(),
-                       size);
-    }
     const size_t first = place;
     for (const Tensor& parameter : parameters) {
       const size_t number = numbers.empty() ? place : numbers[place];
@@ -284,7 +310,8 @@ namespace optim {
 StateDict Optimizer::state_dict() const {
   const OpScope scope("state_dict");
   StateDict saved;
-  write_kind(*state_, saved);
+  write_kind(*this, saved);
+  add_names(parameters_of(*this), saved);
   saved[kLastRate] = number_tensor(state_->ratios.last_rate);
   size_t number = 0;
   int64_t count = 0;
@@ -310,9 +337,7 @@ StateDict Optimizer::state_dict() const {
         }
       }
       for (const auto& [name, value] : state.named) save(prefix + name, value);
-      if (is_half(parameter.dtype()) && !state.master.is_replaced(parameter)) {
-        save(master_key(number), state.master.tensor);
-      }
+      if (is_half(parameter.dtype())) save(master_key(number), state.master.latest(parameter));
       ++number;
     }
   }
@@ -325,12 +350,18 @@ void Optimizer::load_state_dict(const StateDict& saved) {
   const NoGradGuard no_grad;
   StateDict current = saved;
   migrate_state(*this, current);
+  // These come first, since they explain why the names do not match.
+  Entries entries(current);
+  read_kind(entries, *this);
+  read_sizes(entries, *this);
+  const std::vector<size_t> numbers = match_names(parameters_of(*this), current);
+  erase_names(current);
   const auto copy_in = [&](const std::string& key, const Layout& layout, const Tensor& /*old*/) {
     const Tensor& source = current.at(key);
     const Tensor placed = source.to(Plain::wrap(layout.mapping)).to(layout.dtype);
     return value_of(placed) == value_of(source) ? placed.clone() : placed;
   };
-  adopt_state(*this, read_state(*this, current, {}, copy_in));
+  adopt_state(*this, read_state(*this, current, numbers, copy_in));
 }
 
 }  // namespace optim

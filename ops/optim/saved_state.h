@@ -1,6 +1,8 @@
 // Loading an optimizer's state dict, whose keys docs/training.md lists.
 #pragma once
 
+#include <cstring>
+
 #include "backends/api/function_ref.h"
 #include "ops/optim/state.h"
 
@@ -41,5 +43,12 @@ std::string text_of(const std::string& key, const Tensor& tensor);
 
 /// A row-major tensor in host memory that no device's limit counts.
 Tensor unpooled_tensor(DType dtype, const Shape& shape);
+
+template <class T>
+Tensor number_tensor(T number) {
+  Tensor tensor = unpooled_tensor(dtype_of<T>(), {});
+  std::memcpy(value_of(tensor)->pieces[0].data, &number, sizeof(T));
+  return tensor;
+}
 
 }  // namespace shardgrad::detail

@@ -99,6 +99,7 @@ SmallVector<Update, 16> OptimizerState::prepare_step(std::span<const optim::Para
   SmallVector<Update, 16> updates;
   if (thread_state.tracer != nullptr) return updates;
   assignments.check(groups);
+  assignments.check_trainable(groups);
   ++listings;
   std::vector<NewState> made;  // Kept only if all of it can be made.
   bool makes_masters = false;

@@ -60,6 +60,7 @@ class OptimizerState {
   SmallVector<Update, 16> prepare_step(std::span<const optim::ParamGroup> groups);
 
   std::string kind = "custom";
+  bool has_set_kind = false;  // If not, a derived class is saved under its own name.
   std::map<std::string, double> options;
   /// The names of a built-in optimizer's state; nothing for a user's own.
   std::optional<std::vector<std::string>> built_in;

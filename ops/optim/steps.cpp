@@ -110,9 +110,11 @@ SGD::SGD(Tensors parameters, SGDOptions options)
   const OpScope scope("SGD");
   check_rate("momentum", options.momentum);
   if (options.nesterov && options.momentum == 0) fail<ValueError>("nesterov needs a momentum");
-  std::vector<std::string>& names = OptimizerState::of(*this).built_in.emplace();
+  OptimizerState& state = OptimizerState::of(*this);
+  std::vector<std::string>& names = state.built_in.emplace();
   if (options.momentum != 0) names.emplace_back("momentum_buffer");
-  set_kind("SGD", {{"momentum", options.momentum}, {"nesterov", options.nesterov ? 1 : 0}});
+  state.kind = "SGD";
+  state.options = {{"momentum", options.momentum}, {"nesterov", options.nesterov ? 1 : 0}};
 }
 
 void SGD::step() {

@@ -36,6 +36,29 @@ TEST_CASE("a mask that could be for the samples or for the heads is refused") {
   CHECK_ERROR(ValueError, layer(ones({2, 3, 2}), {.mask = ones({2, 3})}), "key_padding_mask");
 }
 
+TEST_CASE("MultiheadAttention refuses a mask that is written for PyTorch's layer") {
+  const nn::MultiheadAttention layer(4, 2);
+  const Tensor x = Dice(3).uniform({1, 6, 4}).to(DType::float32);
+  const Tensor key = arange(6), query = unsqueeze(key, 1), causal = key <= query;
+  const Tensor padded = logical_and(causal, key < 4), window = abs(key - query) < 2;
+  const Tensor packed = logical_and(causal, eq(key < 3, query < 3));
+  for (const Tensor& seen : {causal, padded, window, packed}) {
+    const Tensor hidden = logical_not(seen);
+    CHECK_VALUES(layer(x, {.mask = seen}), layer(x, {.mask = additive(hidden)}));
+    CHECK_ERROR(ValueError, layer(x, {.mask = hidden}), "MultiheadAttention", "logical_not");
+    CHECK_ERROR(ValueError, layer(x, {.mask = expand(hidden, {2, 6, 6})}), "logical_not");
+    CHECK_VALUES(layer(x, {.mask = reshape(hidden, {1, 1, 6, 6})}),
+                 layer(x, {.mask = additive(seen)}));
+  }
+  const Tensor five_queries = expand(query < 5, {6, 6}), late_keys = expand(key > 1, {6, 6});
+  for (const Tensor& seen : {key < query, key >= query, ne(key, query), five_queries, late_keys}) {
+    CHECK_VALUES(layer(x, {.mask = seen}), layer(x, {.mask = additive(logical_not(seen))}));
+  }
+  static_cast<void>(layer(x, {.mask = causal}));
+  causal.copy_(key > query);
+  CHECK_ERROR(ValueError, layer(x, {.mask = causal}), "logical_not");
+}
+
 TEST_CASE("padded keys are as if they were not there") {
   const nn::MultiheadAttention layer(4, 2);
   const Tensor x = Dice(2).uniform({3, 3, 4}).to(DType::float32);

@@ -289,6 +289,29 @@ TEST_CASE("a 16-bit run resumes with its master copy") {
   CHECK_VALUES(resumed.w, model.w, 0);
 }
 
+TEST_CASE("two optimizers of one model each resume with their master copies") {
+  struct Run {
+    Run() { model.to(DType::bfloat16); }
+    void step() {
+      for (const Tensor& parameter : model.parameters()) parameter.set_grad(ones_like(parameter));
+      gains.step();
+      shifts.step();
+    }
+    nn::LayerNorm model{2};
+    optim::SGD gains{{model.weight}, {.lr = 0x1p-12}}, shifts{{model.bias}, {.lr = 1 + 0x1p-12}};
+  };
+  const ScratchFolder folder;
+  Run run, resumed;
+  for (int step = 0; step < 3; ++step) run.step();
+  save_checkpoint(folder / "gains", run.model, run.gains);
+  save_checkpoint(folder / "shifts", run.model, run.shifts);
+  load_checkpoint(folder / "gains", resumed.model, resumed.gains);
+  load_checkpoint(folder / "shifts", resumed.model, resumed.shifts);
+  resumed.step();
+  CHECK_VALUES(resumed.gains.state_dict().at("master.0"), Numbers(2, 1 - 4 * 0x1p-12), 0);
+  CHECK_VALUES(resumed.shifts.state_dict().at("master.0"), Numbers(2, -4 - 4 * 0x1p-12), 0);
+}
+
 TEST_CASE("a file that fails at its last byte changes no tensor") {
   const ScratchFolder folder;
   save_safetensors(folder / "file", {{"a", ones({4})}, {"b", ones({4})}});

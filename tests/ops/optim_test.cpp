@@ -170,6 +170,11 @@ TEST_CASE("a tensor that is assigned after the optimizer was made is not left un
   SUBCASE("one that requires a gradient") { layer.weight = leaf(ones({1, 2})); }
   SUBCASE("one made of the old") { layer.weight = layer.weight.to(DType::float64); }
   SUBCASE("where there was none") { layer.bias = zeros({1}); }
+  SUBCASE("one whose own optimizer is gone") {
+    const nn::Linear pretrained(2, 1);
+    optim::SGD(pretrained.parameters()).step();
+    layer.weight = pretrained.weight;
+  }
   SUBCASE("in a module that has been listed since") {
     layer.weight = ones({1, 2});
     nn::shard(layer, line(2));
@@ -198,6 +203,94 @@ TEST_CASE("an assigned tensor is no error once it is trained or frozen") {
   optimizer.step();
   if (other) other->step();
   CHECK_VALUES(layer.weight, Numbers(2, wanted));
+}
+
+TEST_CASE("a parameter that can get no gradient is an error, unless it is frozen or given one") {
+  nn::Linear layer(2, 1);
+  layer.weight = ones({1, 2});
+  optim::SGD optimizer({layer.weight}, {.lr = 0.5});
+  sum(layer(ones({1, 2}))).backward();
+  CHECK_ERROR(ValueError, optimizer.step(), "requires no gradient", "set_requires_grad()");
+  CHECK_ERROR(ValueError, HeavyBall({layer.bias.detach()}).zero_grad(), "requires no gradient");
+  double wanted = 0.5;
+  SUBCASE("frozen") {
+    layer.weight.set_requires_grad(false);
+    wanted = 1;
+  }
+  SUBCASE("listed") {
+    static_cast<void>(layer.parameters());
+    sum(layer(ones({1, 2}))).backward();
+  }
+  optimizer.step();
+  CHECK_VALUES(layer.weight, Numbers(2, wanted));
+}
+
+TEST_CASE("a state dict gives each parameter its own state, or refuses") {
+  const auto momenta = [](const optim::Optimizer& optimizer) {
+    const StateDict state = optimizer.state_dict();
+    return cat({state.at("state.0.momentum_buffer"), state.at("state.1.momentum_buffer")});
+  };
+  const auto make = [](Tensors both) { return optim::SGD(std::move(both), {.momentum = 0.5}); };
+  const auto saved_from = [&](const Tensors& both) {
+    optim::SGD optimizer = make(both);
+    both[0].set_grad(floats({1}));
+    both[1].set_grad(floats({2}));
+    optimizer.step();
+    return optimizer.state_dict();
+  };
+  const nn::LayerNorm norm(1), other(1);
+  const StateDict named = saved_from({norm.weight, norm.bias});
+  optim::SGD swapped = make({other.bias, other.weight});
+  swapped.load_state_dict(named);
+  CHECK_VALUES(momenta(swapped), {2, 1}, 0);
+
+  nn::Sequential outer;
+  const nn::LayerNorm& inner = outer.push_back(nn::LayerNorm(1));
+  optim::SGD wrapped = make({inner.weight, inner.bias});
+  wrapped.load_state_dict(named);
+  CHECK_VALUES(momenta(wrapped), {1, 2}, 0);
+  CHECK_ERROR(ValueError, make({inner.bias, inner.weight}).load_state_dict(named), "'0.bias'");
+
+  StateDict alike = saved_from({norm.weight, other.weight});
+  make({norm.weight, other.weight}).load_state_dict(alike);
+  optim::SGD reversed = make({other.weight, norm.weight});
+  CHECK_ERROR(ValueError, reversed.load_state_dict(alike), "another order", "'name.*'");
+  std::erase_if(alike, [](const auto& entry) {
+    return entry.first.starts_with("name.") || entry.first.starts_with("order.");
+  });
+  reversed.load_state_dict(alike);
+  CHECK_VALUES(momenta(reversed), {1, 2}, 0);
+}
+
+struct OtherBall : HeavyBall {
+  using HeavyBall::HeavyBall;
+};
+struct OtherAdam : optim::Adam {
+  using Adam::Adam;
+};
+
+TEST_CASE("an optimizer that sets no kind goes by the name of its class") {
+  const Tensor w = start();
+  StateDict state = HeavyBall({w}).state_dict();
+  CHECK_ERROR(ValueError, OtherBall({w}).load_state_dict(state), "'testing::HeavyBall'",
+              "'testing::OtherBall'");
+  CHECK_ERROR(ValueError, optim::Adam({w}).load_state_dict(OtherAdam({w}).state_dict()),
+              "OtherAdam");
+
+  // Earlier releases wrote these kinds for such classes.
+  state["kind"] = tensor(std::vector<uint8_t>{'c', 'u', 's', 't', 'o', 'm'}, {6});
+  CHECK_NOTHROW(OtherBall({w}).load_state_dict(state));
+  CHECK_NOTHROW(OtherAdam({w}).load_state_dict(optim::Adam({w}).state_dict()));
+}
+
+TEST_CASE("two optimizers of one 16-bit parameter add up their small updates") {
+  const Tensor w = ones({2}, {.dtype = DType::bfloat16, .requires_grad = true});
+  optim::SGD first({w}, {.lr = 0x1p-12}), second({w}, {.lr = 0x1p-11});
+  for (int step = 0; step < 64; ++step) {
+    step_with_ones(first);
+    step_with_ones(second);
+  }
+  CHECK_VALUES(w, Numbers(2, 1 - 64 * 3 * 0x1p-12), 0);
 }
 
 TEST_CASE("an optimizer allows a later tie, and outlives its module") {
