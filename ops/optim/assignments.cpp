@@ -36,11 +36,29 @@ void AssignmentWatch::watch_modules_of(const Tensor& parameter) {
   std::unique_lock lock(TensorImpl::of(parameter)->mutex);
   const std::vector<std::weak_ptr<ModuleMembers>> holders = vertex.modules;
   lock.unlock();
+  bool is_held = false;
   for (const std::weak_ptr<ModuleMembers>& holder : holders) {
     const std::shared_ptr<ModuleMembers> module = holder.lock();
-    if (!module || !modules_.insert(holder).second) continue;
-    std::vector<uint64_t>& held = watched_.emplace_back(Watched{holder}).held;
-    for (const Member& member : module->list) held.push_back(id_of(member));
+    if (!module) continue;
+    const auto [place, is_new] = places_.try_emplace(holder, watched_.size());
+    if (is_new) {
+      Watched& watched = watched_.emplace_back(Watched{holder});
+      for (const Member& member : module->list) watched.held.push_back(id_of(member));
+      watched.at_first = {watched.held.begin(), watched.held.end()};
+    }
+    is_held = is_held || watched_[place->second].at_first.contains(vertex.id);
+  }
+  if (is_held) return;
+
+  // It may have been listed, then replaced, and only then given to the optimizer.
+  const std::string name = "." + parameter.name().value_or("");
+  for (const std::weak_ptr<ModuleMembers>& holder : holders) {
+    const std::shared_ptr<ModuleMembers> module = holder.lock();
+    if (!module) continue;
+    std::vector<uint64_t>& held = watched_[places_.at(holder)].held;
+    for (size_t i = 0; i < held.size(); ++i) {
+      if (name.ends_with("." + module->list[i].name)) held[i] = vertex.id;
+    }
   }
 }
 
@@ -58,8 +76,9 @@ void AssignmentWatch::register_assigned() {
 }
 
 std::optional<std::string> AssignmentWatch::find_untrained() {
-  for (auto& [holder, held] : watched_) {
-    const std::shared_ptr<ModuleMembers> module = holder.lock();
+  for (Watched& watched : watched_) {
+    const std::shared_ptr<ModuleMembers> module = watched.module.lock();
+    std::vector<uint64_t>& held = watched.held;
     for (size_t i = 0; module && i < held.size(); ++i) {
       const Member& member = module->list[i];
       if (member.role != Role::parameter || id_of(member) == held[i]) continue;
@@ -79,8 +98,8 @@ void AssignmentWatch::check(std::span<const optim::ParamGroup> groups) {
   for (const optim::ParamGroup& group : groups) add(group.parameters);
   if (const std::optional<std::string> name = find_untrained()) {
     fail<ValueError>(
-        "{} was assigned another tensor after the optimizer was made, and nothing trains it; "
-        "assign before making the optimizer, copy the values in with detach().copy_(), give the "
+        "{} was assigned another tensor than the optimizer has, and nothing trains it; "
+        "assign before listing the parameters, copy the values in with detach().copy_(), give the "
         "tensor to add_group, or freeze it",
         in_quotes(*name));
   }

@@ -3,7 +3,7 @@
 
 #include <shardgrad/ops/optim/optimizer.h>
 
-#include <set>
+#include <map>
 #include <unordered_map>
 
 #include "ops/nn/members.h"
@@ -25,7 +25,8 @@ class AssignmentWatch {
  private:
   struct Watched {
     std::weak_ptr<ModuleMembers> module;
-    std::vector<uint64_t> held;  // The id of each member's tensor.
+    std::vector<uint64_t> held;             // The id of each member's tensor.
+    std::unordered_set<uint64_t> at_first;  // Those that it held when the watch began.
   };
 
   void watch_modules_of(const Tensor& parameter);
@@ -33,8 +34,8 @@ class AssignmentWatch {
   std::optional<std::string> find_untrained();
 
   std::vector<Watched> watched_;
-  std::set<std::weak_ptr<ModuleMembers>, std::owner_less<>> modules_;
-  std::unordered_map<uint64_t, std::shared_ptr<Trained>> parameters_;  // By id.
+  std::map<std::weak_ptr<ModuleMembers>, size_t, std::owner_less<>> places_;  // In `watched_`.
+  std::unordered_map<uint64_t, std::shared_ptr<Trained>> parameters_;         // By id.
   std::unordered_set<uint64_t> given_gradients_;  // Those whose gradients the program sets.
 };
 

@@ -86,7 +86,7 @@ GradScaler::Visit* GradScaler::find(const Optimizer& optimizer) {
 
 GradScaler::Visit& GradScaler::unscale_gradients(Optimizer& optimizer, bool leaves_float16) {
   const NoGradGuard no_grad;
-  Tensors grads;
+  Tensors grads, scaled;
   std::unordered_set<const TensorImpl*> seen;
   for (const Tensor& parameter : parameters_of(optimizer)) {
     const Tensor grad = parameter.grad();
@@ -99,12 +99,20 @@ GradScaler::Visit& GradScaler::unscale_gradients(Optimizer& optimizer, bool leav
           describe_parameter(parameter));
     }
     grads.push_back(grad);
+    if (grad.dtype() == DType::float16) continue;
+    // Another optimizer may have the parameter too, and have had its turn.
+    const std::shared_ptr<Trained> shared = Trained::of(parameter);
+    const auto did_it = [&](const Visit& visit) { return visit.optimizer == shared->unscaled_for; };
+    if (shared->unscaled.lock() == TensorImpl::of(grad) && std::ranges::any_of(visits_, did_it)) {
+      continue;
+    }
+    shared->unscaled = TensorImpl::of(grad);
+    shared->unscaled_for = &optimizer;
+    scaled.push_back(grad);
   }
   // It may run out of memory, so it comes before any write. Only a small scale can then overflow.
   bool is_finite = are_finite(grads);
-  for (const Tensor& grad : grads) {
-    if (grad.dtype() != DType::float16) grad /= scale_;
-  }
+  for (const Tensor& grad : scaled) grad /= scale_;
   if (is_finite && scale_ < 1) is_finite = are_finite(grads);
   return visits_.emplace_back(Visit{&optimizer, is_finite, false});
 }

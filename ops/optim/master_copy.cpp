@@ -94,7 +94,9 @@ void MasterCopy::mark_loaded(const Tensor& parameter) {
   agreed_ = false;
   if (!is_half(parameter.dtype())) return;
   if (!shared_) shared_ = Trained::of(parameter);
-  *shared_ = {tensor.defined() ? TensorImpl::of(tensor) : nullptr, storage_, version_};
+  shared_->master = tensor.defined() ? TensorImpl::of(tensor) : nullptr;
+  shared_->storage = storage_;
+  shared_->version = version_;
 }
 
 }  // namespace shardgrad::detail

@@ -16,6 +16,10 @@ struct Trained {
   std::weak_ptr<TensorImpl> master;
   std::weak_ptr<const Storage> storage;
   uint64_t version = 0;
+
+  // The last gradient that a loss scaler divided, and the optimizer for which it did.
+  std::weak_ptr<TensorImpl> unscaled;
+  const void* unscaled_for = nullptr;
 };
 
 }  // namespace shardgrad::detail

@@ -170,6 +170,12 @@ TEST_CASE("a tensor that is assigned after the optimizer was made is not left un
   SUBCASE("one that requires a gradient") { layer.weight = leaf(ones({1, 2})); }
   SUBCASE("one made of the old") { layer.weight = layer.weight.to(DType::float64); }
   SUBCASE("where there was none") { layer.bias = zeros({1}); }
+  SUBCASE("between the listing and the optimizer's making") {
+    const Tensors listed = layer.parameters();
+    layer.weight = ones({1, 2});
+    optimizer = optim::SGD(listed);
+    own = HeavyBall(listed);
+  }
   SUBCASE("one whose own optimizer is gone") {
     const nn::Linear pretrained(2, 1);
     optim::SGD(pretrained.parameters()).step();
@@ -291,6 +297,20 @@ TEST_CASE("two optimizers of one 16-bit parameter add up their small updates") {
     step_with_ones(second);
   }
   CHECK_VALUES(w, Numbers(2, 1 - 64 * 3 * 0x1p-12), 0);
+}
+
+TEST_CASE("a gradient that two optimizers share is unscaled once") {
+  const Tensor w = zeros({1}, {.requires_grad = true});
+  optim::SGD first({w}, {.lr = 1}), second({w}, {.lr = 2});
+  optim::GradScaler scaler;
+  for (int step = 1; step <= 2; ++step) {
+    scaler.scale(sum(w)).backward();
+    scaler.step(first);
+    scaler.step(second);
+    scaler.update();
+    w.grad().fill_(0);
+    CHECK_VALUES(w, Numbers{-3.0 * step}, 0);
+  }
 }
 
 TEST_CASE("an optimizer allows a later tie, and outlives its module") {
