@@ -91,6 +91,7 @@ class Context {
 
   /// For a kernel that may meet bad input.
   Fault* fault();
+  [[nodiscard]] bool may_have_fault() const { return may_have_fault_; }
   /// Waits for both streams.
   void drain();
   /// Waits for the compute stream, and throws for the fault that a kernel has left, if any.
@@ -144,5 +145,9 @@ class Context {
   size_t current_slab_ = 0;
   std::atomic<Blas*> blas_ = nullptr;
 };
+
+/// A fault spoils the results of every GPU that trades data with its own. This waits for each such
+/// GPU that may have one, clears them all, and throws for the first.
+void check_shared_faults();
 
 }  // namespace shardgrad::detail::cuda

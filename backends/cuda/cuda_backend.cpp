@@ -37,11 +37,29 @@ class Gpus {
     return *contexts_[index];
   }
 
+  void note_trade(int index) { trades_[index] = true; }
+  [[nodiscard]] bool trades(int index) const { return trades_[index]; }
+
+  void check_shared_faults() {
+    std::exception_ptr first;
+    for (int index = 0; index < count(); ++index) {
+      Context* context = contexts_[index];
+      if (!trades(index) || context == nullptr || !context->may_have_fault()) continue;
+      try {
+        context->finish();
+      } catch (const Error&) {
+        if (!first) first = std::current_exception();
+      }
+    }
+    if (first) std::rethrow_exception(first);
+  }
+
   // Lets copies from one GPU to another go directly, where the hardware can. Without that, CUDA
   // passes them through host memory.
   void connect(int source, int target) {
     const std::lock_guard lock(mutex_);
     if (!connected_.emplace(source, target).second) return;
+    for (const int index : {source, target}) note_trade(index);
     int possible = 0;
     check(cudaDeviceCanAccessPeer(&possible, target, source), "cudaDeviceCanAccessPeer");
     if (possible == 0) return;
@@ -61,6 +79,7 @@ class Gpus {
     if (status_ != cudaSuccess) return;
     for (int index = 0; index < count; ++index) devices_.emplace_back(backend_, index);
     contexts_ = std::vector<std::atomic<Context*>>(count);
+    trades_ = std::vector<std::atomic<bool>>(count);
   }
 
   CudaBackend backend_;
@@ -68,13 +87,17 @@ class Gpus {
   std::mutex mutex_;
   std::deque<LocalDevice> devices_;
   std::vector<std::atomic<Context*>> contexts_;
+  std::vector<std::atomic<bool>> trades_;  // Whether each has a share in other GPUs' results.
   std::set<std::pair<int, int>> connected_;
 };
 
 // Both are contiguous, with one dtype and one shape.
 void move_bytes(const Strided& to, const Strided& from) {
   if (from.backend().is_host()) return Context::of(to).upload(to.data, from.data, to.bytes());
-  if (to.backend().is_host()) return Context::of(from).download(to.data, from.data, to.bytes());
+  if (to.backend().is_host()) {
+    if (Gpus::get().trades(from.device->index())) check_shared_faults();
+    return Context::of(from).download(to.data, from.data, to.bytes());
+  }
   const Stream source = Context::of(from).stream();
   const Stream target = Context::of(to).stream();
   Gpus::get().connect(source.device, target.device);
@@ -104,6 +127,8 @@ void transfer(const Strided& out, const Strided& in) {
 
 Context& Context::of(int index) { return Gpus::get().context(index); }
 
+void check_shared_faults() { Gpus::get().check_shared_faults(); }
+
 // A failure other than a full device lasts, so the next checked call reports it.
 std::byte* CudaBackend::allocate(int device, int64_t bytes) noexcept {
   try {
@@ -128,10 +153,14 @@ void CudaBackend::free(int device, std::byte* memory) noexcept {
 
 void CudaBackend::synchronize(int device) {
   Context::of(device).drain();
+  if (Gpus::get().trades(device)) check_shared_faults();
   Context::of(device).finish();
 }
 
 std::unique_ptr<Communicator> CudaBackend::make_communicator(std::span<const Device> members) {
+  for (const Device member : members) {
+    if (ProcessGroup::is_local(member)) Gpus::get().note_trade(member.index());
+  }
   const auto shares = [&](Device member) { return std::ranges::count(members, member) > 1; };
   const auto shared = std::ranges::find_if(members, shares);
   if (std::ranges::all_of(members, ProcessGroup::is_local)) {

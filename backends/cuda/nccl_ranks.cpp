@@ -142,6 +142,8 @@ void NcclRanks::issue(Kind kind, int64_t bytes, Call call) {
   const bool may_connect = !connected_.contains(use);
   lock.unlock();  // What follows may wait for a GPU, and so call `watch`.
 
+  // Another process cannot see our faults, and would read a wrong result as if it were right.
+  if (ranks_.size() < members_.size()) check_shared_faults();
   if (may_connect) prepare_to_connect();
   SmallVector<cudaStream_t, 8> streams;
   for (const Rank& rank : ranks_) {

@@ -101,6 +101,20 @@ TEST_CASE("a bad index is an IndexError by the next read, and the program goes o
   }
 }
 
+TEST_CASE("a bad index on one GPU is an error in a read from another that has its results") {
+  const DeviceMapping rows = split_on(gpu_mesh({{"x", 2}}), 0);
+  const Tensor logits = zeros({2, 2}, {.on = rows});
+  const auto loss = [&](int64_t first, int64_t second) {
+    return cross_entropy(logits, integers({first, second}).to(rows)).item<double>();
+  };
+  CHECK_ERROR(IndexError, loss(0, 7), "index 7");
+  CHECK_ERROR(IndexError, loss(7, 7), "index 7");
+  CHECK(loss(0, 1) == doctest::Approx(std::log(2)));
+
+  const Tensor table = ones({2, 2}, {.on = gpu(2)});
+  CHECK_ERROR(IndexError, embedding(integers({7}).to(gpu(2)), table).to(gpu(3)).to(cpu()));
+}
+
 TEST_CASE("integer division by zero is a ValueError, as on the CPU") {
   const Tensor x = integers({7, 0}).to(gpu());
   CHECK_ERROR(ValueError, remainder(x, x).to(cpu()), "zero");

@@ -183,18 +183,18 @@ TEST_CASE("differ: calls that differ never reach NCCL") {
   CHECK_EQ(calls("ncclCommAbort"), 1);
 }
 
-TEST_CASE("label: the others hear of a bad label that one process finds as it reads") {
+TEST_CASE("label: no process reads a loss that another's bad label has spoiled") {
   const mpi::Session session;
   const DeviceMapping rows = split_on(session.gpu_mesh({{"x", 2}}), 0);
-  const Tensor logits = zeros({2, 2}, {.on = rows}), labels = integers({0, 7}).to(rows);
-  const auto two_steps = [&] {
-    static_cast<void>(cross_entropy(logits, labels).item<float>());
-    return sum(logits);
+  const Tensor logits = zeros({2, 2}, {.on = rows});
+  const auto loss = [&](int64_t label) {
+    return cross_entropy(logits, integers({0, label}).to(rows)).item<double>();
   };
+  CHECK(loss(1) == doctest::Approx(std::log(2)));
   if (session.rank() == 1) {
-    CHECK_ERROR(IndexError, two_steps());
+    CHECK_ERROR(IndexError, loss(7), "index 7");
   } else {
-    CHECK_ERROR(DeviceError, two_steps(), "process 1");
+    CHECK_ERROR(DeviceError, loss(7), "process 1", "index 7");
   }
 }
 
