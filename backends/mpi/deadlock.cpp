@@ -50,7 +50,8 @@ std::string find_deadlock(const std::map<int, Wait>& waits, int rank) {
   for (int awaited = rank;;) {
     const int waiter = waiter_of.at(awaited);
     text += format("; process {} waits for {} in {}", waiter, awaited, waits.at(waiter).purpose);
-    if ((awaited = waiter) == rank) return text;
+    if (waiter == rank) return text;
+    awaited = waiter;
   }
 }
 
