@@ -31,15 +31,15 @@ test-large:
 	cmake --build --preset release --target test_ops
 	$(BUILD)/tests/test_ops --no-skip --test-suite=large
 
-# For a part: make sanitize SANITIZERS=asan ROOMS="backends ops". See docs/safety.md.
+# For a part: make sanitize SANITIZERS=asan SUITES="backends ops". See docs/safety.md.
 SANITIZERS ?= asan tsan
 sanitize:
 	scripts/install_packages.sh build test
 	set -e; for preset in $(SANITIZERS); do \
 	  cmake --preset $$preset $(CMAKE_ARGS); \
-	  cmake --build --preset $$preset $(if $(ROOMS),--target $(ROOMS:%=test_%)); \
+	  cmake --build --preset $$preset $(if $(SUITES),--target $(SUITES:%=test_%)); \
 	  ctest --preset $$preset -j $(JOBS) \
-	    $(if $(ROOMS),-R "^($$(echo $(ROOMS) | tr ' ' '|'))$$") $(ARGS); \
+	    $(if $(SUITES),-R "^($$(echo $(SUITES) | tr ' ' '|'))$$") $(ARGS); \
 	done
 
 # `lint` skips the sources that have passed as they are, and `lint-all` skips none.

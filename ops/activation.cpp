@@ -2,7 +2,7 @@
 // with the second derivative as its gradient.
 #include <shardgrad/ops/activation.h>
 
-#include "framework/tensor/elementwise.h"
+#include "framework/primitives/elementwise.h"
 #include "ops/common.h"
 
 namespace shardgrad {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "framework/tensor/elementwise.h"
+#include "framework/primitives/elementwise.h"
 #include "ops/common.h"
 
 namespace shardgrad {

@@ -6,9 +6,9 @@
 
 #include <cmath>
 
-#include "framework/tensor/creation.h"
-#include "framework/tensor/host_data.h"
-#include "framework/tensor/random.h"
+#include "framework/communication/agreement.h"
+#include "framework/primitives/creation.h"
+#include "framework/primitives/random.h"
 #include "ops/common.h"
 
 namespace shardgrad {
@@ -81,7 +81,8 @@ struct Settings {
                                               : scores + mask.to(q.dtype());
     }
     if (first_query) {
-      const Tensor every = ones({scores.size(2), scores.size(3)}, beside(scores, DType::boolean));
+      const Tensor every =
+          ones({scores.size(2), scores.size(3)}, replicated_like(scores, DType::boolean));
       scores = where(tril(every, *first_query), scores, -kInfinity);
     }
     const Tensor blind = all(eq(scores, -kInfinity), 3, true);

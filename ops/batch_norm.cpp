@@ -3,7 +3,7 @@
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
 
-#include "framework/tensor/reduce.h"
+#include "framework/primitives/reduce.h"
 #include "ops/fused_sums.h"
 
 namespace shardgrad::detail {

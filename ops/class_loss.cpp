@@ -4,7 +4,7 @@
 #include <shardgrad/ops/loss.h>
 #include <shardgrad/ops/reduction.h>
 
-#include "framework/tensor/elementwise.h"
+#include "framework/primitives/elementwise.h"
 #include "ops/fused_sums.h"
 #include "ops/lookup.h"
 
@@ -16,7 +16,7 @@ namespace {
 
 // softmax * g - one_hot * g, in one pass over the logits. Inputs: the logits, and for each row its
 // target, its maximum, g / its sum of exponentials, and -g.
-struct SurprisalBackward {
+struct CrossEntropyBackward {
   static constexpr std::string_view name = "cross_entropy_backward";
   Lookup lookup;
 
@@ -78,7 +78,7 @@ Tensor without_ignored(const Tensor& logits, const Tensor& index, const Lookup& 
 
 // -log_softmax at the target. Inputs: the logits, the target, the rows' maxima, and the logarithms
 // of their sums.
-struct Surprisal {
+struct CrossEntropy {
   Lookup lookup;
 
   void gradient(Backward& backward) const {
@@ -91,7 +91,7 @@ struct Surprisal {
     const Tensor& g = backward.grad();
     // g / the sum, but 0 where g is, even if an ignored row's sum is NaN.
     static constexpr Elementwise share{"div", Formula::scaled_exp, Typing::floats_only};
-    backward.set(0, run(SurprisalBackward{lookup}, backward.input(0), backward.input(1),
+    backward.set(0, run(CrossEntropyBackward{lookup}, backward.input(0), backward.input(1),
                         backward.input(2), map(share, 0, backward.input(3), g), -g));
   }
 };
@@ -124,10 +124,10 @@ class ClassLoss {
     const Outputs statistics = softmax_statistics(x);
     const Tensor& top = statistics[0];
     const Tensor log_total = log(statistics[1]);
-    const Tensor surprisal = (top - lookup().pick(x, index)) + log_total;
-    record_as_one(Surprisal{lookup()}, {Saves::kAll}, {logits, index, top, log_total}, {surprisal});
-    if (options_.label_smoothing == 0) return finish(surprisal, index, {});
-    return finish(surprisal, index, log_softmax(without_ignored(logits, index, lookup()), dim_));
+    const Tensor losses = (top - lookup().pick(x, index)) + log_total;
+    record_as_one(CrossEntropy{lookup()}, {Saves::kAll}, {logits, index, top, log_total}, {losses});
+    if (options_.label_smoothing == 0) return finish(losses, index, {});
+    return finish(losses, index, log_softmax(without_ignored(logits, index, lookup()), dim_));
   }
 
   [[nodiscard]] Tensor of_log_probabilities(const Tensor& log_p) const {

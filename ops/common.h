@@ -5,9 +5,9 @@
 #include <shardgrad/ops/elementwise.h>
 
 #include "backends/api/dtypes.h"
-#include "framework/tensor/basic_ops.h"
-#include "framework/tensor/dispatch.h"
-#include "framework/tensor/narrow.h"
+#include "framework/dispatch/dispatch.h"
+#include "framework/primitives/autocast.h"
+#include "framework/primitives/basic_ops.h"
 
 namespace shardgrad::detail {
 

@@ -19,12 +19,12 @@ struct Roles {
   Shape batch, m, n, k;
 };
 
-// A piece as a batch of matrices: itself if its strides allow, and else a row-major copy.
+// A shard as a batch of matrices: itself if its strides allow, and else a row-major copy.
 class Matrices {
  public:
-  Matrices(const Strided& piece, const Shape& labels, const Shape& batch, const Shape& rows,
+  Matrices(const Strided& shard, const Shape& labels, const Shape& batch, const Shape& rows,
            const Shape& columns)
-      : piece_(piece), labels_(labels), array_{piece.device, piece.data, piece.dtype} {
+      : shard_(shard), labels_(labels), array_{shard.device, shard.data, shard.dtype} {
     for (const int64_t& label : batch) add_dim({&label, 1});
     const bool rows_merge = add_dim({rows.begin(), rows.end()});
     const bool columns_merge = add_dim({columns.begin(), columns.end()});
@@ -34,7 +34,7 @@ class Matrices {
     for (const int64_t label : concat(concat(batch, rows), columns)) {
       order_.push_back(find_label(labels, label));
     }
-    memory_ = Block(*piece.device, piece.bytes());
+    memory_ = Block(*shard.device, shard.bytes());
     array_.data = memory_.data();
     array_.set_dense_strides({});
   }
@@ -42,11 +42,11 @@ class Matrices {
   const Strided& operator*() const { return array_; }
 
   [[nodiscard]] const Strided& read() const {
-    if (!order_.empty()) copy(unmerged(), piece_.permuted(order_));
+    if (!order_.empty()) copy(unmerged(), shard_.permuted(order_));
     return array_;
   }
   void write_back() const {
-    if (!order_.empty()) copy(piece_.permuted(order_), unmerged());
+    if (!order_.empty()) copy(shard_.permuted(order_), unmerged());
   }
 
  private:
@@ -57,26 +57,26 @@ class Matrices {
     bool is_even = true;
     for (size_t i = group.size(); i-- > 0;) {
       const int64_t dim = find_label(labels_, group[i]);
-      if (piece_.shape[dim] == 1) continue;
-      if (size == 1) stride = piece_.strides[dim];
-      is_even = is_even && piece_.strides[dim] == stride * size;
-      size *= piece_.shape[dim];
+      if (shard_.shape[dim] == 1) continue;
+      if (size == 1) stride = shard_.strides[dim];
+      is_even = is_even && shard_.strides[dim] == stride * size;
+      size *= shard_.shape[dim];
     }
     array_.shape.push_back(size);
     array_.strides.push_back(stride);
     return is_even;
   }
 
-  [[nodiscard]] Strided unmerged() const { return array_.viewed(permuted(piece_.shape, order_)); }
+  [[nodiscard]] Strided unmerged() const { return array_.viewed(permuted(shard_.shape, order_)); }
 
-  const Strided& piece_;
+  const Strided& shard_;
   const Shape& labels_;
   Strided array_;
-  Shape order_;  // Of the piece's dimensions in the copy, if there is one.
+  Shape order_;  // Of the shard's dimensions in the copy, if there is one.
   Block memory_;
 };
 
-// Inputs: a, b and the bias. Leading dimensions are merged only inside the kernel, on each piece,
+// Inputs: a, b and the bias. Leading dimensions are merged only inside the kernel, on each shard,
 // so a split of any of them can stay.
 struct Contract {
   static constexpr std::string_view name = "contract";

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "framework/tensor/creation.h"
+#include "framework/primitives/creation.h"
 #include "ops/contraction.h"
 
 namespace shardgrad {
@@ -99,7 +99,7 @@ struct Labelled {
       along[first] = tensor.size(dim);
       Shape picked = tensor.shape();
       picked[dim] = 1;
-      const Tensor index = arange(0, along[first], 1, beside(tensor, DType::int64));
+      const Tensor index = arange(0, along[first], 1, replicated_like(tensor, DType::int64));
       tensor = gather(tensor, dim, expand(reshape(index, along), picked));
     }
     const Shape given = labels;

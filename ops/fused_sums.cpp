@@ -1,7 +1,7 @@
 #include "ops/fused_sums.h"
 
-#include "framework/tensor/elementwise.h"
-#include "framework/tensor/reduce.h"
+#include "framework/primitives/elementwise.h"
+#include "framework/primitives/reduce.h"
 
 namespace shardgrad::detail {
 namespace {

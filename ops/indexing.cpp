@@ -2,7 +2,7 @@
 #include <shardgrad/ops/rearranging.h>
 #include <shardgrad/ops/reduction.h>
 
-#include "framework/tensor/creation.h"
+#include "framework/primitives/creation.h"
 #include "ops/lookup.h"
 
 namespace shardgrad {
@@ -111,7 +111,7 @@ Tensor one_hot(const Tensor& index, int64_t classes) {
   if (classes == -1) classes = checked_add(amax(index).item<int64_t>(), 1);
   if (classes < 1) fail<ValueError>("needs at least one class, not {}", classes);
   const Tensor picks = unsqueeze(index, -1);
-  const Tensor marks = expand(ones({}, beside(index, DType::int64)), picks.shape());
+  const Tensor marks = expand(ones({}, replicated_like(index, DType::int64)), picks.shape());
   return Lookup::elements(index.dim()).add_up(marks, picks, classes);
 }
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "framework/tensor/creation.h"
+#include "framework/primitives/creation.h"
 #include "ops/common.h"
 
 namespace shardgrad {

@@ -1,6 +1,6 @@
 // Comparisons, truth values, and choosing by them.
-#include "framework/tensor/creation.h"
-#include "framework/tensor/elementwise.h"
+#include "framework/primitives/creation.h"
+#include "framework/primitives/elementwise.h"
 #include "ops/common.h"
 
 namespace shardgrad {

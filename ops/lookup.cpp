@@ -100,13 +100,13 @@ Tensor Lookup::add_up(const Tensor& values, const Tensor& index, int64_t size,
   return run(AddUp{*this, size, preferred}, widened(values), index);
 }
 
-IndexedTable Lookup::table_for(const KernelCall& call, const Strided& piece, const Layout& layout,
+IndexedTable Lookup::table_for(const KernelCall& call, const Strided& shard, const Layout& layout,
                                const Shape& values) const {
-  Strided first = piece;
+  Strided first = shard;
   first.shape = values;
-  first.strides = concat(concat(sub_shape(piece.strides, 0, dim), filled(span, 0)),
-                         sub_shape(piece.strides, dim + 1, piece.rank()));
-  return {first, piece.strides[dim], call.range(layout, dim), layout.shape[dim], skipped};
+  first.strides = concat(concat(sub_shape(shard.strides, 0, dim), filled(span, 0)),
+                         sub_shape(shard.strides, dim + 1, shard.rank()));
+  return {first, shard.strides[dim], call.range(layout, dim), layout.shape[dim], skipped};
 }
 
 }  // namespace shardgrad::detail

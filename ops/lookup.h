@@ -29,8 +29,8 @@ struct Lookup {
   [[nodiscard]] Tensor add_up(const Tensor& values, const Tensor& index, int64_t size,
                               std::optional<Mapping> preferred = {}) const;
 
-  /// For a kernel: its piece of the table, for picking or adding values of this local shape.
-  [[nodiscard]] IndexedTable table_for(const KernelCall& call, const Strided& piece,
+  /// For a kernel: its shard of the table, for picking or adding values of this local shape.
+  [[nodiscard]] IndexedTable table_for(const KernelCall& call, const Strided& shard,
                                        const Layout& layout, const Shape& values) const;
 };
 

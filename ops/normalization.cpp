@@ -183,7 +183,7 @@ Tensor normalize_last(const Tensor& x, const Shape& normalized, const Tensor& we
   // A product nearly always reads a norm of the last dimension.
   const bool feeds_products = rank(normalized) == 1 && result == DType::float32;
   return normalize({leading, centered, eps, result}, x, weight, bias,
-                   feeds_products ? narrow_type_beside(x) : std::nullopt);
+                   feeds_products ? autocast_copy_type(x) : std::nullopt);
 }
 
 void check_channels(const Tensor& x) {

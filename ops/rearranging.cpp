@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "framework/tensor/basic_ops.h"
-#include "framework/tensor/creation.h"
+#include "framework/primitives/basic_ops.h"
+#include "framework/primitives/creation.h"
 #include "ops/common.h"
 
 namespace shardgrad {
@@ -37,7 +37,7 @@ Tensor triangle(std::string_view name, const Tensor& x, int64_t diagonal, bool l
   const OpScope scope(name);
   if (x.dim() < 2) fail<ValueError>("needs a matrix, but got shape {}", x.shape());
   const int64_t offset = std::clamp(diagonal, -x.size(-2) - 1, x.size(-1) + 1);
-  const TensorOptions options = beside(x, DType::int64);
+  const TensorOptions options = replicated_like(x, DType::int64);
   const Tensor edge = unsqueeze(arange(offset, offset + x.size(-2), 1, options), 1);
   const Tensor columns = arange(0, x.size(-1), 1, options);
   return where(lower ? columns <= edge : columns >= edge, x, false);

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "framework/tensor/reduce.h"
+#include "framework/primitives/reduce.h"
 #include "ops/fused_sums.h"
 
 namespace shardgrad {

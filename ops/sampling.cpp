@@ -5,9 +5,9 @@
 
 #include <bit>
 
-#include "framework/tensor/creation.h"
-#include "framework/tensor/elementwise.h"
-#include "framework/tensor/random.h"
+#include "framework/primitives/creation.h"
+#include "framework/primitives/elementwise.h"
+#include "framework/primitives/random.h"
 #include "ops/common.h"
 
 namespace shardgrad {
@@ -28,7 +28,7 @@ Tensor keep_scaled(const Tensor& x, const Operand& kept, const Operand& scale) {
 // For each point, how many of its row's ascending bounds are at or below it: a binary search.
 Tensor count_at_or_below(const Tensor& bounds, const Tensor& points) {
   const int64_t last = bounds.size(-1) - 1;
-  Tensor count = zeros(points.shape(), beside(points, DType::int64));
+  Tensor count = zeros(points.shape(), replicated_like(points, DType::int64));
   for (auto step = std::bit_floor(static_cast<uint64_t>(last)); step > 0; step /= 2) {
     const Tensor probe = minimum(count + step, last);
     count = where(gather(bounds, -1, probe - 1) <= points, probe, count);
@@ -82,8 +82,8 @@ Tensor multinomial(const Tensor& weights, int64_t samples, bool replacement) {
   const Tensor bounds = cumsum(odds, -1);
   Shape shape = odds.shape();
   shape[-1] = samples;
-  return count_at_or_below(bounds,
-                           rand(shape, beside(odds, DType::float64)) * amax(bounds, -1, true));
+  return count_at_or_below(
+      bounds, rand(shape, replicated_like(odds, DType::float64)) * amax(bounds, -1, true));
 }
 
 }  // namespace shardgrad

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "framework/tensor/elementwise.h"
-#include "framework/tensor/reduce.h"
+#include "framework/primitives/elementwise.h"
+#include "framework/primitives/reduce.h"
 #include "ops/fused_sums.h"
 
 namespace shardgrad {

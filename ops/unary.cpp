@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "framework/tensor/elementwise.h"
+#include "framework/primitives/elementwise.h"
 #include "ops/common.h"
 
 namespace shardgrad {

@@ -5,7 +5,7 @@
 
 #include <limits>
 
-#include "backends/api/function_ref.h"
+#include "backends/base/function_ref.h"
 
 namespace shardgrad::detail {
 

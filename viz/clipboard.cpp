@@ -15,7 +15,7 @@
 #include <system_error>
 #include <thread>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 extern char** environ;
 

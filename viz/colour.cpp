@@ -3,7 +3,7 @@
 #include <charconv>
 #include <optional>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "viz/unicode.h"
 
 namespace shardgrad::detail {

@@ -2,7 +2,7 @@
 #include <map>
 #include <numeric>
 
-#include "backends/api/format.h"
+#include "backends/base/format.h"
 #include "viz/folding.h"
 
 namespace shardgrad::detail {

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <set>
 
-#include "backends/api/format.h"
+#include "backends/base/format.h"
 
 namespace shardgrad::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "viz/chart.h"
 #include "viz/clipboard.h"
 #include "viz/colour.h"

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "framework/sharding/mapping.h"
 #include "viz/unicode.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/api/format.h"
+#include "backends/base/format.h"
 #include "viz/picture.h"
 #include "viz/unicode.h"
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "backends/api/format.h"
+#include "backends/base/format.h"
 
 namespace shardgrad::detail {
 namespace {

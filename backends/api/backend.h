@@ -4,8 +4,8 @@
 #include <span>
 #include <string_view>
 
-#include "backends/api/function_ref.h"
 #include "backends/api/kernel_args.h"
+#include "backends/base/function_ref.h"
 
 namespace shardgrad::detail {
 

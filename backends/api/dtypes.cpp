@@ -9,7 +9,7 @@
 #include <cstring>
 #include <tuple>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad {
 

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <cmath>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad {
 namespace {

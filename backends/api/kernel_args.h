@@ -33,7 +33,7 @@ inline std::array<const Strided*, kMaxArity + 1> arrays_of(const Strided& out,
   return arrays;
 }
 
-/// Numbers the elements of a piece as they are numbered in the whole tensor.
+/// Numbers the elements of a shard as they are numbered in the whole tensor.
 struct GlobalIndex {
   int64_t first = 0;
   Shape strides;

@@ -8,7 +8,7 @@
 #ifdef __CUDACC__
 #define SHARDGRAD_ANYWHERE __host__ __device__
 #else
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #define SHARDGRAD_ANYWHERE
 #endif
 

@@ -4,9 +4,9 @@
 #include <bit>
 
 #include "backends/api/backend.h"
-#include "backends/api/fail.h"
 #include "backends/api/process_group.h"
-#include "backends/api/sanitizers.h"
+#include "backends/base/fail.h"
+#include "backends/base/sanitizers.h"
 
 #ifdef SHARDGRAD_ASAN
 #include <sanitizer/asan_interface.h>

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "backends/api/spin_lock.h"
+#include "backends/base/spin_lock.h"
 
 namespace shardgrad::detail {
 

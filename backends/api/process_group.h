@@ -78,7 +78,7 @@ class ProcessGroup {
   virtual std::unique_ptr<Communicator> make_communicator(std::span<const Device> members) = 0;
 
   /// The same device, as it is in the process of that rank.
-  Device deal(Device device, int owner) { return {device.local_, this, owner}; }
+  Device on_rank(Device device, int owner) { return {device.local_, this, owner}; }
 
   /// Null for an ordinary device, of which each process has its own.
   static ProcessGroup* of(Device device) { return device.group_; }

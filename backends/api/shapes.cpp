@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad {
 

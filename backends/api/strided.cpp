@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad::detail {
 namespace {

@@ -9,7 +9,7 @@
 #include <sstream>
 #include <thread>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad::detail {
 namespace {

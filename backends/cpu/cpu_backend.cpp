@@ -5,9 +5,9 @@
 #include <cstdlib>
 
 #include "backends/api/communicator.h"
-#include "backends/api/fail.h"
 #include "backends/api/process_group.h"
-#include "backends/cpu/host_memory.h"
+#include "backends/base/fail.h"
+#include "backends/cpu/simd/host_memory.h"
 #include "backends/cpu/thread_pool.h"
 
 namespace shardgrad {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backends/api/fail.h"
 #include "backends/api/loop.h"
+#include "backends/base/fail.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/simd/tables.h"
 

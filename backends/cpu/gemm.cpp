@@ -4,8 +4,8 @@
 
 #include "backends/api/lane.h"
 #include "backends/api/loop.h"
-#include "backends/api/on_host.h"
 #include "backends/api/staged.h"
+#include "backends/base/on_host.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/thread_pool.h"
 

@@ -1,8 +1,8 @@
 // gather and scatter_add.
-#include "backends/api/fail.h"
 #include "backends/api/lane.h"
 #include "backends/api/loop.h"
 #include "backends/api/staged.h"
+#include "backends/base/fail.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/thread_pool.h"
 

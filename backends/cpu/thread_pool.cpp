@@ -13,8 +13,8 @@
 #include <thread>
 
 #include "backends/api/default_threads.h"
-#include "backends/api/fail.h"
-#include "backends/api/scoped.h"
+#include "backends/base/fail.h"
+#include "backends/base/scoped.h"
 #include "backends/cpu/cores.h"
 
 namespace shardgrad {

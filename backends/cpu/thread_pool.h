@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "backends/api/function_ref.h"
 #include "backends/api/shapes.h"
+#include "backends/base/function_ref.h"
 
 namespace shardgrad::detail {
 

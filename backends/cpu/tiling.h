@@ -2,8 +2,8 @@
 // all sides before they are evicted.
 #pragma once
 
-#include "backends/api/function_ref.h"
 #include "backends/api/loop.h"
+#include "backends/base/function_ref.h"
 
 namespace shardgrad::detail {
 

@@ -2,7 +2,7 @@
 
 #include <shardgrad/backends/gpu.h>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "backends/cuda/context.h"
 
 namespace shardgrad::detail::cuda {

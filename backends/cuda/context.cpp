@@ -8,7 +8,7 @@
 #include <cstring>
 #include <thread>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "backends/cuda/blas.h"
 
 namespace shardgrad::detail::cuda {

@@ -12,8 +12,8 @@
 #include <memory>
 #include <mutex>
 
-#include "backends/api/function_ref.h"
 #include "backends/api/strided.h"
+#include "backends/base/function_ref.h"
 
 namespace shardgrad::detail::cuda {
 

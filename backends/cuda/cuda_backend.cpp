@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "backends/api/communicator.h"
-#include "backends/api/fail.h"
 #include "backends/api/process_group.h"
 #include "backends/api/staged.h"
+#include "backends/base/fail.h"
 #include "backends/cuda/context.h"
 #include "backends/cuda/nccl_communicator.h"
 

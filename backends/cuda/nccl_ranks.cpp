@@ -4,8 +4,8 @@
 
 #include <bit>
 
-#include "backends/api/fail.h"
 #include "backends/api/process_group.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad::detail::cuda {
 namespace {
@@ -60,7 +60,7 @@ std::string describe(ncclResult_t status) {
 }
 
 // NCCL allocates outside our pool, and cannot try again if that fails.
-void make_room(Context& context) {
+void reserve_on_host(Context& context) {
   const OnDevice on(context.index());
   size_t free = 0, total = 0;
   cuda::check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
@@ -130,7 +130,7 @@ void NcclRanks::join() {
 // As NCCL connects, it allocates, and blocks until every member has come. So the processes meet
 // first, in a way that notices one that has left.
 void NcclRanks::prepare_to_connect() {
-  for (const Rank& rank : ranks_) make_room(*rank.context);
+  for (const Rank& rank : ranks_) reserve_on_host(*rank.context);
   if (processes_ != nullptr) processes_->first_text("", members_);
 }
 

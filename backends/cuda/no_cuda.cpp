@@ -1,7 +1,7 @@
 // What shardgrad::cuda holds in a build that has no CUDA back end.
 #include <shardgrad/backends/device.h>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad {
 

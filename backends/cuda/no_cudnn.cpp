@@ -1,5 +1,5 @@
 // What stands for cudnn_graph.cpp in a build that has no cuDNN.
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "backends/cuda/cudnn_graph.h"
 
 namespace shardgrad::detail::cuda::cudnn {

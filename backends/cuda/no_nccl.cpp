@@ -1,5 +1,5 @@
 // What stands for nccl_*.cpp in a build that has no NCCL.
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "backends/cuda/nccl_communicator.h"
 
 namespace shardgrad::detail::cuda {

@@ -1,6 +1,6 @@
 #include "backends/mpi/deadlock.h"
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad::detail {
 namespace {

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "backends/mpi/communicator.h"
 #include "backends/mpi/cores.h"
 

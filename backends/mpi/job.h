@@ -3,8 +3,8 @@
 #include <shardgrad/backends/dtype.h>
 
 #include "backends/api/formula.h"
-#include "backends/api/function_ref.h"
 #include "backends/api/process_group.h"
+#include "backends/base/function_ref.h"
 #include "backends/mpi/call_checker.h"
 #include "backends/mpi/traffic.h"
 

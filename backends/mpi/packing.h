@@ -1,8 +1,8 @@
 // Moving part of a strided array to or from the flat buffer of a message.
 #pragma once
 
-#include "backends/api/function_ref.h"
 #include "backends/api/strided.h"
+#include "backends/base/function_ref.h"
 
 namespace shardgrad::detail {
 

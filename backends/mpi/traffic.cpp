@@ -5,9 +5,9 @@
 #include <functional>
 #include <numeric>
 
-#include "backends/api/fail.h"
-#include "backends/api/function_ref.h"
 #include "backends/api/process_group.h"
+#include "backends/base/fail.h"
+#include "backends/base/function_ref.h"
 
 namespace shardgrad::detail {
 namespace {

@@ -4,8 +4,8 @@
 #include <array>
 #include <numeric>
 
-#include "backends/api/fail.h"
-#include "backends/api/hash.h"
+#include "backends/base/fail.h"
+#include "backends/base/hash.h"
 
 namespace shardgrad::detail {
 namespace {

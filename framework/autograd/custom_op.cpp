@@ -1,7 +1,7 @@
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
 
-#include "framework/autograd/graph.h"
+#include "framework/graph/graph.h"
 
 namespace shardgrad {
 namespace detail {

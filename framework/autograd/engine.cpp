@@ -8,11 +8,11 @@
 #include <unordered_map>
 
 #include "backends/api/dtypes.h"
-#include "backends/api/scoped.h"
-#include "framework/autograd/accumulator.h"
+#include "backends/base/scoped.h"
 #include "framework/autograd/gradient_buckets.h"
-#include "framework/sharding/processes.h"
-#include "framework/tensor/basic_ops.h"
+#include "framework/communication/processes.h"
+#include "framework/graph/accumulator.h"
+#include "framework/primitives/basic_ops.h"
 
 namespace shardgrad {
 namespace detail {
@@ -34,7 +34,7 @@ struct Step {
 // A gradient that its receiver may write to without surprising anyone.
 Tensor owned(Tensor gradient) {
   if (is_exclusive(gradient) && value_of(gradient)->is_contiguous() &&
-      !pieces_differ_by_process(layout_of(gradient))) {
+      !shards_differ_by_process(layout_of(gradient))) {
     return gradient;
   }
   return row_major_copy(gradient);
@@ -95,7 +95,7 @@ bool passes_partials(const Node& node, const Vertex& output) {
 }
 
 // Moves each of the sums once, and adds them up. `next` is the node that will read the total.
-Tensor settle(Slot& slot, const Node* next) {
+Tensor total_of(Slot& slot, const Node* next) {
   const Vertex& vertex = *slot.vertex;
   Tensor total;
   for (Tensor& sum : slot.sums) {
@@ -220,7 +220,7 @@ class Pass {
     const OpScope scope(name_.assign(node->name).append(" backward"));
     SmallVector<Tensor, 3> output_grads;
     for (Slot* slot : step.outputs) {
-      output_grads.push_back(slot != nullptr ? settle(*slot, node.get()) : Tensor());
+      output_grads.push_back(slot != nullptr ? total_of(*slot, node.get()) : Tensor());
     }
     if (std::ranges::none_of(output_grads, &Tensor::defined)) {
       return SmallVector<Tensor, 3>(node->inputs.size());
@@ -265,7 +265,7 @@ class Pass {
       slot.sums.clear();
       return;
     }
-    Tensor total = settle(slot, nullptr);
+    Tensor total = total_of(slot, nullptr);
     if (vertex.producer) slot.sums.push_back(total);
     deliver(slot, owned(std::move(total)));
   }

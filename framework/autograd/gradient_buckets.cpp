@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "framework/tensor/profiler.h"
+#include "framework/inspection/profiler.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -29,7 +29,7 @@ void GradientBuckets::add(Vertex& leaf, const Tensor& gradient) {
   });
   if (bucket == buckets_.end()) bucket = buckets_.emplace(bucket);
   bucket->leaves.push_back(&leaf);
-  bucket->gradients.emplace_back(view_of(value, value.layout))->pieces = value.pieces;
+  bucket->gradients.emplace_back(view_of(value, value.layout))->shards = value.shards;
   // By global sizes, which every process agrees on.
   bucket->bytes += numel(value.layout.shape) * element_size(value.layout.dtype);
   if (bucket->bytes >= kBucketBytes) close(*bucket);

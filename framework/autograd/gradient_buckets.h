@@ -2,8 +2,8 @@
 
 #include <list>
 
-#include "framework/autograd/graph.h"
-#include "framework/tensor/reshard.h"
+#include "framework/communication/reshard.h"
+#include "framework/graph/graph.h"
 
 namespace shardgrad::detail {
 

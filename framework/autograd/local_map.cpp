@@ -1,21 +1,21 @@
-// Taking a tensor apart into pieces and putting one together are each other's gradients.
+// Taking a tensor apart into shards and putting one together are each other's gradients.
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/framework/local_map.h>
 
 #include "backends/api/backend.h"
-#include "framework/autograd/graph.h"
-#include "framework/tensor/host_data.h"
-#include "framework/tensor/lineage.h"
-#include "framework/tensor/reshard.h"
+#include "framework/communication/agreement.h"
+#include "framework/communication/lineage.h"
+#include "framework/communication/reshard.h"
+#include "framework/graph/graph.h"
 
 namespace shardgrad {
 namespace detail {
 namespace {
 
 Tensors take_apart(const Tensor& whole);
-Tensor put_together(const Layout& layout, const Tensors& pieces);
+Tensor put_together(const Layout& layout, const Tensors& shards);
 
-// The layout of the pieces' gradients: those of replicas add up, and those of parts are all alike.
+// The layout of the shards' gradients: those of replicas add up, and those of parts are all alike.
 Layout dual(Layout layout) {
   for (size_t axis = 0; axis < layout.mapping.mesh->axis_count(); ++axis) {
     AxisUse& use = layout.mapping.axes[axis];
@@ -28,10 +28,10 @@ Layout dual(Layout layout) {
   return layout;
 }
 
-Layout piece_layout(const Layout& layout, size_t piece) {
+Layout shard_layout(const Layout& layout, size_t shard) {
   const Mesh& mesh = *layout.mapping.mesh;
-  return {layout.dtype, layout.local_shape(mesh.local_positions[piece]),
-          Mapping{&Mesh::of(mesh.device_of(piece).handle())}};
+  return {layout.dtype, layout.local_shape(mesh.local_positions[shard]),
+          Mapping{&Mesh::of(mesh.device_of(shard).handle())}};
 }
 
 struct TakeApart {
@@ -40,10 +40,10 @@ struct TakeApart {
   void gradient(Backward& backward) const {
     Tensors grads;
     for (size_t i = 0; i < backward.output_count(); ++i) {
-      const Layout piece = piece_layout(layout, i);
+      const Layout shard = shard_layout(layout, i);
       grads.push_back(backward.grad(i).defined()
                           ? backward.grad(i)
-                          : Tensor(piece.shape, piece.dtype, Plain::wrap(piece.mapping)));
+                          : Tensor(shard.shape, shard.dtype, Plain::wrap(shard.mapping)));
     }
     backward.set(0, put_together(dual(layout), grads));
   }
@@ -60,22 +60,22 @@ struct PutTogether {
 
 Tensors take_apart(const Tensor& whole) {
   const Layout& layout = layout_of(whole);
-  Tensors pieces;
+  Tensors shards;
   for (const int64_t position : layout.mapping.mesh->local_positions) {
-    pieces.push_back(whole.local(position));
+    shards.push_back(whole.local(position));
   }
-  record_as_one(TakeApart{layout}, {}, {whole}, pieces);
-  return pieces;
+  record_as_one(TakeApart{layout}, {}, {whole}, shards);
+  return shards;
 }
 
-Tensor put_together(const Layout& layout, const Tensors& pieces) {
+Tensor put_together(const Layout& layout, const Tensors& shards) {
   const std::vector<int64_t>& positions = layout.mapping.mesh->local_positions;
-  if (pieces.size() != positions.size()) {
-    fail<ShardingError>("{} has {} pieces in this process, but got {}", describe(layout),
-                        positions.size(), pieces.size());
+  if (shards.size() != positions.size()) {
+    fail<ShardingError>("{} has {} shards in this process, but got {}", describe(layout),
+                        positions.size(), shards.size());
   }
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    const Layout& given = layout_of(pieces[i]);
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const Layout& given = layout_of(shards[i]);
     const Shape shape = layout.local_shape(positions[i]);
     if (given.dtype != layout.dtype || given.shape != shape || given.mapping.mesh->size() > 1) {
       fail<ShardingError>("position {} of {} holds {} {} on one device, but got {}", positions[i],
@@ -84,12 +84,12 @@ Tensor put_together(const Layout& layout, const Tensors& pieces) {
   }
   const bool tracing = thread_state.tracer != nullptr;
   const std::shared_ptr<Value> value = tracing ? shape_only(layout) : allocate(layout);
-  for (size_t i = 0; i < value->pieces.size(); ++i) {
-    copy(value->pieces[i], value_of(pieces[i])->pieces[0]);
+  for (size_t i = 0; i < value->shards.size(); ++i) {
+    copy(value->shards[i], value_of(shards[i])->shards[0]);
   }
   Tensor whole = TensorImpl::make(value);
-  note_op(Digest(layout.shape), pointers_to(pieces), whole);
-  record_as_one(PutTogether{layout}, {}, pieces, {whole});
+  note_op(Digest(layout.shape), pointers_to(shards), whole);
+  record_as_one(PutTogether{layout}, {}, shards, {whole});
   return whole;
 }
 
@@ -98,10 +98,10 @@ Tensor put_together(const Layout& layout, const Tensors& pieces) {
 
 using namespace detail;
 
-Tensor from_locals(const TensorLayout& layout, const std::vector<Tensor>& pieces) {
+Tensor from_locals(const TensorLayout& layout, const std::vector<Tensor>& shards) {
   const OpScope scope("from_locals");
-  Tensor whole = put_together(Plain::of(layout), pieces);
-  check_replicas(Plain::of(layout), pieces);
+  Tensor whole = put_together(Plain::of(layout), shards);
+  check_replicas(Plain::of(layout), shards);
   set_fresh_lineage(*value_of(whole));
   return whole;
 }
@@ -148,25 +148,25 @@ Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors
     arguments.resize(first.mapping.mesh->local_positions.size());
     for (const Tensor& input : placed) {
       check_mesh(layout_of(input));
-      const Tensors pieces = take_apart(input);
-      for (size_t i = 0; i < pieces.size(); ++i) arguments[i].push_back(pieces[i]);
+      const Tensors shards = take_apart(input);
+      for (size_t i = 0; i < shards.size(); ++i) arguments[i].push_back(shards[i]);
     }
   }
 
-  std::vector<Tensors> pieces(outputs.size());
+  std::vector<Tensors> shards(outputs.size());
   for (const Tensors& local_inputs : arguments) {
     const Tensors results = function(local_inputs);
     if (results.size() != outputs.size()) {
       fail<ValueError>("local_map: the function gave {} results for {} layouts", results.size(),
                        outputs.size());
     }
-    for (size_t i = 0; i < results.size(); ++i) pieces[i].push_back(results[i]);
+    for (size_t i = 0; i < results.size(); ++i) shards[i].push_back(results[i]);
   }
 
   const OpScope scope("local_map");
   Tensors results;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    results.push_back(put_together(Plain::of(outputs[i]), pieces[i]));
+    results.push_back(put_together(Plain::of(outputs[i]), shards[i]));
   }
   return results;
 }

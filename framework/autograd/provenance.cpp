@@ -9,8 +9,8 @@ namespace {
 // Writes through a raw pointer leave no trace but the values themselves.
 uint64_t contents_of(const Value& value) {
   Digest digest(value.layout.dtype, value.layout.shape);
-  for (const Strided& piece : value.pieces) {
-    const Staged bytes = Staged::input(piece, piece.dtype, Staged::Layout::row_major);
+  for (const Strided& shard : value.shards) {
+    const Staged bytes = Staged::input(shard, shard.dtype, Staged::Layout::row_major);
     digest.add(std::string_view(bytes->as<const char>(), bytes->bytes()));
   }
   return digest.value();
@@ -18,7 +18,7 @@ uint64_t contents_of(const Value& value) {
 
 uint64_t address_of(const Value& value) {
   Digest digest(value.storage.get(), value.storage->version.load(), value.layout.shape);
-  for (const Strided& piece : value.pieces) digest.add(std::tie(piece.data, piece.strides));
+  for (const Strided& shard : value.shards) digest.add(std::tie(shard.data, shard.strides));
   return digest.value();
 }
 

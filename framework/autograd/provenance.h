@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-#include "framework/autograd/graph.h"
+#include "framework/graph/graph.h"
 
 namespace shardgrad::detail {
 

@@ -4,9 +4,9 @@
 // function may have changed in between, so each value must have the provenance that it had.
 #include <shardgrad/framework/autograd.h>
 
-#include "backends/api/scoped.h"
+#include "backends/base/scoped.h"
 #include "framework/autograd/provenance.h"
-#include "framework/tensor/random.h"
+#include "framework/primitives/random.h"
 
 namespace shardgrad {
 namespace detail {
@@ -17,12 +17,12 @@ using Function = std::function<Tensors(const Tensors&)>;
 class Recomputation;
 
 // Which saved value something is, by which the two runs are matched.
-struct Place {
+struct SavedKey {
   size_t node;  // Among those that save anything.
   bool is_output;
   size_t index;
   uint64_t provenance;
-  bool operator==(const Place&) const = default;
+  bool operator==(const SavedKey&) const = default;
 };
 
 struct Dropped final : DeferredValue {
@@ -36,7 +36,7 @@ struct Dropped final : DeferredValue {
 };
 
 struct Entry {
-  Place place;
+  SavedKey key;
   std::weak_ptr<Dropped> dropped;
 };
 
@@ -49,7 +49,7 @@ struct Entry {
 // Watches one run of the function, on behalf of any recompute around it too.
 class Run final : public RecordHook {
  public:
-  using OnSaved = FunctionRef<void(const Place&, Saved&)>;
+  using OnSaved = FunctionRef<void(const SavedKey&, Saved&)>;
 
   Run(Provenance& provenance, bool is_repeat, OnSaved on_saved)
       : provenance_(provenance), is_repeat_(is_repeat), on_saved_(on_saved) {}
@@ -98,9 +98,9 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
 
   // Values are dropped only at the end, since the function may take gradients itself.
   Tensors run() {
-    const auto defer = [&](const Place& place, Saved& saved) {
+    const auto defer = [&](const SavedKey& key, Saved& saved) {
       const auto dropped = std::make_shared<Dropped>(shared_from_this(), saved);
-      entries_.push_back({place, dropped});
+      entries_.push_back({key, dropped});
       saved.deferred = dropped;
       saved.value.reset();
     };
@@ -115,8 +115,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
 
   void run_again() {
     size_t count = 0;
-    const auto refill = [&](const Place& place, Saved& saved) {
-      if (count == entries_.size() || entries_[count].place != place) fail_differed();
+    const auto refill = [&](const SavedKey& key, Saved& saved) {
+      if (count == entries_.size() || entries_[count].key != key) fail_differed();
       if (const std::shared_ptr<Dropped> target = entries_[count++].dropped.lock()) {
         target->value = saved.value;
         target->stamp = saved.stamp;

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad::detail {
 

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <charconv>
 
+#include "framework/context/thread_state.h"
 #include "framework/io/file_kind.h"
 #include "framework/io/stored_array.h"
 #include "framework/tensor/tensor_impl.h"
-#include "framework/tensor/thread_state.h"
 
 namespace shardgrad {
 
@@ -200,7 +200,7 @@ Tensor load_npy(const std::filesystem::path& path) {
   const InputFile file(path);
   auto [array, fortran_order] = read_header(file);
   const ValuePtr value = allocate({array.type->dtype, array.shape, Mapping{&Mesh::of(cpu())}});
-  Strided out = value->pieces[0];
+  Strided out = value->shards[0];
   if (fortran_order) {  // The file holds the transpose, row-major.
     Shape reversed;
     for (int64_t dim = out.rank() - 1; dim >= 0; --dim) reversed.push_back(dim);

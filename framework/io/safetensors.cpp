@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "framework/context/thread_state.h"
 #include "framework/tensor/tensor_impl.h"
-#include "framework/tensor/thread_state.h"
 
 namespace shardgrad {
 namespace detail {
@@ -43,7 +43,7 @@ const StoredArray& SafetensorsReader::entry(const std::string& name) const {
 Tensor SafetensorsReader::read(const std::string& name) const {
   const StoredArray& array = entry(name);
   const ValuePtr value = allocate({array.type->dtype, array.shape, Mapping{&Mesh::of(cpu())}});
-  read_array(value->pieces[0], filled(rank(array.shape), 0), file_, array);
+  read_array(value->shards[0], filled(rank(array.shape), 0), file_, array);
   return TensorImpl::make(value);
 }
 

@@ -5,8 +5,8 @@
 
 #include "backends/api/backend.h"
 #include "backends/api/process_group.h"
+#include "framework/communication/reshard.h"
 #include "framework/io/staged_tensor.h"
-#include "framework/tensor/reshard.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -47,7 +47,7 @@ class Gatherer {
     ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
     std::vector<Device> hosts;
     hosts.reserve(ranks.size());
-    for (const int rank : ranks) hosts.push_back(group.deal(cpu(), rank));
+    for (const int rank : ranks) hosts.push_back(group.on_rank(cpu(), rank));
     communicator_ = group.make_communicator(hosts);
   }
 
@@ -59,9 +59,9 @@ class Gatherer {
     const Strided words = host_array(block.data, DType::int64, {ceil_div(block.bytes(), kWord)});
     std::memset(words.data, 0, words.bytes());
     const std::vector<int64_t>& positions = value_.mesh().local_positions;
-    for (size_t piece = 0; piece < positions.size(); ++piece) {
-      if (is_first_replica(value_.layout.mapping, positions[piece])) {
-        read_overlap(block, start, value_, piece);
+    for (size_t shard = 0; shard < positions.size(); ++shard) {
+      if (is_first_replica(value_.layout.mapping, positions[shard])) {
+        read_overlap(block, start, value_, shard);
       }
     }
     const Exchange exchange{{&words}, {&words}};

@@ -2,8 +2,8 @@
 // gathers a whole tensor. Each call is one that all make, and fails in all or none.
 #pragma once
 
+#include "framework/communication/processes.h"
 #include "framework/io/safetensors.h"
-#include "framework/sharding/processes.h"
 
 namespace shardgrad::detail {
 

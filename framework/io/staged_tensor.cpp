@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "backends/api/backend.h"
-#include "backends/api/on_host.h"
-#include "framework/tensor/reshard.h"
+#include "backends/base/on_host.h"
+#include "framework/communication/reshard.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -35,8 +35,8 @@ StagedTensor::StagedTensor(ValuePtr target, const InputFile& file, const StoredA
   check_known(layout);
   Shape low = layout.shape;
   Shape high = filled(rank(low), 0);
-  for (size_t i = 0; i < target_->pieces.size(); ++i) {
-    if (target_->pieces[i].numel() == 0) continue;
+  for (size_t i = 0; i < target_->shards.size(); ++i) {
+    if (target_->shards[i].numel() == 0) continue;
     Shape start = low;
     for (int64_t dim = 0; dim < rank(start); ++dim) {
       const Range range = layout.range(dim, target_->mesh().local_positions[i]);
@@ -44,7 +44,7 @@ StagedTensor::StagedTensor(ValuePtr target, const InputFile& file, const StoredA
       low[dim] = std::min(low[dim], range.start);
       high[dim] = std::max(high[dim], range.stop);
     }
-    add_shard(target_->pieces[i], start);
+    add_shard(target_->shards[i], start);
   }
   if (shards_.empty()) return;
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "framework/io/stored_array.h"
-#include "framework/tensor/value.h"
+#include "framework/storage/value.h"
 
 namespace shardgrad::detail {
 

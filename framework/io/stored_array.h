@@ -5,8 +5,8 @@
 
 #include <span>
 
-#include "backends/api/function_ref.h"
 #include "backends/api/strided.h"
+#include "backends/base/function_ref.h"
 #include "framework/io/file.h"
 #include "framework/io/float8.h"
 

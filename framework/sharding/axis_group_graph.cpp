@@ -4,7 +4,7 @@
 #include <map>
 #include <tuple>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "framework/sharding/mesh.h"
 
 namespace shardgrad {

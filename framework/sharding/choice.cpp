@@ -34,7 +34,7 @@ int differences(const Mapping& a, const Mapping& b) {
 
 class Chooser {
  public:
-  Chooser(const Rule& rule, const Mesh& mesh, std::span<const Whereabouts> inputs)
+  Chooser(const Rule& rule, const Mesh& mesh, std::span<const InputSharding> inputs)
       : rule_(rule), mesh_(mesh), inputs_(inputs) {}
 
   Choice choose() {
@@ -221,7 +221,7 @@ class Chooser {
 
   const Rule& rule_;
   const Mesh& mesh_;
-  std::span<const Whereabouts> inputs_;
+  std::span<const InputSharding> inputs_;
   SmallVector<Candidate, 4> sources_;  // The distinct splits that the inputs have now.
   std::array<SmallVector<AxisUse, 8>, kMaxMeshAxes> options_;
   std::optional<Score> best_score_;
@@ -231,7 +231,7 @@ class Chooser {
 // Everything that a choice depends on, as bytes.
 class Key {
  public:
-  Key(std::string& bytes, const Rule& rule, std::span<const Whereabouts> inputs) : bytes_(bytes) {
+  Key(std::string& bytes, const Rule& rule, std::span<const InputSharding> inputs) : bytes_(bytes) {
     bytes_.clear();
     add(std::array{rule.factors.size(), inputs.size(), rule.outputs.size(), rule.written});
     add(rule.preferred.value_or(Mapping{}));
@@ -281,7 +281,7 @@ struct Cache {
 
 }  // namespace
 
-Choice choose(const Rule& rule, const Mesh& mesh, std::span<const Whereabouts> inputs) {
+Choice choose(const Rule& rule, const Mesh& mesh, std::span<const InputSharding> inputs) {
   if (cache_is_gone) return Chooser(rule, mesh, inputs).choose();
   thread_local Cache cache;
   const Key key(cache.key, rule, inputs);

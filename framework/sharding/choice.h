@@ -8,7 +8,7 @@
 namespace shardgrad::detail {
 
 /// Where an input is now, on the op's mesh.
-struct Whereabouts {
+struct InputSharding {
   Mapping mapping;
   bool is_parameter = false;
 };
@@ -21,6 +21,6 @@ struct Choice {
 };
 
 /// `inputs` has an entry for each of the rule's, those left out included.
-Choice choose(const Rule& rule, const Mesh& mesh, std::span<const Whereabouts> inputs);
+Choice choose(const Rule& rule, const Mesh& mesh, std::span<const InputSharding> inputs);
 
 }  // namespace shardgrad::detail

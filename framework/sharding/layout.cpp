@@ -1,8 +1,8 @@
 #include <shardgrad/framework/layout.h>
 
 #include "backends/api/dtypes.h"
-#include "backends/api/fail.h"
-#include "backends/api/scoped.h"
+#include "backends/base/fail.h"
+#include "backends/base/scoped.h"
 #include "framework/sharding/mapping.h"
 
 namespace shardgrad {

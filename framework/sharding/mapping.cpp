@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -61,11 +61,11 @@ Range Layout::range(int64_t dim, int64_t position) const {
 
 Shape Layout::local_shape(int64_t position) const {
   Shape local = shape;
-  if (!mapping.is_replicated()) cut_to_piece(local, mapping, position);
+  if (!mapping.is_replicated()) cut_to_shard(local, mapping, position);
   return local;
 }
 
-void cut_to_piece(Shape& shape, const Mapping& mapping, int64_t position) {
+void cut_to_shard(Shape& shape, const Mapping& mapping, int64_t position) {
   const Mesh& mesh = *mapping.mesh;
   const size_t axes = mesh.axis_count();
   // Outer axes cut first.
@@ -86,12 +86,12 @@ bool cuts_agree(int64_t a, int64_t b, const Mesh& mesh, std::span<const size_t> 
   if (a == b || axes.empty()) return true;
   if (a == 0 || b == 0) return false;
   const int64_t count = mesh.axis_size(axes[0]);
-  const int64_t piece_a = ceil_div(a, count);
-  const int64_t piece_b = ceil_div(b, count);
+  const int64_t shard_a = ceil_div(a, count);
+  const int64_t shard_b = ceil_div(b, count);
   __extension__ using Wide = __int128;
-  return Wide{piece_a} * b == Wide{piece_b} * a &&
-         cuts_agree(piece_a, piece_b, mesh, axes.subspan(1)) &&
-         cuts_agree(a % piece_a, b % piece_b, mesh, axes.subspan(1));
+  return Wide{shard_a} * b == Wide{shard_b} * a &&
+         cuts_agree(shard_a, shard_b, mesh, axes.subspan(1)) &&
+         cuts_agree(a % shard_a, b % shard_b, mesh, axes.subspan(1));
 }
 
 Mapping fitted(const Mapping& mapping, const Shape& shape) {

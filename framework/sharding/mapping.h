@@ -8,7 +8,7 @@ namespace shardgrad::detail {
 
 using Use = AxisUse::Kind;
 
-/// Piece `index` of `whole`, cut into `count` pieces of ceil(length / count).
+/// Shard `index` of `whole`, cut into `count` shards of ceil(length / count).
 constexpr Range cut(Range whole, int64_t count, int64_t index) {
   const int64_t step = ceil_div(whole.stop - whole.start, count);
   const int64_t start = std::min(whole.start + index * step, whole.stop);
@@ -17,10 +17,10 @@ constexpr Range cut(Range whole, int64_t count, int64_t index) {
 
 constexpr int64_t length(Range range) { return range.stop - range.start; }
 
-/// Turns a whole tensor's shape into that of the piece at a mesh position.
-void cut_to_piece(Shape& shape, const Mapping& mapping, int64_t position);
+/// Turns a whole tensor's shape into that of the shard at a mesh position.
+void cut_to_shard(Shape& shape, const Mapping& mapping, int64_t position);
 
-/// Whether cutting these two lengths along the axes gives pieces in the same proportions.
+/// Whether cutting these two lengths along the axes gives shards in the same proportions.
 bool cuts_agree(int64_t a, int64_t b, const Mesh& mesh, std::span<const size_t> axes);
 
 /// The mapping with its negative dimensions counted from the front; ShardingError if it splits a

@@ -4,8 +4,8 @@
 #include <unordered_map>
 
 #include "backends/api/backend.h"
-#include "backends/api/fail.h"
 #include "backends/api/process_group.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad {
 namespace detail {
@@ -105,7 +105,7 @@ void Mesh::check_position(int64_t position) const {
   }
 }
 
-size_t Mesh::piece_at(int64_t position) const {
+size_t Mesh::shard_at(int64_t position) const {
   check_position(position);
   const auto found = std::ranges::lower_bound(local_positions, position);
   if (found == local_positions.end() || *found != position) {
@@ -125,10 +125,10 @@ const std::vector<Mesh::Group>& Mesh::groups(size_t axis) const {
     for (int64_t i = 0; i < axis_size(axis); ++i) {
       const int64_t position = first + i * strides_[static_cast<int64_t>(axis)];
       members.push_back(devices[position]);
-      if (ProcessGroup::is_local(members.back())) group.pieces.push_back(piece_at(position));
+      if (ProcessGroup::is_local(members.back())) group.shards.push_back(shard_at(position));
     }
-    if (group.pieces.empty()) continue;
-    group.communicator = device_of(group.pieces[0]).backend().make_communicator(members);
+    if (group.shards.empty()) continue;
+    group.communicator = device_of(group.shards[0]).backend().make_communicator(members);
     groups.push_back(std::move(group));
   }
   return groups_[axis] = std::move(groups);

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "backends/api/communicator.h"
-#include "backends/api/spin_lock.h"
+#include "backends/base/spin_lock.h"
 
 namespace shardgrad::detail {
 
@@ -17,7 +17,7 @@ class Mesh {
  public:
   /// The positions that differ along one axis only.
   struct Group {
-    std::vector<size_t> pieces;  // Its members in this process, as indices of `local_positions`.
+    std::vector<size_t> shards;  // Its members in this process, as indices of `local_positions`.
     std::unique_ptr<Communicator> communicator;
   };
 
@@ -41,9 +41,9 @@ class Mesh {
   [[nodiscard]] bool is_bare_cpu() const { return is_bare_device_ && devices[0].is_cpu(); }
   [[nodiscard]] bool is_all_local() const { return local_positions.size() == devices.size(); }
   /// The index in `local_positions`; an error if the position is not in this process.
-  [[nodiscard]] size_t piece_at(int64_t position) const;
-  [[nodiscard]] LocalDevice& device_of(size_t piece) const {
-    return LocalDevice::of(devices[local_positions[piece]]);
+  [[nodiscard]] size_t shard_at(int64_t position) const;
+  [[nodiscard]] LocalDevice& device_of(size_t shard) const {
+    return LocalDevice::of(devices[local_positions[shard]]);
   }
   void check_position(int64_t position) const;
 

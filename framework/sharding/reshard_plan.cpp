@@ -7,14 +7,14 @@ namespace {
 
 using Kind = ReshardStep::Kind;
 
-// Pieces are cut one axis at a time, so only the innermost axis of a dimension can leave it, and an
+// Shards are cut one axis at a time, so only the innermost axis of a dimension can leave it, and an
 // axis can join only as the innermost.
 bool is_innermost(const Mapping& now, size_t axis) {
   return now.axes_of(now.axes[axis].dim).back() == axis;
 }
 
 // How many of a dimension's axes, from the outermost, are already where they belong.
-size_t settled_axes(const Mapping& now, const Mapping& to, int64_t dim) {
+size_t matching_axes(const Mapping& now, const Mapping& to, int64_t dim) {
   const AxisList have = now.axes_of(dim);
   const AxisList want = to.axes_of(dim);
   return std::ranges::mismatch(have, want).in1 - have.begin();
@@ -22,16 +22,17 @@ size_t settled_axes(const Mapping& now, const Mapping& to, int64_t dim) {
 
 bool must_leave(const Mapping& now, const Mapping& to, size_t axis) {
   const AxisUse& use = now.axes[axis];
-  return use.is_sharded() && is_innermost(now, axis) && use.depth >= settled_axes(now, to, use.dim);
+  return use.is_sharded() && is_innermost(now, axis) &&
+         use.depth >= matching_axes(now, to, use.dim);
 }
 
 bool can_join(const Mapping& now, const Mapping& to, size_t axis) {
   const AxisUse& goal = to.axes[axis];
   return goal.is_sharded() && now.axes_of(goal.dim).size() == goal.depth &&
-         settled_axes(now, to, goal.dim) == goal.depth;
+         matching_axes(now, to, goal.dim) == goal.depth;
 }
 
-// The step that an axis could take now, and its urgency. Steps that shrink the pieces go first.
+// The step that an axis could take now, and its urgency. Steps that shrink the shards go first.
 struct Move {
   int urgency = 0;
   Kind kind = Kind::relabel;

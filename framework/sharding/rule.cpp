@@ -1,6 +1,6 @@
 #include "framework/sharding/rule.h"
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad::detail {
 

@@ -95,7 +95,7 @@ class Rule {
   /// The layout that the first output would best have. It counts as one more input when splits are
   /// chosen, and an op with no inputs always gets it.
   std::optional<Mapping> preferred;
-  /// The op treats each piece alike whatever it holds, so inputs and outputs all have the first
+  /// The op treats each shard alike whatever it holds, so inputs and outputs all have the first
   /// input's layout, even a Partial or an Unknown one.
   bool keeps_layout = false;
   /// So many of the inputs, from the first, are written to. The others come to their layout.

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "framework/tensor/reshard.h"
+#include "framework/communication/reshard.h"
+#include "framework/context/thread_state.h"
 #include "framework/tensor/tensor_impl.h"
-#include "framework/tensor/thread_state.h"
 
 namespace shardgrad {
 namespace detail {
@@ -121,7 +121,7 @@ std::string to_string(const Tensor& tensor) {
   const OpScope scope("to_string");
   const ValuePtr& value = TensorImpl::of(tensor)->value;
   const bool has_values =
-      !value->pieces.empty() && !value->is_stale() && !value->layout.mapping.has(Use::unknown);
+      !value->shards.empty() && !value->is_stale() && !value->layout.mapping.has(Use::unknown);
   std::string text(kOpening);
   text += has_values ? Printer(*readable(value)).print() : "?";
   text += ", ";

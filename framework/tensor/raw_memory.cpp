@@ -5,18 +5,18 @@
 
 #include <algorithm>
 
-#include "framework/tensor/reshard.h"
+#include "framework/communication/reshard.h"
+#include "framework/context/thread_state.h"
 #include "framework/tensor/tensor_impl.h"
-#include "framework/tensor/thread_state.h"
 
 namespace shardgrad {
 namespace detail {
 namespace {
 
 // Runs the lender's callback, once it has been armed.
-struct Loan {
-  explicit Loan(Device where) : device(where) {}
-  ~Loan() {
+struct BorrowedMemory {
+  explicit BorrowedMemory(Device where) : device(where) {}
+  ~BorrowedMemory() {
     if (!release) return;
     try {
       synchronize(device);             // A GPU may still be using the memory.
@@ -56,14 +56,14 @@ Tensor borrow(std::string_view caller, const SharedArray& array, std::function<v
   LocalDevice& device = LocalDevice::of(array.device);
   const std::shared_ptr<Value> value =
       shape_only({array.dtype, shape, Mapping{&Mesh::of(device.handle())}});
-  value->pieces.push_back(
+  value->shards.push_back(
       {&device, static_cast<std::byte*>(array.data), array.dtype, shape, strides});
   value->read_only = !array.writable;
   value->storage->exposed = true;
-  const auto loan = std::make_shared<Loan>(device.handle());
-  value->storage->lender = loan;
+  const auto borrowed = std::make_shared<BorrowedMemory>(device.handle());
+  value->storage->lender = borrowed;
   Tensor tensor = TensorImpl::make(value);
-  loan->release = std::move(release);
+  borrowed->release = std::move(release);
   return tensor;
 }
 
@@ -105,7 +105,7 @@ TensorSpec DeviceTensor::spec() const { return {value().layout.dtype, value().la
 Device DeviceTensor::device() const { return value().mesh().devices[0]; }
 void* DeviceTensor::data() const {
   value().storage->exposed = true;
-  return value().pieces[0].data;
+  return value().shards[0].data;
 }
 
 Tensor::Tensor(DeviceTensor&& memory) {
@@ -118,7 +118,7 @@ DeviceTensor Tensor::to_device_tensor() && {
   const Mapping bare{&Mesh::of(device())};
   const ValuePtr& value = value_of(*this);
   const bool can_hand_over = is_exclusive(*this) && value->is_contiguous() &&
-                             value->layout.mapping == bare && !value->pieces.empty();
+                             value->layout.mapping == bare && !value->shards.empty();
   DeviceTensor memory(std::in_place, can_hand_over ? value : reshard(value, bare, Sharing::never));
   impl_.reset();
   return memory;
@@ -127,10 +127,10 @@ DeviceTensor Tensor::to_device_tensor() && {
 UnsafeSlice Tensor::window() const {
   const Device where = device();
   const Value& value = *value_of(*this);
-  if (value.pieces.empty()) fail<ShardingError>("plan_sharding works on shapes, with no memory");
+  if (value.shards.empty()) fail<ShardingError>("plan_sharding works on shapes, with no memory");
   value.storage->exposed = true;
-  const Strided& piece = value.pieces[0];
-  return {{piece.dtype, piece.shape}, piece.strides, piece.data, where};
+  const Strided& shard = value.shards[0];
+  return {{shard.dtype, shard.shape}, shard.strides, shard.data, where};
 }
 
 UnsafeSlice Tensor::unsafe_slice(const std::vector<TensorIndex>& indices) const& {

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <set>
 
-#include "backends/api/on_host.h"
-#include "framework/sharding/processes.h"
+#include "backends/base/on_host.h"
+#include "framework/communication/processes.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -71,7 +71,7 @@ void compare_elements(std::span<const Extent> extents, intptr_t stop, Pairs& pai
 std::vector<std::pair<size_t, size_t>> find_shared_memory(std::span<const Tensor> tensors) {
   std::vector<Extent> extents;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    for (const Strided& shard : TensorImpl::of(tensors[i])->value->pieces) {
+    for (const Strided& shard : TensorImpl::of(tensors[i])->value->shards) {
       if (shard.numel() > 0) extents.push_back(extent_of(shard, i));
     }
   }
@@ -94,7 +94,7 @@ bool fills_its_storage(const Tensor& tensor) {
   const Value& value = *value_of(tensor);
   int64_t bytes = 0;
   for (const Block& block : value.storage->blocks) bytes += block.bytes();
-  return true_of_all_pieces(value.layout, bytes == value.local_bytes());
+  return true_of_all_shards(value.layout, bytes == value.local_bytes());
 }
 
 }  // namespace shardgrad::detail

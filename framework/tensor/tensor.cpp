@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "backends/api/on_host.h"
-#include "framework/autograd/graph.h"
-#include "framework/tensor/basic_ops.h"
-#include "framework/tensor/reshard.h"
+#include "backends/base/on_host.h"
+#include "framework/communication/reshard.h"
+#include "framework/graph/graph.h"
+#include "framework/primitives/basic_ops.h"
 
 namespace shardgrad {
 namespace detail {
@@ -29,7 +29,7 @@ void check_usable(const Value& value) {
         "the view {} is stale: data had to move to make it, and its base has changed since",
         describe(value.layout));
   }
-  if (value.pieces.empty() && thread_state.tracer == nullptr) {
+  if (value.shards.empty() && thread_state.tracer == nullptr) {
     fail<ShardingError>("{} has no values: it was made while plan_sharding ran",
                         describe(value.layout));
   }
@@ -118,10 +118,10 @@ Device Tensor::device() const {
 Shape Tensor::strides() const {
   const OpScope scope("strides");
   static_cast<void>(device());
-  return readable(value_of(*this))->pieces[0].strides;
+  return readable(value_of(*this))->shards[0].strides;
 }
 
-void Tensor::make_room(void* vector, void (*reserve)(void*, size_t)) const {
+void Tensor::reserve_on_host(void* vector, void (*reserve)(void*, size_t)) const {
   const OpScope scope("to_vector");
   on_host(numel(), [&] { reserve(vector, numel()); });
 }
@@ -136,13 +136,13 @@ void Tensor::read(void* values, DType dtype, bool only_one) const {
 Tensor Tensor::local(int64_t position) const {
   const OpScope scope("local");
   const Value& whole = *value_of(*this);
-  const size_t index = whole.mesh().piece_at(position);
-  const std::shared_ptr<Value> piece =
+  const size_t index = whole.mesh().shard_at(position);
+  const std::shared_ptr<Value> shard =
       view_of(whole, {dtype(), whole.layout.local_shape(position),
                       Mapping{&Mesh::of(whole.mesh().device_of(index).handle())}});
-  if (!whole.pieces.empty()) piece->pieces.push_back(whole.pieces[index]);
-  piece->read_only = true;
-  Tensor result = TensorImpl::make(piece);
+  if (!whole.shards.empty()) shard->shards.push_back(whole.shards[index]);
+  shard->read_only = true;
+  Tensor result = TensorImpl::make(shard);
   note_op(Digest(current_op, position), std::array{this}, result);
   return result;
 }
@@ -166,7 +166,7 @@ Tensor& Tensor::set_requires_grad(bool required) {
   }
   impl.requires_grad = vertex->requires_grad = required;
   vertex->is_frozen = !required;
-  // A piece from local() shares its whole's storage, whose layouts one process must not sway.
+  // A shard from local() shares its whole's storage, whose layouts one process must not sway.
   if (required && !impl.value->read_only) impl.value->storage->is_parameter = true;
   return *this;
 }

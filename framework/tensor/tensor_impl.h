@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "framework/tensor/value.h"
+#include "framework/storage/value.h"
 
 namespace shardgrad::detail {
 
@@ -69,7 +69,7 @@ void check_usable(const Value& value);
 /// The tensor's data, for reading: an error if it is a view that has gone stale.
 inline const ValuePtr& value_of(const Tensor& tensor) {
   const ValuePtr& value = TensorImpl::of(tensor)->value;
-  if (value->origin || value->pieces.empty()) [[unlikely]]
+  if (value->origin || value->shards.empty()) [[unlikely]]
     check_usable(*value);
   return value;
 }

@@ -5,15 +5,15 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backends/api/hash.h"
-#include "backends/api/on_host.h"
 #include "backends/api/philox.h"
 #include "backends/api/shapes.h"
-#include "framework/sharding/processes.h"
-#include "framework/tensor/host_data.h"
-#include "framework/tensor/random.h"
+#include "backends/base/hash.h"
+#include "backends/base/on_host.h"
+#include "framework/communication/agreement.h"
+#include "framework/communication/processes.h"
+#include "framework/context/thread_state.h"
+#include "framework/primitives/random.h"
 #include "framework/tensor/tensor_impl.h"
-#include "framework/tensor/thread_state.h"
 #include "ops/data/own_rows.h"
 
 namespace shardgrad {

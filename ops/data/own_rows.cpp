@@ -9,11 +9,11 @@
 #include <cstring>
 #include <map>
 
-#include "backends/api/fail.h"
-#include "framework/sharding/processes.h"
-#include "framework/tensor/random.h"
+#include "backends/base/fail.h"
+#include "framework/communication/processes.h"
+#include "framework/context/thread_state.h"
+#include "framework/primitives/random.h"
 #include "framework/tensor/tensor_impl.h"
-#include "framework/tensor/thread_state.h"
 
 namespace shardgrad {
 namespace detail {
@@ -80,21 +80,21 @@ struct OwnRows {
 Tensor assemble(const TensorSpec& spec, const Mapping& target, const OwnRows& own,
                 const Tensor& mine) {
   const Layout layout{spec.dtype, spec.shape, target.reduced()};
-  Tensors pieces;
+  Tensors shards;
   for (const int64_t position : target.mesh->local_positions) {
     const Range rows = layout.range(0, position);
     if (length(rows) == 0) {
-      pieces.emplace_back(layout.local_shape(position), spec.dtype);
+      shards.emplace_back(layout.local_shape(position), spec.dtype);
       continue;
     }
-    Tensor piece = narrow(mine, 0, own.runs.at(rows.start).offset, length(rows));
+    Tensor shard = narrow(mine, 0, own.runs.at(rows.start).offset, length(rows));
     for (int64_t dim = 1; dim < rank(spec.shape); ++dim) {
       const Range range = layout.range(dim, position);
-      piece = narrow(piece, dim, range.start, length(range));
+      shard = narrow(shard, dim, range.start, length(range));
     }
-    pieces.push_back(piece.mapping().mesh().size() == 1 ? piece : piece.to(cpu()));
+    shards.push_back(shard.mapping().mesh().size() == 1 ? shard : shard.to(cpu()));
   }
-  return from_locals(Plain::wrap(layout), pieces).to(Plain::wrap(target));
+  return from_locals(Plain::wrap(layout), shards).to(Plain::wrap(target));
 }
 
 // Processes that hold the same shards of the rows count once.

@@ -6,7 +6,7 @@
 #include <optional>
 #include <span>
 
-#include "backends/api/function_ref.h"
+#include "backends/base/function_ref.h"
 #include "framework/sharding/mapping.h"
 
 namespace shardgrad::detail {

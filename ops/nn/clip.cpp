@@ -8,8 +8,8 @@
 #include <unordered_set>
 
 #include "backends/api/dtypes.h"
-#include "framework/tensor/basic_ops.h"
-#include "framework/tensor/dispatch.h"
+#include "framework/dispatch/dispatch.h"
+#include "framework/primitives/basic_ops.h"
 
 namespace shardgrad::nn {
 namespace {
@@ -20,7 +20,7 @@ using namespace detail;
 // there are three sums, of the values times each of these, and the one that is in range counts.
 constexpr std::array kScales{1.0, 0x1p-600, 0x1p600};
 
-// total += the sum of the squares of each position's own piece. So the total must be Partial on
+// total += the sum of the squares of each position's own shard. So the total must be Partial on
 // the axes that split the gradient, and on no others.
 struct AddSquares {
   static constexpr std::string_view name = "clip_grad_norm";

@@ -7,7 +7,7 @@
 #include <limits>
 
 #include "backends/api/dtypes.h"
-#include "framework/tensor/creation.h"
+#include "framework/primitives/creation.h"
 
 namespace shardgrad::nn::init {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "framework/context/thread_state.h"
 #include "framework/tensor/tensor_impl.h"
-#include "framework/tensor/thread_state.h"
 
 namespace shardgrad::detail {
 namespace {

@@ -13,8 +13,8 @@
 #include <cmath>
 
 #include "backends/api/shapes.h"
+#include "framework/context/thread_state.h"
 #include "framework/tensor/tensor_impl.h"
-#include "framework/tensor/thread_state.h"
 #include "ops/nn/inverted_mask.h"
 #include "ops/nn/members.h"
 

@@ -3,7 +3,7 @@
 
 #include <unordered_map>
 
-#include "framework/autograd/graph.h"
+#include "framework/graph/graph.h"
 #include "ops/nn/members.h"
 
 namespace shardgrad {

@@ -6,14 +6,14 @@
 #include <unordered_map>
 
 #include "backends/api/dtypes.h"
-#include "backends/api/scoped.h"
 #include "backends/api/shapes.h"
+#include "backends/base/scoped.h"
+#include "framework/context/thread_state.h"
+#include "framework/inspection/plan.h"
 #include "framework/io/shared_file.h"
 #include "framework/sharding/mapping.h"
-#include "framework/tensor/plan.h"
 #include "framework/tensor/shared_memory.h"
 #include "framework/tensor/tensor_impl.h"
-#include "framework/tensor/thread_state.h"
 #include "ops/nn/members.h"
 
 namespace shardgrad {
@@ -21,7 +21,7 @@ namespace detail {
 namespace {
 
 // Where a module's tensor is to go.
-struct Placing {
+struct Destination {
   Tensor tensor;
   Mapping mapping;
   uint8_t storage_axes = 0;         // See Storage::storage_axes.
@@ -118,35 +118,36 @@ Mapping mapping_by_rules(const ModuleTensor& member, const DeviceMesh& mesh,
   return mapping;
 }
 
-// Dimension 0 if it divides evenly, or else the one that leaves the largest piece smallest.
+// Dimension 0 if it divides evenly, or else the one that leaves the largest shard smallest.
 Mapping split_further(const Layout& layout, size_t axis) {
   const auto along = [&](int64_t dim) {
     Mapping mapping = layout.mapping;
     mapping.split(axis, dim);
     return mapping;
   };
-  int64_t pieces = 1;
+  int64_t shards = 1;
   for (const size_t splitter : along(0).axes_of(0))
-    pieces *= layout.mapping.mesh->axis_size(splitter);
-  if (layout.shape[0] % pieces == 0) return along(0);
+    shards *= layout.mapping.mesh->axis_size(splitter);
+  if (layout.shape[0] % shards == 0) return along(0);
 
-  const auto largest_piece = [&](int64_t dim) {
+  const auto largest_shard = [&](int64_t dim) {
     return numel(layout.on(along(dim)).local_shape(0));
   };
   int64_t best = 0;
   for (int64_t dim = 1; dim < rank(layout.shape); ++dim) {
-    if (largest_piece(dim) < largest_piece(best)) best = dim;
+    if (largest_shard(dim) < largest_shard(best)) best = dim;
   }
   return along(best);
 }
 
 // A tensor that moves gets memory of its own, which would end a tie through the old memory.
-void check_unties_nothing(const nn::Module& module, std::span<const Placing> placings) {
+void check_unties_nothing(const nn::Module& module, std::span<const Destination> destinations) {
   std::unordered_set<const TensorImpl*> moving;
-  for (const Placing& placing : placings) {
-    const Layout& layout = layout_of(placing.tensor);
-    if (placing.mapping != layout.mapping || placing.dtype.value_or(layout.dtype) != layout.dtype) {
-      moving.insert(TensorImpl::of(placing.tensor).get());
+  for (const Destination& destination : destinations) {
+    const Layout& layout = layout_of(destination.tensor);
+    if (destination.mapping != layout.mapping ||
+        destination.dtype.value_or(layout.dtype) != layout.dtype) {
+      moving.insert(TensorImpl::of(destination.tensor).get());
     }
   }
   const std::vector<ModuleTensor> members = ModuleAccess::tensors_of(module);
@@ -165,25 +166,26 @@ void check_unties_nothing(const nn::Module& module, std::span<const Placing> pla
 }
 
 // Moves the tensors and their gradients in place, all or none.
-void place_all(const nn::Module& module, std::span<const Placing> placings) {
+void place_all(const nn::Module& module, std::span<const Destination> destinations) {
   if (thread_state.tracer != nullptr) {
     fail<ShardingError>("cannot move a module while plan_sharding runs");
   }
-  check_unties_nothing(module, placings);
+  check_unties_nothing(module, destinations);
   const NoGradGuard no_grad;
   std::vector<std::pair<Tensor, Tensor>> moved;
-  for (const Placing& placing : placings) {
+  for (const Destination& destination : destinations) {
     const auto move = [&](const Tensor& tensor) {
       if (!tensor.defined()) return tensor;
-      return tensor.to(Plain::wrap(placing.mapping)).to(placing.dtype.value_or(tensor.dtype()));
+      return tensor.to(Plain::wrap(destination.mapping))
+          .to(destination.dtype.value_or(tensor.dtype()));
     };
-    moved.emplace_back(move(placing.tensor), move(placing.tensor.grad()));
+    moved.emplace_back(move(destination.tensor), move(destination.tensor.grad()));
   }
-  for (size_t i = 0; i < placings.size(); ++i) {
-    replace_data(placings[i].tensor, moved[i].first, moved[i].second);
-    Storage& storage = *TensorImpl::of(placings[i].tensor)->value->storage;
-    storage.storage_axes = placings[i].storage_axes;
-    if (placings[i].storage_axes != 0) storage.is_parameter = true;
+  for (size_t i = 0; i < destinations.size(); ++i) {
+    replace_data(destinations[i].tensor, moved[i].first, moved[i].second);
+    Storage& storage = *TensorImpl::of(destinations[i].tensor)->value->storage;
+    storage.storage_axes = destinations[i].storage_axes;
+    if (destinations[i].storage_axes != 0) storage.is_parameter = true;
   }
 }
 
@@ -200,24 +202,25 @@ namespace nn {
 
 void Module::to(const DeviceMapping& mapping) {
   const OpScope scope("to");
-  std::vector<Placing> placings;
+  std::vector<Destination> destinations;
   for (const ModuleTensor& member : ModuleAccess::tensors_of(*this)) {
-    placings.push_back({member.tensor, mapping_for(member, Plain::of(mapping))});
+    destinations.push_back({member.tensor, mapping_for(member, Plain::of(mapping))});
   }
-  place_all(*this, placings);
+  place_all(*this, destinations);
 }
 
 void Module::to(DType dtype) {
   const OpScope scope("to");
   check_valid(dtype);
   if (!is_floating_point(dtype)) fail<ValueError>("a module needs a float dtype, not {}", dtype);
-  std::vector<Placing> placings;
+  std::vector<Destination> destinations;
   for (const ModuleTensor& member : ModuleAccess::tensors_of(*this)) {
     const Value& value = *value_of(member.tensor);
     if (!is_floating_point(value.layout.dtype)) continue;
-    placings.push_back({member.tensor, value.layout.mapping, value.storage->storage_axes, dtype});
+    destinations.push_back(
+        {member.tensor, value.layout.mapping, value.storage->storage_axes, dtype});
   }
-  place_all(*this, placings);
+  place_all(*this, destinations);
 }
 
 void shard(Module& module, const DeviceMesh& mesh, const std::vector<ShardRule>& rules) {
@@ -236,34 +239,34 @@ void shard(Module& module, const DeviceMesh& mesh, const std::vector<ShardRule>&
                        members.empty() ? "" : "; one is named " + in_quotes(members[0].names[0]));
     }
   }
-  std::vector<Placing> placings;
-  placings.reserve(members.size());
+  std::vector<Destination> destinations;
+  destinations.reserve(members.size());
   const RuleIndex index(rules);
   for (const ModuleTensor& member : members) {
-    placings.push_back({member.tensor, mapping_by_rules(member, mesh, index)});
+    destinations.push_back({member.tensor, mapping_by_rules(member, mesh, index)});
   }
-  place_all(module, placings);
+  place_all(module, destinations);
 }
 
 void shard(Module& module, const ShardingPlan& plan) {
   const OpScope scope("shard");
   const Plan& planned = Plan::of(plan);
   const Mesh* only_mesh = planned.only_mesh();
-  std::vector<Placing> placings;
+  std::vector<Destination> destinations;
   for (const ModuleTensor& member : ModuleAccess::tensors_of(module)) {
     const auto found = planned.results.find(member.tensor.id());
     if (found != planned.results.end() && !found->second.annotations.empty()) {
-      placings.push_back({member.tensor, found->second.layout.mapping});
+      destinations.push_back({member.tensor, found->second.layout.mapping});
     } else if (only_mesh != nullptr) {
-      placings.push_back({member.tensor, Mapping{only_mesh}});
+      destinations.push_back({member.tensor, Mapping{only_mesh}});
     }
   }
-  place_all(module, placings);
+  place_all(module, destinations);
 }
 
 void fully_shard(Module& module, std::string_view mesh_axis) {
   const OpScope scope("fully_shard");
-  std::vector<Placing> placings;
+  std::vector<Destination> destinations;
   for (const ModuleTensor& member : ModuleAccess::tensors_of(module)) {
     if (!member.is_parameter) continue;
     const Value& value = *value_of(member.tensor);
@@ -274,10 +277,10 @@ void fully_shard(Module& module, std::string_view mesh_axis) {
     }
     const size_t axis = value.mesh().find_axis(mesh_axis);
     if (layout.shape.empty() || layout.mapping.axes[axis].is_sharded()) continue;
-    placings.push_back({member.tensor, split_further(layout, axis),
-                        static_cast<uint8_t>(value.storage->storage_axes | 1U << axis)});
+    destinations.push_back({member.tensor, split_further(layout, axis),
+                            static_cast<uint8_t>(value.storage->storage_axes | 1U << axis)});
   }
-  place_all(module, placings);
+  place_all(module, destinations);
 }
 
 }  // namespace nn

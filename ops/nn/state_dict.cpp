@@ -5,8 +5,8 @@
 
 #include <set>
 
+#include "framework/context/thread_state.h"
 #include "framework/tensor/tensor_impl.h"
-#include "framework/tensor/thread_state.h"
 #include "ops/nn/members.h"
 
 namespace shardgrad::detail {

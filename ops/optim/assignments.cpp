@@ -1,6 +1,6 @@
 #include "ops/optim/assignments.h"
 
-#include "framework/autograd/graph.h"
+#include "framework/graph/graph.h"
 #include "ops/optim/state.h"
 
 namespace shardgrad::detail {

@@ -7,8 +7,8 @@
 #include <charconv>
 #include <cmath>
 
-#include "backends/api/scoped.h"
-#include "framework/tensor/dispatch.h"
+#include "backends/base/scoped.h"
+#include "framework/dispatch/dispatch.h"
 #include "ops/optim/saved_state.h"
 
 namespace shardgrad::optim {

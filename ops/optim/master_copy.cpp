@@ -3,7 +3,7 @@
 #include <shardgrad/ops/elementwise.h>
 
 #include "backends/api/dtypes.h"
-#include "framework/tensor/lineage.h"
+#include "framework/communication/lineage.h"
 #include "framework/tensor/shared_memory.h"
 
 namespace shardgrad::detail {

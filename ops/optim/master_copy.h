@@ -1,7 +1,7 @@
 // The float32 copy of a 16-bit parameter, in which updates too small for 16 bits add up.
 #pragma once
 
-#include "backends/api/function_ref.h"
+#include "backends/base/function_ref.h"
 #include "ops/optim/trained.h"
 
 namespace shardgrad::detail {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "framework/autograd/graph.h"
+#include "framework/graph/graph.h"
 #include "ops/optim/state.h"
 
 namespace shardgrad {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "ops/optim/saved_state.h"
 
 namespace shardgrad::detail {

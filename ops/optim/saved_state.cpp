@@ -10,8 +10,8 @@
 #include <set>
 #include <typeinfo>
 
-#include "backends/api/on_host.h"
-#include "framework/tensor/thread_state.h"
+#include "backends/base/on_host.h"
+#include "framework/context/thread_state.h"
 #include "ops/optim/saved_names.h"
 
 namespace shardgrad {
@@ -158,7 +158,7 @@ ParameterState read_parameter(Entries& entries, size_t number, const ParameterSt
                         const Tensor& replaced) {
     const DType saved = entries.take(key, shape).dtype();
     ++count;
-    return make(key, {dtype.value_or(saved), shape, mapping_beside(shape, layout)}, replaced);
+    return make(key, {dtype.value_or(saved), shape, state_mapping(shape, layout)}, replaced);
   };
   const std::string prefix = state_prefix(number);
   ParameterState state{old.parameter, layout};
@@ -210,14 +210,14 @@ Tensor unpooled_tensor(DType dtype, const Shape& shape) {
                                                     element_size(dtype));
   });
   const std::shared_ptr<Value> value = shape_only({dtype, shape, Mapping{&Mesh::of(cpu())}});
-  value->pieces.push_back(host_array(memory->data(), dtype, shape));
+  value->shards.push_back(host_array(memory->data(), dtype, shape));
   value->storage->lender = memory;
   return TensorImpl::make(value);
 }
 
 Tensor text_tensor(std::string_view text) {
   Tensor tensor = unpooled_tensor(DType::uint8, {std::ssize(text)});
-  std::ranges::copy(text, value_of(tensor)->pieces[0].as<char>());
+  std::ranges::copy(text, value_of(tensor)->shards[0].as<char>());
   return tensor;
 }
 

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "backends/api/function_ref.h"
+#include "backends/base/function_ref.h"
 #include "ops/optim/state.h"
 
 namespace shardgrad::detail {
@@ -47,7 +47,7 @@ Tensor unpooled_tensor(DType dtype, const Shape& shape);
 template <class T>
 Tensor number_tensor(T number) {
   Tensor tensor = unpooled_tensor(dtype_of<T>(), {});
-  std::memcpy(value_of(tensor)->pieces[0].data, &number, sizeof(T));
+  std::memcpy(value_of(tensor)->shards[0].data, &number, sizeof(T));
   return tensor;
 }
 

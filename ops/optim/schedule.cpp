@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "framework/tensor/thread_state.h"
+#include "framework/context/thread_state.h"
 #include "ops/optim/state.h"
 
 namespace shardgrad::optim {

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "framework/context/thread_state.h"
 #include "framework/tensor/shared_memory.h"
-#include "framework/tensor/thread_state.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -58,7 +58,7 @@ Tensor zero_state(const Tensor& parameter) {
   return zeros_like(parameter).to(DType::float32);
 }
 
-Mapping mapping_beside(const Shape& state, const Layout& parameter) {
+Mapping state_mapping(const Shape& state, const Layout& parameter) {
   return state.empty() ? Mapping{parameter.mapping.mesh} : parameter.mapping;
 }
 
@@ -69,7 +69,7 @@ void ParameterState::follow_parameter() {
   const auto follow = [&](Tensor& state) {
     if (!state.defined()) return;
     const bool is_cast = state.dtype() == state_type(layout.dtype);
-    state = state.to(Plain::wrap(mapping_beside(state.shape(), now)))
+    state = state.to(Plain::wrap(state_mapping(state.shape(), now)))
                 .to(is_cast ? state_type(now.dtype) : state.dtype());
   };
   // Into copies, so that a failure leaves the state where `layout` says it is.

@@ -20,7 +20,7 @@ constexpr DType state_type(DType parameter) {
 Tensor zero_state(const Tensor& parameter);
 
 /// Where state of this shape goes. A 0-d one beside a parameter with dimensions is replicated.
-Mapping mapping_beside(const Shape& state, const Layout& parameter);
+Mapping state_mapping(const Shape& state, const Layout& parameter);
 
 struct ParameterState {
   Tensor parameter;

@@ -1,9 +1,9 @@
-// SGD, Adam and AdamW. A parameter's update is one op, in place on each piece.
+// SGD, Adam and AdamW. A parameter's update is one op, in place on each shard.
 #include <shardgrad/framework/autograd.h>
 
 #include "backends/api/dtypes.h"
-#include "framework/tensor/dispatch.h"
-#include "framework/tensor/narrow.h"
+#include "framework/dispatch/dispatch.h"
+#include "framework/primitives/autocast.h"
 #include "ops/optim/state.h"
 
 namespace shardgrad::optim {

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "backends/api/spin_lock.h"
+#include "backends/base/spin_lock.h"
 
 namespace shardgrad::detail {
 namespace {

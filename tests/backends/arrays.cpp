@@ -3,7 +3,7 @@
 #include <cmath>
 #include <random>
 
-#include "backends/cpu/isa.h"
+#include "backends/cpu/simd/isa.h"
 
 namespace shardgrad::detail::test {
 namespace {

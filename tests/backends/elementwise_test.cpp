@@ -1,7 +1,7 @@
 #include <bit>
 #include <cmath>
 
-#include "backends/cpu/isa.h"
+#include "backends/cpu/simd/isa.h"
 #include "tests/backends/arrays.h"
 
 namespace shardgrad::detail::test {

@@ -4,11 +4,11 @@ namespace shardgrad::detail::test {
 namespace {
 
 // Rows `held` of a table of 10 rows, for a walk of (picks, columns). Row 4 is skipped.
-IndexedTable rows_of(const Strided& piece, int64_t picks, Range held) {
-  Strided first = piece;
+IndexedTable rows_of(const Strided& shard, int64_t picks, Range held) {
+  Strided first = shard;
   first.shape[0] = picks;
   first.strides[0] = 0;
-  return {first, piece.strides[0], held, 10, 4};
+  return {first, shard.strides[0], held, 10, 4};
 }
 
 }  // namespace
@@ -23,9 +23,9 @@ TEST_CASE("gather and scatter_add use the entries that are held and not skipped"
         for (size_t i = 0; i < picks.size(); ++i) picks[i] = i * 7 % 10;
         const Array index({kPicks, index_width}, picks,
                           order == Order::row_major ? DType::int32 : DType::int64, order);
-        const Array piece = random_array({5, kWidth}, dtype, order);
+        const Array shard = random_array({5, kWidth}, dtype, order);
         const Array in = random_array({kPicks, kWidth}, dtype, order);
-        const Values entries = values_of(piece), added = values_of(in);
+        const Values entries = values_of(shard), added = values_of(in);
         Values gathered(kPicks * kWidth), sums = entries;
         for (int64_t i = 0; i < kPicks * kWidth; ++i) {
           const auto row = static_cast<int64_t>(picks[index_width == 1 ? i / kWidth : i]);
@@ -34,26 +34,26 @@ TEST_CASE("gather and scatter_add use the entries that are held and not skipped"
           sums[(row - 3) * kWidth + i % kWidth] += added[i];
         }
         const Array out(in.shape, dtype, order);
-        backend().gather(out, rows_of(piece, kPicks, {3, 8}), index);
+        backend().gather(out, rows_of(shard, kPicks, {3, 8}), index);
         CHECK(values_of(out) == gathered);
-        backend().scatter_add(rows_of(piece, kPicks, {3, 8}), index, in);
-        CHECK(values_of(piece) == values_of(Array(piece.shape, sums, dtype)));
+        backend().scatter_add(rows_of(shard, kPicks, {3, 8}), index, in);
+        CHECK(values_of(shard) == values_of(Array(shard.shape, sums, dtype)));
       }
     }
   }
 }
 
 TEST_CASE("a 16-bit scatter_add accumulates in float32") {
-  const Array piece({1, 1}, Values{0}, DType::bfloat16);
+  const Array shard({1, 1}, Values{0}, DType::bfloat16);
   const Array ones({1024, 1}, Values(1024, 1), DType::bfloat16);
-  backend().scatter_add(rows_of(piece, 1024, {0, 1}), Array({1}, Values{0}, DType::int64), ones);
-  CHECK(values_of(piece) == Values{1024});
+  backend().scatter_add(rows_of(shard, 1024, {0, 1}), Array({1}, Values{0}, DType::int64), ones);
+  CHECK(values_of(shard) == Values{1024});
 }
 
 TEST_CASE("a bad index is an IndexError, even where nothing is held") {
-  const Array piece({0, 3});
+  const Array shard({0, 3});
   const Array values({1, 3}, {1, 2, 3});
-  IndexedTable table = rows_of(piece, 1, {10, 10});
+  IndexedTable table = rows_of(shard, 1, {10, 10});
   const Array too_large({1}, Values{12}, DType::int64);
   const Array negative({1}, Values{-100}, DType::int32);
   CHECK_THROWS_WITH_AS(backend().gather(values, table, too_large),

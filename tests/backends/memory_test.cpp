@@ -1,5 +1,5 @@
 // Devices and their pools. Each test of a pool has a device that no other uses.
-#include "backends/api/sanitizers.h"
+#include "backends/base/sanitizers.h"
 #include "tests/backends/arrays.h"
 
 #ifdef SHARDGRAD_ASAN

@@ -4,9 +4,9 @@
 #include <cstring>
 #include <thread>
 
-#include "backends/api/fail.h"
-#include "backends/api/sanitizers.h"
-#include "backends/api/scoped.h"
+#include "backends/base/fail.h"
+#include "backends/base/sanitizers.h"
+#include "backends/base/scoped.h"
 #include "tests/backends/arrays.h"
 
 namespace shardgrad::detail::test {

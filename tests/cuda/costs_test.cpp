@@ -30,7 +30,7 @@ Tensor under_autocast(const std::function<Tensor()>& forward) {
   return forward();
 }
 
-const detail::Strided& array_of(const Tensor& x) { return detail::value_of(x)->pieces[0]; }
+const detail::Strided& array_of(const Tensor& x) { return detail::value_of(x)->shards[0]; }
 
 }  // namespace
 

@@ -84,7 +84,7 @@ TEST_CASE("collectives among GPUs take ranges of any lengths") {
 
 TEST_CASE("a job releases NCCL as it closes, and needs a GPU for each position") {
   static LoneProcess job;  // Meshes last for ever, and so must what their devices point to.
-  const DeviceMesh mesh({job.deal(gpu(0), 0), job.deal(gpu(2), 0)}, {2}, {"x"});
+  const DeviceMesh mesh({job.on_rank(gpu(0), 0), job.on_rank(gpu(2), 0)}, {2}, {"x"});
   const Tensor total = sum_across(mesh);
   const int64_t destroyed = calls("ncclCommDestroy");
   for (const auto& action : job.actions) action();
@@ -92,8 +92,8 @@ TEST_CASE("a job releases NCCL as it closes, and needs a GPU for each position")
   CHECK_VALUES(total, {2, 2, 2});
   CHECK_ERROR(DeviceError, sum_across(mesh), "parted");
 
-  const DeviceMesh crowded({job.deal(gpu(0), 0), job.deal(gpu(0), 0), job.deal(gpu(1), 1)}, {3},
-                           {"x"});
+  const DeviceMesh crowded({job.on_rank(gpu(0), 0), job.on_rank(gpu(0), 0), job.on_rank(gpu(1), 1)},
+                           {3}, {"x"});
   CHECK_ERROR(DeviceError, sum_across(crowded), "twice");
 }
 

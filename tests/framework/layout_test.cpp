@@ -4,7 +4,7 @@ using namespace testing;
 
 namespace {
 
-std::vector<int64_t> piece_sizes(int64_t size, const DeviceMapping& mapping) {
+std::vector<int64_t> shard_sizes(int64_t size, const DeviceMapping& mapping) {
   const TensorLayout layout(DType::float32, {size}, mapping);
   std::vector<int64_t> sizes;
   for (const int64_t position : mapping.mesh().local_positions()) {
@@ -33,10 +33,10 @@ TEST_CASE("meshes") {
 TEST_CASE("uneven sizes are cut one axis at a time") {
   const DeviceMesh grid = cpu_mesh({{"a", 2}, {"b", 2}});
   using Sizes = std::vector<int64_t>;
-  CHECK(piece_sizes(5, split_on(line(4), 0)) == Sizes{2, 2, 1, 0});
-  CHECK(piece_sizes(10, {grid, {Sharded{0}, Sharded{0}}}) == Sizes{3, 2, 3, 2});
+  CHECK(shard_sizes(5, split_on(line(4), 0)) == Sizes{2, 2, 1, 0});
+  CHECK(shard_sizes(10, {grid, {Sharded{0}, Sharded{0}}}) == Sizes{3, 2, 3, 2});
   const DeviceMapping b_outer = DeviceMapping::from_spec(grid, {{"b", "a"}});
-  CHECK(piece_sizes(10, b_outer) == Sizes{3, 3, 2, 2});
+  CHECK(shard_sizes(10, b_outer) == Sizes{3, 3, 2, 2});
   CHECK(TensorLayout(DType::float32, {10}, b_outer).ranges(1) == std::vector<Range>{{5, 8}});
   CHECK(b_outer != DeviceMapping(grid, b_outer.placements()));
   CHECK(b_outer.spec(2) == std::vector<AxisNames>{{"b", "a"}, {}});

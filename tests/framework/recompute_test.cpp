@@ -103,10 +103,10 @@ TEST_CASE("recompute takes a function that keeps what it made, or whose input ha
   CHECK_VALUES(grad({loss}, {x})[0], {18, 36});
 }
 
-TEST_CASE("recompute takes a function that works on pieces") {
+TEST_CASE("recompute takes a function that works on shards") {
   const Tensor x = leaf(floats({1, 2}).to(split_on(line(2), 0)));
   const Function f = [](const Tensor& in) {
-    const auto squared = [](const Tensors& pieces) { return Tensors{square(pieces[0])}; };
+    const auto squared = [](const Tensors& shards) { return Tensors{square(shards[0])}; };
     return square(local_map(squared, {in * 1}, {in.layout()})[0]);
   };
   CHECK_VALUES(grad({recomputed(f, x)}, {x})[0], {4, 32});

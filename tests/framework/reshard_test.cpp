@@ -5,7 +5,7 @@ using namespace testing;
 namespace {
 
 // Each position holds what the layout says that it does.
-void check_pieces(const Tensor& placed, const Tensor& whole) {
+void check_shards(const Tensor& placed, const Tensor& whole) {
   for (const Placement& placement : placed.mapping().placements()) {
     if (std::holds_alternative<Partial>(placement)) return;
   }
@@ -15,7 +15,7 @@ void check_pieces(const Tensor& placed, const Tensor& whole) {
       window.emplace_back(Slice{range.start, range.stop});
     }
     CHECK_VALUES(placed.local(position), whole.slice(window), 1e-12);
-    // Under MPI too, a piece is on an ordinary device of this process.
+    // Under MPI too, a shard is on an ordinary device of this process.
     const Device owner = placed.mapping().mesh().devices()[position];
     CHECK(placed.local(position).device() == cpu(owner.index()));
   }
@@ -50,11 +50,11 @@ TEST_CASE("any layout becomes any other, with the same values and gradients") {
     const Tensor y = x.to(to);
     CHECK(y.mapping() == to);
     CHECK_VALUES(y, values, 1e-12);
-    check_pieces(y, values);
+    check_shards(y, values);
     y.backward(dice.place(weights, dice.mapping(to.mesh(), values.dim(), true)));
     CHECK_VALUES(x.grad(), weights, 1e-12);
     CHECK(x.grad().mapping() == DeviceMapping::from_spec(mesh, from.spec(values.dim())));
-    check_pieces(x.grad(), weights);
+    check_shards(x.grad(), weights);
   }
 }
 
@@ -79,7 +79,7 @@ TEST_CASE("each move uses the one collective that it needs") {
   CHECK_EQ(moves(whole.to({grid, {Partial{}, Replicated{}}}), by_tp), "all_reduce dp 128;");
 }
 
-TEST_CASE("a split tensor holds only its piece on each device") {
+TEST_CASE("a split tensor holds only its shard on each device") {
   const DeviceMesh mesh({cpu(50), cpu(51)}, {2}, {"x"});
   const Tensor x = ones({1000}, {.on = mesh}).to(split_on(mesh, 0));
   CHECK_EQ(memory_stats(cpu(50)).live_bytes, 2000);
@@ -115,19 +115,19 @@ TEST_CASE("only a CPU tensor may join another mesh") {
   CHECK_ERROR(ShardingError, ones({4}) + ones({4}, {.on = cpu(1)}), "cpu:0", "cpu:1");
 }
 
-TEST_CASE("an Unknown has pieces but no value") {
+TEST_CASE("an Unknown has shards but no value") {
   const TensorLayout layout(DType::float32, {1}, {line(2), {Unknown{}}});
   const Tensor x = from_locals(layout, {floats({1}), floats({2})});
   CHECK_VALUES(x.local(1), Numbers{2});
   CHECK_ERROR(ShardingError, x + 1, "add", "Unknown");
   CHECK_ERROR(ShardingError, x.to(line(2)), "Unknown");
   CHECK_ERROR(ShardingError, x.item<float>(), "Unknown");
-  CHECK_ERROR(ShardingError, from_locals(layout, {floats({1})}), "2 pieces");
+  CHECK_ERROR(ShardingError, from_locals(layout, {floats({1})}), "2 shards");
   CHECK_ERROR(ShardingError, from_locals(layout, {floats({1}), floats({1, 2})}), "position 1",
               "[2]");
 }
 
-TEST_CASE("local_map runs on pieces, and is differentiable twice") {
+TEST_CASE("local_map runs on shards, and is differentiable twice") {
   const DeviceMesh mesh = line(2);
   const Tensor x = leaf(floats({1, 2, 3}).to(split_on(mesh, 0)));
   const Tensor scale = leaf(floats({10}).to(mesh));

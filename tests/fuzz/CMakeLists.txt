@@ -39,6 +39,6 @@ endfunction()
 # Everything has the sanitizers. Only the parsers guide the search, and only they and what every op
 # runs are worth the time that optimising takes.
 compile_with("-O1;-fsanitize=fuzzer-no-link"
-  framework/io/*.cpp framework/sharding/op_sharding/*.cpp ops/checkpoint.cpp ops/contraction.cpp
+  framework/io/*.cpp framework/sharding/op_sharding/*.cpp ops/optim/checkpoint.cpp ops/contraction.cpp
   ops/einsum.cpp ops/optim/optimizer.cpp examples/common/fashion_mnist_files.cpp)
-compile_with(-O1 backends/api/*.cpp framework/sharding/*.cpp framework/tensor/*.cpp)
+compile_with(-O1 backends/base/*.cpp backends/api/*.cpp framework/sharding/*.cpp framework/tensor/*.cpp)

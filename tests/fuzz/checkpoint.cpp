@@ -7,7 +7,7 @@
 #include <shardgrad/ops/checkpoint.h>
 
 #include "framework/io/stored_array.h"
-#include "framework/tensor/random.h"
+#include "framework/primitives/random.h"
 #include "tests/fuzz/target.h"
 
 namespace fuzz {

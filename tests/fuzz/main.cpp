@@ -8,7 +8,7 @@
 #include <cstdio>
 #include <ctime>
 
-#include "backends/api/format.h"
+#include "backends/base/format.h"
 #include "tests/fuzz/target.h"
 
 namespace fuzz {

@@ -15,8 +15,8 @@ namespace {
 
 Exchange exchange_of(const Tensor& in, const Tensor& out) {
   Exchange exchange;
-  for (const Strided& piece : value_of(in)->pieces) exchange.in.push_back(&piece);
-  for (const Strided& piece : value_of(out)->pieces) exchange.out.push_back(&piece);
+  for (const Strided& shard : value_of(in)->shards) exchange.in.push_back(&shard);
+  for (const Strided& shard : value_of(out)->shards) exchange.out.push_back(&shard);
   return exchange;
 }
 
@@ -35,7 +35,7 @@ Tensor partial_of(const Tensor& values, const DeviceMesh& mesh) {
 
 }  // namespace
 
-TEST_CASE("mpi: a process holds only its own pieces") {
+TEST_CASE("mpi: a process holds only its own shards") {
   const DeviceMesh mesh = job_line(2);
   const int64_t first = 2L * session().rank();
   CHECK(mesh.local_positions() == std::vector{first, first + 1});
@@ -136,7 +136,7 @@ TEST_CASE("mpi: what one process alone sees does not change the collectives") {
     if (session().rank() == 0) x.local(0).at<float>(0) = 2;
     CHECK_VALUES(relu(x), {session().size() + 1.0, session().size() + 0.0});
   }
-  SUBCASE("an empty piece, which is always contiguous") {
+  SUBCASE("an empty shard, which is always contiguous") {
     const Tensor base = ones({1, 2, 3}, {.on = split_on(mesh, 0)});
     const Tensor x = transpose(base, 1, 2);
     const Tensor packed = x.contiguous(), flat = flatten(x, 1);

@@ -54,7 +54,7 @@ TEST_CASE("any: a process makes a context on its own GPU alone") {
   }
 }
 
-TEST_CASE("two: processes agree that rows are padded, though only one has a large piece") {
+TEST_CASE("two: processes agree that rows are padded, though only one has a large shard") {
   const mpi::Session session;
   const DeviceMesh mesh = session.gpu_mesh({{"x", 2}});
   const Tensor y = linear(ones({3, 54, 16}, {.dtype = DType::bfloat16, .on = split_on(mesh, 0)}),

@@ -40,7 +40,7 @@ TEST_CASE("mpi: the GPT has one device's losses in every style") {
 
 TEST_CASE("mpi: processes reduce a gradient's parts in one order, wherever each can add in place") {
   const DeviceMesh mesh = job_line();
-  // The first piece has two rows, and the others one, so only theirs are dense when sliced.
+  // The first shard has two rows, and the others one, so only theirs are dense when sliced.
   const int64_t rows = mesh.size() + 1;
   const Tensor x = leaf(ones({rows, 4}, {.on = DeviceMapping{mesh, {Replicated{}}}}));
   const Tensor a = matmul(ones({rows, rows}, {.on = split_on(mesh, 1)}), x);

@@ -24,7 +24,7 @@ TEST_CASE("pitfall 5: clipping counts each element once, with one scalar all-red
   CHECK_VALUES(b.grad(), Numbers{6});
 }
 
-TEST_CASE("clipping spans mesh axes, empty pieces and devices") {
+TEST_CASE("clipping spans mesh axes, empty shards and devices") {
   const DeviceMesh mesh = cpu_mesh({{"a", 2}, {"b", 3}});
   const Tensors parameters{with_grad({1, 2}, {mesh, {Sharded{0}, Sharded{0}}}),
                            with_grad({2, 0}, {mesh, {Replicated{}, Sharded{0}}}),

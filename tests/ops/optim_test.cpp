@@ -24,7 +24,7 @@ void check_updates(const Options& options, const Numbers& expected) {
   O optimizer({w}, options);
   take_steps(optimizer, w, 0, 2);
 
-  // A run that resumes on a mesh, with an empty piece, ends at the same place.
+  // A run that resumes on a mesh, with an empty shard, ends at the same place.
   Tensor resumed = w.detach().to(split_on(line(4), 0));
   resumed.set_requires_grad();
   O other({resumed}, options);

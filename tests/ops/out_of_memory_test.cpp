@@ -1,6 +1,6 @@
 // Running out of memory: at each allocation of a training step in turn, and on the host.
 #include "backends/api/local_device.h"
-#include "backends/api/sanitizers.h"
+#include "backends/base/sanitizers.h"
 #include "tests/support/training_run.h"
 
 using namespace testing;

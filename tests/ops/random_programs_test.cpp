@@ -4,7 +4,7 @@
 //   SHARDGRAD_PROGRAMS=N       runs that many.
 #include <cstdlib>
 
-#include "backends/api/format.h"
+#include "backends/base/format.h"
 #include "tests/support/tensors.h"
 
 using namespace testing;

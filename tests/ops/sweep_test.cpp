@@ -1,7 +1,7 @@
 // Checks each op of op_cases.cpp against finite differences, and against itself on other strides,
 // layouts, dtypes and instruction sets.
 #include "tests/ops/sweep.h"
-#include "backends/cpu/isa.h"
+#include "backends/cpu/simd/isa.h"
 
 using namespace testing;
 

@@ -1,7 +1,7 @@
 #include "tests/support/tensors.h"
 
-#include "backends/api/format.h"
 #include "backends/api/shapes.h"
+#include "backends/base/format.h"
 #include "tests/support/test_mesh.h"
 
 namespace testing {
@@ -119,14 +119,14 @@ Tensor Dice::place(const Tensor& x, const DeviceMapping& mapping) {
     parts[0] = parts[0] - parts.back();
   }
   const TensorLayout layout(x.dtype(), x.shape(), mapping);
-  Tensors pieces;
+  Tensors shards;
   for (const int64_t position : mesh.local_positions()) {
     std::vector<TensorIndex> window;
     for (const Range& range : layout.ranges(position))
       window.emplace_back(Slice{range.start, range.stop});
-    pieces.push_back(parts[part_at(position)].slice(window));
+    shards.push_back(parts[part_at(position)].slice(window));
   }
-  return from_locals(layout, pieces);
+  return from_locals(layout, shards);
 }
 
 }  // namespace testing

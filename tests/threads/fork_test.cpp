@@ -1,7 +1,7 @@
 #include <thread>
 
-#include "backends/api/sanitizers.h"
-#include "backends/api/spin_lock.h"
+#include "backends/base/sanitizers.h"
+#include "backends/base/spin_lock.h"
 #include "tests/support/training_run.h"
 
 using namespace testing;

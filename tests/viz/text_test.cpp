@@ -7,7 +7,7 @@
 #include <random>
 #include <sstream>
 
-#include "backends/api/function_ref.h"
+#include "backends/base/function_ref.h"
 #include "tests/viz/support.h"
 #include "viz/unicode.h"
 
@@ -77,7 +77,7 @@ TEST_CASE("a mesh has a cell for each device") {
 )");
 }
 
-TEST_CASE("cells follow the local shape, and an empty piece shows") {
+TEST_CASE("cells follow the local shape, and an empty shard shows") {
   const DeviceMesh four = cpu_mesh({{"x", 4}});
   CHECK(has(to_text(layout({5}, four, {Sharded{0}}), {.tree = false}), R"(
 ┌───────────────────────┬───────────────────────┬────────────┬────────────┐

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backends/api/fail.h"
 #include "backends/api/shapes.h"
-#include "backends/cpu/host_memory.h"
+#include "backends/base/fail.h"
+#include "backends/cpu/simd/host_memory.h"
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/simd/targets.h"
 

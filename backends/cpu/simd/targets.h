@@ -15,7 +15,7 @@
 #include <array>
 #include <cstddef>
 
-#include "backends/cpu/isa.h"
+#include "backends/cpu/simd/isa.h"
 
 namespace shardgrad::detail {
 

@@ -1,8 +1,8 @@
 // Between OpSharding and our layouts.
 #include <algorithm>
 
-#include "backends/api/fail.h"
-#include "backends/api/function_ref.h"
+#include "backends/base/fail.h"
+#include "backends/base/function_ref.h"
 #include "framework/sharding/mapping.h"
 #include "framework/sharding/op_sharding/tiling.h"
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "backends/api/format.h"
+#include "backends/base/format.h"
 #include "framework/sharding/op_sharding/scanner.h"
 #include "framework/sharding/op_sharding/schema.h"
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/api/format.h"
+#include "backends/base/format.h"
 #include "framework/sharding/op_sharding/schema.h"
 
 namespace shardgrad {

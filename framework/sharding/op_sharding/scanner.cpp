@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 
 namespace shardgrad::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "framework/sharding/mapping.h"
 #include "framework/sharding/op_sharding/schema.h"
 

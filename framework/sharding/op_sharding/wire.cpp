@@ -3,7 +3,7 @@
 #include <protozero/pbf_reader.hpp>
 #include <protozero/pbf_writer.hpp>
 
-#include "backends/api/fail.h"
+#include "backends/base/fail.h"
 #include "framework/sharding/op_sharding/schema.h"
 
 namespace shardgrad {

@@ -15,7 +15,7 @@ SHARDGRAD_PRINTABLE(Collective);
 struct CollectiveRecord {
   Collective kind;
   std::string mesh_axis;  ///< Empty for a transfer.
-  int64_t bytes;          ///< Of the whole value within one group, not of one device's piece.
+  int64_t bytes;          ///< Of the whole value within one group, not of one device's shard.
   std::string cause;      ///< The op that needed it, such as "linear" or "linear backward".
 };
 SHARDGRAD_PRINTABLE(CollectiveRecord);

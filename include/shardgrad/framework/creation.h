@@ -1,4 +1,4 @@
-// Making tensors. Each device makes only its own piece.
+// Making tensors. Each device makes only its own shard.
 #pragma once
 
 #include <shardgrad/framework/tensor.h>

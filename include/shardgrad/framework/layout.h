@@ -11,7 +11,7 @@ namespace shardgrad {
 struct Replicated {
   bool operator==(const Replicated&) const = default;
 };
-/// The mesh axis cuts this dimension into pieces of ceil(n / k); the last may be short or empty.
+/// The mesh axis cuts this dimension into shards of ceil(n / k); the last may be short or empty.
 struct Sharded {
   int64_t dim;
   bool operator==(const Sharded&) const = default;

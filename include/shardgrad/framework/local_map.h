@@ -1,4 +1,4 @@
-// Working on the pieces of sharded tensors by hand.
+// Working on the shards of sharded tensors by hand.
 #pragma once
 
 #include <shardgrad/framework/tensor.h>
@@ -7,10 +7,10 @@
 
 namespace shardgrad {
 
-/// Copies one piece per local mesh position into a tensor of this layout. Differentiable.
-[[nodiscard]] Tensor from_locals(const TensorLayout& layout, const std::vector<Tensor>& pieces);
+/// Copies one shard per local mesh position into a tensor of this layout. Differentiable.
+[[nodiscard]] Tensor from_locals(const TensorLayout& layout, const std::vector<Tensor>& shards);
 
-/// Calls `function` on each position's pieces, which are read-only, and declares how the results
+/// Calls `function` on each position's shards, which are read-only, and declares how the results
 /// fit together. A Partial input is reduced first. Differentiable.
 Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
                   const std::vector<TensorLayout>& outputs);

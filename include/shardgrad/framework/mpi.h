@@ -9,8 +9,8 @@ namespace shardgrad {
 namespace detail {
 /// Gives each process an equal run of positions. Those of one machine take turns over its
 /// `devices_per_machine` devices; with 1, each starts from device(0).
-DeviceMesh deal_mesh(ProcessGroup& group, const std::vector<MeshAxis>& axes, Device (*device)(int),
-                     int devices_per_machine);
+DeviceMesh make_process_mesh(ProcessGroup& group, const std::vector<MeshAxis>& axes,
+                             Device (*device)(int), int devices_per_machine);
 }  // namespace detail
 
 namespace mpi {
@@ -31,11 +31,11 @@ class Session {
   /// Every process asks for the same mesh, whose size is a multiple of size(), or all get a
   /// ValueError. Each holds an equal run of its positions.
   [[nodiscard]] DeviceMesh cpu_mesh(const std::vector<MeshAxis>& axes) const {
-    return detail::deal_mesh(scope_.group(), axes, cpu, 1);
+    return detail::make_process_mesh(scope_.group(), axes, cpu, 1);
   }
   /// The processes of a machine share out its GPUs. Link with shardgrad::cuda too.
   [[nodiscard]] DeviceMesh gpu_mesh(const std::vector<MeshAxis>& axes) const {
-    return detail::deal_mesh(scope_.group(), axes, gpu, gpu_count());
+    return detail::make_process_mesh(scope_.group(), axes, gpu, gpu_count());
   }
 
  private:

@@ -75,7 +75,7 @@ struct OpSharding {
   [[nodiscard]] std::vector<int64_t> devices() const;
   /// ShardingError unless this can lay an array of that shape on devices 0 to device_count - 1.
   void validate(const Shape& shape, int64_t device_count) const;
-  /// What the device holds of each dimension. XLA cuts each once, into pieces of ceil(n / k).
+  /// What the device holds of each dimension. XLA cuts each once, into shards of ceil(n / k).
   [[nodiscard]] std::vector<Range> ranges(const Shape& shape, int64_t device) const;
 
   bool operator==(const OpSharding&) const;

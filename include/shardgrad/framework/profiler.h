@@ -12,7 +12,7 @@ namespace detail {
 class ProfileScope;
 }
 
-/// One step of an op: a kernel on every local piece, with the communication that it needed.
+/// One step of an op: a kernel on every local shard, with the communication that it needed.
 struct ProfileEvent {
   std::string op;    ///< As it was called, such as "linear" or "linear backward".
   std::string step;  ///< Which part of that op. These names can change between releases.

@@ -113,18 +113,18 @@ class Tensor {
   [[nodiscard]] std::vector<T> to_vector() const {
     using Carrier = detail::Carrier<T>;
     using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, Carrier>;
-    std::vector<Stored> values = room_for_elements<Stored>();
+    std::vector<Stored> values = reserved_vector<Stored>();
     values.resize(static_cast<size_t>(numel()));
     read(values.data(), detail::dtype_of<Carrier>(), false);
     if constexpr (std::is_same_v<Stored, T>) {
       return values;
     } else {
-      std::vector<T> converted = room_for_elements<T>();
+      std::vector<T> converted = reserved_vector<T>();
       for (const Stored value : values) converted.push_back(static_cast<T>(value));
       return converted;
     }
   }
-  /// That mesh position's piece, detached and read-only.
+  /// That mesh position's shard, detached and read-only.
   [[nodiscard]] Tensor local(int64_t position) const;
 
   /// Differentiable. One call moves between devices, shards, gathers, reduces and changes mesh.
@@ -162,11 +162,12 @@ class Tensor {
   void check_dtype(DType dtype) const;
   void read(void* values, DType dtype, bool only_one) const;
   /// Calls `reserve(vector, numel())`; OutOfMemory if the host has no room.
-  void make_room(void* vector, void (*reserve)(void*, size_t)) const;
+  void reserve_on_host(void* vector, void (*reserve)(void*, size_t)) const;
   template <class T>
-  [[nodiscard]] std::vector<T> room_for_elements() const {
+  [[nodiscard]] std::vector<T> reserved_vector() const {
     std::vector<T> values;
-    make_room(&values, [](void* to, size_t n) { static_cast<std::vector<T>*>(to)->reserve(n); });
+    reserve_on_host(&values,
+                    [](void* to, size_t n) { static_cast<std::vector<T>*>(to)->reserve(n); });
     return values;
   }
 

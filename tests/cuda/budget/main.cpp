@@ -9,8 +9,8 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "backends/api/format.h"
 #include "backends/api/formula.h"
+#include "backends/base/format.h"
 #include "common/flags.h"
 #include "tests/cuda/budget/workloads.h"
 #include "tests/cuda/stand_in/hooks.h"

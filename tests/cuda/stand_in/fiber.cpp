@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "backends/api/sanitizers.h"
+#include "backends/base/sanitizers.h"
 #include "tests/cuda/stand_in/machine.h"
 
 #ifdef SHARDGRAD_ASAN

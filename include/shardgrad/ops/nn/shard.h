@@ -1,5 +1,5 @@
-// Placing a model on a mesh. These change its tensors in place, all or none, so ties, handles and
-// optimizers survive.
+// Destination a model on a mesh. These change its tensors in place, all or none, so ties, handles
+// and optimizers survive.
 #pragma once
 
 #include <shardgrad/framework/plan.h>

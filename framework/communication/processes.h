@@ -1,0 +1,61 @@
+// Keeping the processes of a mesh in step: what one alone knows, all must act on.
+#pragma once
+
+#include "backends/base/function_ref.h"
+#include "framework/sharding/mapping.h"
+
+namespace shardgrad::detail {
+
+/// The owners of some devices. Each call is one that all of them make; if that is this process
+/// alone, it costs nothing. Each first checks that all are making that call. If they are not, all
+/// get a DeviceError that names two of the calls, and they communicate no more.
+class Processes {
+ public:
+  Processes() = default;
+  /// The devices must outlive this.
+  explicit Processes(std::span<const Device> devices) : devices_(devices) {}
+  explicit Processes(const Mesh& mesh) {
+    if (!mesh.is_all_local() && !mesh.local_positions.empty()) devices_ = mesh.devices;
+  }
+
+  /// Whether this is the one of the lowest rank.
+  [[nodiscard]] bool is_first() const;
+  /// The first text, by rank, that is not empty, if there is one.
+  [[nodiscard]] std::string first_text(std::string text) const;
+  [[nodiscard]] bool all(bool here) const { return first_text(here ? "" : "no").empty(); }
+  /// Adds up each number, modulo 2^64.
+  void sum(std::span<uint64_t> numbers) const;
+  /// Runs work that does not communicate. If it throws in any process, all throw that error. Within
+  /// it, what a process puts on a mesh is not compared with what the others do.
+  void together(FunctionRef<void()> work) const;
+  /// ValueError in all, unless their texts, which are not empty, are the same.
+  void check_same(std::string_view subject, const std::string& text) const;
+
+  /// False for this process alone, and within `together`.
+  [[nodiscard]] bool checks_calls() const;
+  /// ValueError in all, unless they pass the same `arguments` to the call.
+  void check_arguments(std::string_view call, const std::string& arguments,
+                       std::string_view subject, std::string_view advice) const;
+  /// Runs `start` once all have come with this call, on operands of this lineage. An exception from
+  /// it ends all communication, since the others may be half way through.
+  void collective(const std::string& call, uint64_t lineage, FunctionRef<void()> start) const;
+  /// Says that the current op has failed here, and does not wait. The processes stay in step only
+  /// if it fails in all.
+  void report_failure(const std::exception& error) const noexcept;
+
+ private:
+  std::span<const Device> devices_;
+};
+
+/// Whether a collective along the axis involves more than one process. All find the same.
+bool spans_processes(const Mesh& mesh, size_t axis);
+
+/// Whether other processes hold shards of other shapes. Then their strides may differ too, and what
+/// is true of the shards here need not be true there.
+bool shards_differ_by_process(const Layout& layout);
+
+/// Whether something that is `here` of this process's shards is true of all. The answer decides
+/// what is a view and what a copy, and so which collectives follow.
+bool true_of_all_shards(const Layout& layout, bool here);
+
+}  // namespace shardgrad::detail

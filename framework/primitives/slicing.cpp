@@ -1,0 +1,178 @@
+// Views of some of the elements, and the ops that put such a part back.
+#include <shardgrad/framework/creation.h>
+#include <shardgrad/framework/views.h>
+
+#include <algorithm>
+
+#include "framework/dispatch/dispatch.h"
+#include "framework/primitives/basic_ops.h"
+
+namespace shardgrad {
+namespace detail {
+namespace {
+
+bool covers(const Span& span, const Shape& shape) { return span.count == shape[span.dim]; }
+
+// A part of a dimension does not line up with the shards of the whole, so it needs them all.
+Factors factors_around(Rule& rule, const Span& span, const Shape& shape) {
+  Factors dims;
+  for (int64_t dim = 0; dim < rank(shape); ++dim) {
+    dims.push_back(dim == span.dim && !covers(span, shape) ? kWhole : rule.factor(shape[dim]));
+  }
+  return dims;
+}
+
+Strided part_of(const Strided& shard, const Span& span, const Shape& global) {
+  return covers(span, global) ? shard : shard.sliced(span.dim, span.start, span.count, span.step);
+}
+
+struct TakeSpan {
+  static constexpr std::string_view name = "slice";
+  static constexpr Effect effect = Effect::view;
+  Span span;
+
+  [[nodiscard]] auto attributes() const { return std::tie(span); }
+  void rule(Rule& rule) const {
+    Shape shape = rule.shape(0);
+    const Factors dims = factors_around(rule, span, shape);
+    shape[span.dim] = span.count;
+    rule.input(0, dims, Linear::first);
+    rule.output(rule.dtype(0), dims, shape);
+  }
+  void kernel(const KernelCall& call) const {
+    call.out() = part_of(call.in(0), span, call.in_layout(0).shape);
+  }
+  void gradient(Backward& backward) const {
+    backward.set(0, embed_span(backward.grad(), span, backward.layout(0).shape[span.dim]));
+  }
+};
+
+// Inputs: the part, and what surrounds it. Without the second, that is the number `rest`.
+struct PutSpan {
+  static constexpr std::string_view name = "slice_scatter";
+  Span span;
+  int64_t size;
+  Scalar rest;
+
+  [[nodiscard]] auto attributes() const { return std::tie(span, size, rest); }
+  void rule(Rule& rule) const {
+    Shape shape = rule.shape(0);
+    shape[span.dim] = size;
+    const Factors dims = factors_around(rule, span, shape);
+    const Linear linear = rest.as<double>() == 0 ? Linear::first : Linear::no;
+    rule.input(0, dims, linear);
+    rule.input(1, dims, linear);
+    rule.output(rule.dtype(0), dims, shape);
+  }
+  void kernel(const KernelCall& call) const {
+    if (const Strided* base = call.optional_in(1)) {
+      copy(call.out(), *base);
+    } else {
+      fill(call.out(), rest);
+    }
+    copy(part_of(call.out(), span, call.out_layout().shape), call.in(0));
+  }
+  void gradient(Backward& backward) const {
+    const Tensor part = take_span(backward.grad(), span);
+    backward.set(0, part);
+    if (backward.needs(1)) backward.set(1, run(*this, zeros_like(part), backward.grad()));
+  }
+};
+
+int64_t existing_dim(int64_t dim, const Shape& shape) {
+  if (shape.empty()) fail<IndexError>("a tensor of shape [] has no dimension to index");
+  return wrap_dim(dim, shape);
+}
+
+}  // namespace
+
+Span resolve(const Slice& slice, int64_t dim, const Shape& shape) {
+  if (slice.step < 1) fail<ValueError>("the step of {} must be positive; flip reverses", slice);
+  const int64_t size = shape[dim];
+  const auto bound = [&](int64_t at) {
+    return std::clamp<int64_t>(at < 0 ? at + size : at, 0, size);
+  };
+  const int64_t start = bound(slice.start.value_or(0));
+  const int64_t stop = std::max(bound(slice.stop.value_or(size)), start);
+  return {dim, start, ceil_div(stop - start, slice.step), slice.step};
+}
+
+Tensor take_span(const Tensor& x, const Span& span) { return run(TakeSpan{span}, x); }
+
+Tensor embed_span(const Tensor& x, const Span& span, int64_t size, Scalar rest) {
+  return run(PutSpan{span, size, rest}, x, Tensor());
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+Tensor narrow(const Tensor& x, int64_t dim, int64_t start, int64_t length) {
+  const OpScope scope("narrow");
+  const Shape& shape = shape_of(x);
+  const int64_t at = existing_dim(dim, shape);
+  const int64_t first = start < 0 ? start + shape[at] : start;
+  if (first < 0 || length < 0 || length > shape[at] - first) {
+    fail<IndexError>("{} elements from {} do not lie within dimension {} of shape {}", length,
+                     start, dim, shape);
+  }
+  return take_span(x, {at, first, length});
+}
+
+Tensor select(const Tensor& x, int64_t dim, int64_t index) {
+  const OpScope scope("select");
+  const Shape& shape = shape_of(x);
+  const int64_t at = existing_dim(dim, shape);
+  if (index < -shape[at] || index >= shape[at]) {
+    fail<IndexError>("index {} is out of range for dimension {} of shape {}", index, dim, shape);
+  }
+  return squeeze(narrow(x, at, index, 1), at);
+}
+
+Tensor slice_scatter(const Tensor& x, const Tensor& source, int64_t dim, Slice slice) {
+  const OpScope scope("slice_scatter");
+  const Shape& shape = shape_of(x);
+  const Span span = resolve(slice, existing_dim(dim, shape), shape);
+  Shape part = shape;
+  part[span.dim] = span.count;
+  if (shape_of(source) != part) {
+    fail<ValueError>("the slice {} of dimension {} of shape {} has shape {}, but the source has {}",
+                     slice, dim, shape, part, shape_of(source));
+  }
+  return run(PutSpan{span, shape[span.dim], 0}, source.to(x.dtype()), x);
+}
+
+Tensor Tensor::slice(const std::vector<TensorIndex>& indices) const {
+  const OpScope scope("slice");
+  const Shape& shape = shape_of(*this);
+  if (indices.size() > shape.size()) {
+    fail<IndexError>("the indices ({}) are too many for shape {}", join(indices), shape);
+  }
+  // From the last index, so that a dropped dimension does not renumber those still to come.
+  Tensor view = *this;
+  for (int64_t dim = std::ssize(indices) - 1; dim >= 0; --dim) {
+    if (const auto* index = std::get_if<int64_t>(&indices[dim].value())) {
+      if (*index < -shape[dim] || *index >= shape[dim]) {
+        fail<IndexError>("index {} is out of range for dimension {} of shape {}", *index, dim,
+                         shape);
+      }
+      view = select(view, dim, *index);
+    } else if (const Span span = resolve(std::get<Slice>(indices[dim].value()), dim, shape);
+               !covers(span, shape)) {
+      view = take_span(view, span);
+    }
+  }
+  return view.impl_ == impl_ ? alias(*this) : view;
+}
+
+std::string to_string(const Slice& slice) {
+  const auto text = [](std::optional<int64_t> at) { return at ? std::to_string(*at) : ""; };
+  return text(slice.start) + ":" + text(slice.stop) +
+         (slice.step == 1 ? "" : ":" + text(slice.step));
+}
+
+std::string to_string(const TensorIndex& index) {
+  return std::visit([](const auto& value) { return detail::format("{}", value); }, index.value());
+}
+
+}  // namespace shardgrad
