@@ -23,7 +23,8 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-     backends/base/*.cpp backends/api/*.cpp backends/cpu/*.cpp framework/*.cpp ops/*.cpp viz/*.cpp)
+     backends/base/*.cpp backends/api/*.cpp backends/cpu/*.cpp backends/meta/*.cpp
+     framework/*.cpp ops/*.cpp viz/*.cpp)
 shardgrad_add_library(shardgrad shardgrad ${core_sources})
 target_link_libraries(shardgrad PRIVATE Threads::Threads)
 shardgrad_precompile(shardgrad)

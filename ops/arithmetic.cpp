@@ -11,19 +11,16 @@ using namespace detail;
 
 namespace {
 
-constexpr Derivative kSummand{0, [](const Terms& t) { return t.g; }, Linear::first};
+constexpr Derivative kSummand{0, [](const Terms& t) { return t.g; }};
 
 constexpr Elementwise kAdd{"add", Formula::add, Typing::same, kSummand, kSummand};
-constexpr Elementwise kSub{"sub",
-                           Formula::sub,
-                           Typing::numeric,
-                           kSummand,
-                           {0, [](const Terms& t) { return -t.g; }, Linear::first}};
+constexpr Elementwise kSub{
+    "sub", Formula::sub, Typing::numeric, kSummand, {0, [](const Terms& t) { return -t.g; }}};
 constexpr Elementwise kMul{"mul",
                            Formula::mul,
                            Typing::same,
-                           {kReadsB, [](const Terms& t) { return t.g * t.b; }, Linear::first},
-                           {kReadsA, [](const Terms& t) { return t.g * t.a; }, Linear::second}};
+                           {kReadsB, [](const Terms& t) { return t.g * t.b; }},
+                           {kReadsA, [](const Terms& t) { return t.g * t.a; }}};
 
 // The operand in this dtype, so that it can be computed with apart from the other operand.
 Operand as(DType dtype, const Operand& operand) {
@@ -38,7 +35,7 @@ constexpr Elementwise kDiv{
     "div",
     Formula::div,
     Typing::to_float,
-    {kReadsB, [](const Terms& t) { return t.g / t.b; }, Linear::first},
+    {kReadsB, [](const Terms& t) { return t.g / t.b; }},
     {kReadsA | kReadsB, [](const Terms& t) { return -t.g * (as(t.g.dtype(), t.a) / t.b / t.b); }}};
 
 Tensor pow_base_gradient(const Terms& t) {
@@ -80,12 +77,6 @@ Tensor unless_beaten(const Terms& t, const Tensor& beaten) {
   return where(beaten, 0, where(eq(t.a, t.b), t.g / 2, t.g));
 }
 
-void update(std::string_view name, const Elementwise& op, const Tensor& target,
-            const Operand& operand) {
-  const OpScope scope(name);
-  map_in_place(op, target, operand);
-}
-
 }  // namespace
 
 Tensor add(const Operand& a, const Operand& b) { return map(kAdd, a, b); }
@@ -98,19 +89,19 @@ Tensor div(const Operand& a, const Operand& b) {
 }
 
 const Tensor& operator+=(const Tensor& target, const Operand& operand) {
-  update("operator+=", kAdd, target, operand);
+  map_in_place("operator+=", kAdd, target, operand);
   return target;  // NOLINT(bugprone-return-const-ref-from-parameter): as in the API.
 }
 const Tensor& operator-=(const Tensor& target, const Operand& operand) {
-  update("operator-=", kSub, target, operand);
+  map_in_place("operator-=", kSub, target, operand);
   return target;  // NOLINT(bugprone-return-const-ref-from-parameter): as in the API.
 }
 const Tensor& operator*=(const Tensor& target, const Operand& operand) {
-  update("operator*=", kMul, target, operand);
+  map_in_place("operator*=", kMul, target, operand);
   return target;  // NOLINT(bugprone-return-const-ref-from-parameter): as in the API.
 }
 const Tensor& operator/=(const Tensor& target, const Operand& operand) {
-  update("operator/=", kDiv, target, operand);
+  map_in_place("operator/=", kDiv, target, operand);
   return target;  // NOLINT(bugprone-return-const-ref-from-parameter): as in the API.
 }
 

@@ -139,9 +139,9 @@ struct Attend {
     if (Backward::is_recorded() || backward.needs(kMask)) {
       return backward.through([&](const Tensors& in) { return settings.by_steps(in); });
     }
-    Outputs grads = run_many(AttendBackward{settings}, backward.input(kQuery), backward.input(kKey),
-                             backward.input(kValue), backward.input(kMask), backward.output(0),
-                             backward.output(1), backward.grad());
+    Outputs grads = compute_all(AttendBackward{settings}, backward.input(kQuery),
+                                backward.input(kKey), backward.input(kValue), backward.input(kMask),
+                                backward.output(0), backward.output(1), backward.grad());
     for (size_t i = 0; i < grads.size(); ++i) backward.set(i, grads[i].take());
   }
 };
@@ -265,9 +265,9 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
 
   const Settings settings = settings_for(options, qs[-1], ks[-2]);
   if (options.dropout > 0) check_same_draw(*layout_of(q).mapping.mesh, settings.keep.draw);
-  const Tensor out = run(Attend{settings}, as_4d(q, batch, heads), as_4d(k, batch, key_heads),
-                         as_4d(v, batch, key_heads), mask);
-  return rank(rows) == 3 ? out : standalone(reshape(out, concat(rows, {vs[-1]})));
+  const Tensor out = compute(Attend{settings}, as_4d(q, batch, heads), as_4d(k, batch, key_heads),
+                             as_4d(v, batch, key_heads), mask);
+  return rank(rows) == 3 ? out : reshape(out, concat(rows, {vs[-1]}));
 }
 
 }  // namespace shardgrad

@@ -34,7 +34,7 @@ struct Batch {
   }
   // Sums with float64's range cost a CPU nothing, but would slow a GPU's convolutional nets.
   [[nodiscard]] static bool is_on_cpu(const Tensor& x) {
-    return layout_of(x).mapping.mesh->device_of(0).backend().is_host();
+    return layout_of(x).mapping.mesh->backend().is_host();
   }
   [[nodiscard]] Tensor mean(const Tensor& x) const {
     if (is_on_cpu(x)) return mean_over(x, dims, true, wide_type(x.dtype()));
@@ -62,8 +62,8 @@ struct Batch {
     const DType wide = rstd.dtype();
     const Tensor shift_grad = total(g, wide);
     const Tensor scale_grad =
-        run(Reduce{"sum", Combine::sum, dims, true, wide, Formula::scaled_difference}, x, center,
-            g) *
+        compute(Reduce{"sum", Combine::sum, dims, true, wide, Formula::scaled_difference}, x,
+                center, g) *
         rstd;
     if (backward.needs(1)) backward.set(1, reshape(scale_grad, backward.layout(1).shape));
     if (backward.needs(2)) backward.set(2, reshape(shift_grad, backward.layout(2).shape));
@@ -72,9 +72,10 @@ struct Batch {
     // What reaches x through the mean and the variance, and then what reaches it directly.
     const Tensor scale = backward.input(1);
     const Tensor gain = scale.defined() ? rstd * scale : rstd;
-    const Tensor indirect = run(OnePass{Formula::standardize, wide, wide}, x, center,
-                                scale_grad / count(x) * rstd, shift_grad / count(x));
-    backward.set(0, run(OnePass{Formula::scaled_difference, wide, x.dtype()}, g, indirect, gain));
+    const Tensor indirect = compute(OnePass{Formula::standardize, wide, wide}, x, center,
+                                    scale_grad / count(x) * rstd, shift_grad / count(x));
+    backward.set(0,
+                 compute(OnePass{Formula::scaled_difference, wide, x.dtype()}, g, indirect, gain));
   }
 };
 
@@ -97,9 +98,9 @@ NormalizedBatch normalize_batch(const Tensor& x, DimSet dims, double eps, const 
     result.mean = batch.mean(x);
     result.variance = batch.variance(x, result.mean);
     rstd = rsqrt(result.variance + eps).to(result.mean.dtype());
-    result.y =
-        run(OnePass{Formula::standardize, rstd.dtype(), reduced_type(x.dtype())}, x, result.mean,
-            scale.defined() ? rstd * scale : rstd, shift.defined() ? shift : zeros_like(rstd));
+    result.y = compute(OnePass{Formula::standardize, rstd.dtype(), reduced_type(x.dtype())}, x,
+                       result.mean, scale.defined() ? rstd * scale : rstd,
+                       shift.defined() ? shift : zeros_like(rstd));
   }
   record_as_one(batch, {Saves::kAll}, {x, scale, shift, result.mean, rstd}, {result.y});
   return result;

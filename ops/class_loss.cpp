@@ -91,8 +91,8 @@ struct CrossEntropy {
     const Tensor& g = backward.grad();
     // g / the sum, but 0 where g is, even if an ignored row's sum is NaN.
     static constexpr Elementwise share{"div", Formula::scaled_exp, Typing::floats_only};
-    backward.set(0, run(CrossEntropyBackward{lookup}, backward.input(0), backward.input(1),
-                        backward.input(2), map(share, 0, backward.input(3), g), -g));
+    backward.set(0, compute(CrossEntropyBackward{lookup}, backward.input(0), backward.input(1),
+                            backward.input(2), map(share, 0, backward.input(3), g), -g));
   }
 };
 
@@ -154,7 +154,7 @@ class ClassLoss {
   [[nodiscard]] Lookup lookup() const { return Lookup::elements(dim_, options_.ignore_index); }
 
   [[nodiscard]] Outputs softmax_statistics(const Tensor& x) const {
-    if (!is_split(x, class_dims())) return run_many(SoftmaxStatistics{dim_}, x);
+    if (!is_split(x, class_dims())) return compute_all(SoftmaxStatistics{dim_}, x);
     const Tensor top = peak(x, class_dims());
     return {top, sum_of_exps(x, top, class_dims())};
   }
@@ -195,7 +195,7 @@ class ClassLoss {
 
   template <class Average>
   [[nodiscard]] Tensor reduce(const Tensor& losses, const Average& average) const {
-    if (options_.reduction == Reduction::none) return standalone(squeeze(losses, dim_).to(result_));
+    if (options_.reduction == Reduction::none) return squeeze(losses, dim_).to(result_);
     return (options_.reduction == Reduction::mean ? average() : sum(losses)).to(result_);
   }
 

@@ -17,17 +17,21 @@ inline DType wide_type(DType dtype) { return is_half(dtype) ? DType::float32 : d
 /// These three pass an undefined tensor through.
 inline Tensor widened(const Tensor& x) { return x.defined() ? x.to(wide_type(x.dtype())) : x; }
 
-/// Under autocast, an operand of a product in the narrow type. narrow.h has the ways to cast.
+/// Under autocast, an operand of a product in the narrow type. autocast.h has the ways to cast.
 inline Tensor autocast_narrow(const Tensor& x, Tensor (*cast)(const Tensor&, DType) = shared_cast) {
-  const std::optional<DType> narrow = thread_state.autocast;
+  const std::optional<DType> narrow = thread_state.modes.autocast;
   return narrow && x.defined() && wide_type(x.dtype()) == DType::float32 ? cast(x, *narrow) : x;
 }
 
 /// Under autocast, an operand in float32: for an op whose result 16 bits would often not hold.
-inline Tensor autocast_wide(const Tensor& x) { return thread_state.autocast ? widened(x) : x; }
+inline Tensor autocast_wide(const Tensor& x) {
+  return thread_state.modes.autocast ? widened(x) : x;
+}
 
 /// The dtype of a sum, a norm or a loss of this dtype.
-inline DType reduced_type(DType dtype) { return thread_state.autocast ? wide_type(dtype) : dtype; }
+inline DType reduced_type(DType dtype) {
+  return thread_state.modes.autocast ? wide_type(dtype) : dtype;
+}
 
 /// Whether a product that sums over these dimensions must run in float32: in float16, its parts on
 /// different devices could overflow where their sum would not.
@@ -45,9 +49,6 @@ inline void require_same_dtype(const Tensor& a, const Tensor& b) {
                      b.spec());
   }
 }
-
-/// For a composite that ends in a view: a result that can be written to on every layout.
-inline Tensor standalone(const Tensor& x) { return value_of(x)->origin ? x.clone() : x; }
 
 /// a * b + c, in one pass.
 Tensor multiply_add(const Operand& a, const Operand& b, const Operand& c);

@@ -96,10 +96,11 @@ struct Contract {
       }
       return dims;
     };
-    rule.input(0, factors(labels.a, rule.shape(0)), Linear::first);
-    rule.input(1, factors(labels.b, rule.shape(1)), Linear::second);
+    rule.input(0, factors(labels.a, rule.shape(0)));
+    rule.input(1, factors(labels.b, rule.shape(1)));
     const Factors out = factors(labels.out, {});
-    if (rule.has(2)) rule.input(2, {out.back()}, Linear::addend);
+    if (rule.has(2)) rule.input(2, {out.back()});
+    rule.inputs[2].is_addend = true;
     rule.output(result, out).feeds_products = is_half(result) && ends_in_whole_rows();
   }
 
@@ -161,10 +162,10 @@ Tensor contract(const Contraction& labels, const Tensor& a, const Tensor& b, con
   if (left.dtype() == DType::float16 &&
       (parts_may_overflow(left, summed_dims(labels.a, labels.out)) ||
        parts_may_overflow(right, summed_dims(labels.b, labels.out)))) {
-    return run(Contract{labels, DType::float32}, widened(left), widened(right), widened(addend))
+    return compute(Contract{labels, DType::float32}, widened(left), widened(right), widened(addend))
         .to(left.dtype());
   }
-  return run(Contract{labels, left.dtype()}, left, right, addend);
+  return compute(Contract{labels, left.dtype()}, left, right, addend);
 }
 
 }  // namespace shardgrad::detail

@@ -31,10 +31,9 @@ struct Convolve {
         Factors{filters, groups == 1 ? channels : kWhole, kWhole, kWhole},
         Factors{batch, filters, kWhole, kWhole}};
     const size_t first = result == kX ? kWeight : kX;
-    for (size_t i = 0; i < dims.size(); ++i) {
-      rule.scaled_input(i, dims[i], i == first ? Linear::first : Linear::second);
-    }
-    rule.scaled_input(kBias, {filters}, Linear::addend);
+    for (size_t i = 0; i < dims.size(); ++i) rule.scaled_input(i, dims[i]);
+    rule.scaled_input(kBias, {filters});
+    rule.inputs[kBias].is_addend = true;
     Rule::Output& output = rule.output(rule.dtype(first), dims[result], shapes[result]);
     if (result != kWeight) output.memory_order = channels_last();
   }
@@ -54,9 +53,10 @@ struct Convolve {
     const DimSet any({}, shapes[kX]);
     if (parts_may_overflow(x, any) || parts_may_overflow(weight, any) ||
         parts_may_overflow(y, any)) {
-      return run(*this, widened(x), widened(weight), widened(y), widened(bias)).to(DType::float16);
+      return compute(*this, widened(x), widened(weight), widened(y), widened(bias))
+          .to(DType::float16);
     }
-    return run(*this, x, weight, y, bias);
+    return compute(*this, x, weight, y, bias);
   }
 
   [[nodiscard]] static Saves saves(const Needs& needs) {

@@ -69,10 +69,6 @@ struct SumOfSquaredDifferences : DividedSum {
 };
 
 struct SumOfQuotients : Reduce {
-  void rule(Rule& rule) const {
-    Reduce::rule(rule);
-    rule.inputs[0].linear = Linear::first;
-  }
   static Saves saves(const Needs& needs) { return {bit(1), bit(0, needs[1])}; }
   static void gradient(Backward& backward) {
     const Tensor share = backward.grad() / backward.input(1);
@@ -86,7 +82,7 @@ Tensor squared_differences(const Tensor& a, const Operand& b, std::optional<doub
   const SumOfSquaredDifferences op{{{"sum_of_squared_differences", Combine::sum, dims, keepdim,
                                      result, Formula::squared_difference, b.number()},
                                     divisor}};
-  return b.number() ? run(op, a) : run(op, a, b.tensor());
+  return b.number() ? compute(op, a) : compute(op, a, b.tensor());
 }
 
 struct SumOfExps : Reduce {
@@ -104,7 +100,7 @@ Tensor sum_of_squared_differences(const Tensor& a, const Operand& b, DimSet dims
 
 Tensor mean_over(const Tensor& x, DimSet dims, bool keepdim, DType result) {
   const auto count = static_cast<double>(dims.count_in(shape_of(x)));
-  return run(Mean{{{"mean", Combine::sum, dims, keepdim, result}, count}}, x);
+  return compute(Mean{{{"mean", Combine::sum, dims, keepdim, result}, count}}, x);
 }
 
 Tensor squared_differences_over(const Tensor& a, const Operand& b, double divisor, DimSet dims,
@@ -115,19 +111,19 @@ Tensor squared_differences_over(const Tensor& a, const Operand& b, double diviso
 }
 
 Tensor sum_of_quotients(const Tensor& x, const Tensor& divisor) {
-  return run(SumOfQuotients{{"sum", Combine::sum, DimSet({}, shape_of(x)), false,
-                             wide_type(x.dtype()), Formula::div}},
-             x, divisor);
+  return compute(SumOfQuotients{{"sum", Combine::sum, DimSet({}, shape_of(x)), false,
+                                 wide_type(x.dtype()), Formula::div}},
+                 x, divisor);
 }
 
 Tensor sum_of_exps(const Tensor& x, const Tensor& shift, DimSet dims) {
-  return run(SumOfExps{{"sum_of_exps", Combine::sum, dims, true, wide_type(x.dtype()),
-                        Formula::scaled_exp, 1}},
-             x, shift);
+  return compute(SumOfExps{{"sum_of_exps", Combine::sum, dims, true, wide_type(x.dtype()),
+                            Formula::scaled_exp, 1}},
+                 x, shift);
 }
 
 Tensor peak(const Tensor& x, DimSet dims) {
-  return run(Reduce{"amax", Combine::max, dims, true, wide_type(x.dtype())}, x);
+  return compute(Reduce{"amax", Combine::max, dims, true, wide_type(x.dtype())}, x);
 }
 
 }  // namespace shardgrad::detail

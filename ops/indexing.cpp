@@ -14,7 +14,7 @@ namespace {
 // These ops treat a 0-d tensor as one of shape [1].
 Tensor at_least_1d(const Tensor& x) { return x.dim() == 0 ? unsqueeze(x, 0) : x; }
 Tensor shaped_like(const Tensor& result, const Tensor& model) {
-  return model.dim() == 0 ? standalone(reshape(result, {})) : result;
+  return model.dim() == 0 ? reshape(result, {}) : result;
 }
 
 Tensor index_list(const Tensor& index) {

@@ -25,7 +25,7 @@ struct Cat {
     const Factors dims = factors_except(rule, shape, DimSet(dim, shape));
     shape[dim] = 0;
     for (size_t i = 0; i < rule.inputs.size(); ++i) {
-      rule.input(i, dims, Linear::first);
+      rule.input(i, dims);
       shape[dim] = checked_add(shape[dim], rule.shape(i)[dim]);
     }
     rule.output(rule.dtype(0), dims, shape);
@@ -46,28 +46,11 @@ struct Cat {
   }
 };
 
-// One op with many outputs, so that backward costs one pass however many there are.
+// One node for all the views, so that backward costs one pass however many there are.
 struct Split {
-  static constexpr std::string_view name = "split";
-  static constexpr Effect effect = Effect::view;
   Shape sizes;
   int64_t dim;
 
-  [[nodiscard]] auto attributes() const { return std::tie(sizes, dim); }
-  void rule(Rule& rule) const {
-    Shape shape = rule.shape(0);
-    const Factors dims = factors_except(rule, shape, DimSet(dim, shape));
-    rule.input(0, dims, Linear::first);
-    for (const int64_t size : sizes) {
-      shape[dim] = size;
-      rule.output(rule.dtype(0), dims, shape);
-    }
-  }
-  void kernel(const KernelCall& call) const {
-    for (int64_t i = 0, start = 0; i < rank(sizes); start += sizes[i++]) {
-      call.out(i) = call.in(0).sliced(dim, start, sizes[i]);
-    }
-  }
   void gradient(Backward& backward) const {
     const Layout& input = backward.layout(0);
     const Tensor zero = zeros({}, {.dtype = input.dtype, .on = input.mapping.mesh->handle()});
@@ -104,7 +87,7 @@ Tensor cat(const Tensors& parts, int64_t dim) {
   for (const Tensor& part : parts) {
     alike.push_back((is_placeholder(part) ? reshape(part, nothing) : part).to(dtype));
   }
-  return run(op, Inputs(pointers_to(alike)));
+  return compute(op, Inputs(pointers_to(alike)));
 }
 
 Tensor stack(const Tensors& parts, int64_t dim) {
@@ -123,14 +106,23 @@ Tensors split(const Tensor& x, const Shape& sizes, int64_t dim) {
   const OpScope scope("split");
   const int64_t at = dim_to_cut(x, dim);
   int64_t total = 0;
-  for (const int64_t size : sizes) total = checked_add(total, size);
+  for (const int64_t size : sizes) {
+    if (size < 0) fail<ValueError>("the sizes {} must not be negative", sizes);
+    total = checked_add(total, size);
+  }
   if (total != x.size(at)) {
     fail<ValueError>("the sizes {} do not add up to dimension {} of shape {}", sizes, dim,
                      x.shape());
   }
   if (sizes.empty()) return {};
-  const Outputs parts = run_many(Split{sizes, at}, x);
-  return {parts.begin(), parts.end()};
+  std::vector<Span> spans;
+  spans.reserve(sizes.size());
+  for (int64_t start = 0; const int64_t size : sizes) {
+    spans.push_back({at, std::exchange(start, start + size), size});
+  }
+  Tensors parts = take_spans(x, spans);
+  record_as_one(Split{sizes, at}, {}, {x}, parts);
+  return parts;
 }
 
 Tensors chunk(const Tensor& x, int64_t chunks, int64_t dim) {

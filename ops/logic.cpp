@@ -39,13 +39,12 @@ Tensor isinf(const Tensor& x) {
 }
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
-  static constexpr Elementwise op{
-      "where",
-      Formula::where,
-      Typing::choice,
-      {},
-      {kReadsA, [](const Terms& t) { return where(t.x, t.g, 0); }, Linear::first},
-      {kReadsA, [](const Terms& t) { return where(t.x, 0, t.g); }, Linear::first}};
+  static constexpr Elementwise op{"where",
+                                  Formula::where,
+                                  Typing::choice,
+                                  {},
+                                  {kReadsA, [](const Terms& t) { return where(t.x, t.g, 0); }},
+                                  {kReadsA, [](const Terms& t) { return where(t.x, 0, t.g); }}};
   const OpScope scope(op.name);
   if (condition.dtype() != DType::boolean) {
     fail<ValueError>("the condition must be boolean, not {}", condition.spec());

@@ -36,7 +36,7 @@ struct Pick {
                                        sub_shape(rule.shape(1), first, first + lookup.span)),
                                 sub_shape(table, lookup.dim + 1, rank(table)));
     const Factors values = rule.factors_of(picked);
-    rule.input(0, link(rule, lookup, values, table[lookup.dim]), Linear::first);
+    rule.input(0, link(rule, lookup, values, table[lookup.dim]));
     rule.output(rule.dtype(0), values);
   }
   void kernel(const KernelCall& call) const {
@@ -58,7 +58,7 @@ struct AddUp {
   [[nodiscard]] auto attributes() const { return std::tie(lookup, size); }
   void rule(Rule& rule) const {
     const Factors values = rule.factors_of(rule.shape(0));
-    rule.input(0, values, Linear::first);
+    rule.input(0, values);
     Rule::Output& table = rule.output(rule.dtype(0), link(rule, lookup, values, size));
     if (lookup.span == 1) table.laid_like = 0;
     rule.preferred = preferred;
@@ -91,13 +91,13 @@ void require_indices(const Tensor& index) {
 
 Tensor Lookup::pick(const Tensor& table, const Tensor& index) const {
   require_indices(index);
-  return run(Pick{*this}, table, index);
+  return compute(Pick{*this}, table, index);
 }
 
 Tensor Lookup::add_up(const Tensor& values, const Tensor& index, int64_t size,
                       std::optional<Mapping> preferred) const {
   require_indices(index);
-  return run(AddUp{*this, size, preferred}, widened(values), index);
+  return compute(AddUp{*this, size, preferred}, widened(values), index);
 }
 
 IndexedTable Lookup::table_for(const KernelCall& call, const Strided& shard, const Layout& layout,

@@ -146,8 +146,8 @@ struct Normalize {
       return backward.through(
           [&](const Tensors& in) { return rows.by_steps(in[0], in[1], in[2]); });
     }
-    Outputs grads = run_many(NormalizeBackward{rows}, backward.input(0), backward.input(1),
-                             backward.output(1), backward.output(2), backward.grad());
+    Outputs grads = compute_all(NormalizeBackward{rows}, backward.input(0), backward.input(1),
+                                backward.output(1), backward.output(2), backward.grad());
     for (size_t i = 0; i < grads.size(); ++i) backward.set(i, grads[i].take());
   }
 };
@@ -165,7 +165,7 @@ void check_parameter(std::string_view what, const Tensor& parameter, const Shape
 Tensor normalize(const Rows& rows, const Tensor& x, const Tensor& weight, const Tensor& bias,
                  std::optional<DType> narrow = {}) {
   if (is_split(x, rows.within(shape_of(x)))) return rows.by_steps(x, weight, bias);
-  Outputs outputs = run_many(Normalize{rows, narrow}, x, weight, bias);
+  Outputs outputs = compute_all(Normalize{rows, narrow}, x, weight, bias);
   if (narrow) keep_narrow_copy(outputs[0], outputs[3]);
   return outputs[0].take();
 }
@@ -236,7 +236,7 @@ Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const T
   const Shape grouped = concat({shape[0], groups, shape[1] / groups}, sub_shape(shape, 2, x.dim()));
   const Tensor normal =
       normalize({2, true, eps, wide_type(x.dtype())}, reshape(x, grouped), {}, {});
-  return standalone(affine(reshape(normal, shape), scale, shift).to(reduced_type(x.dtype())));
+  return affine(reshape(normal, shape), scale, shift).to(reduced_type(x.dtype()));
 }
 
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,

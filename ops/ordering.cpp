@@ -10,9 +10,9 @@ using namespace detail;
 
 namespace {
 
-void along_one_dim(Rule& rule, int64_t dim, DType result, Linear linear) {
+void along_one_dim(Rule& rule, int64_t dim, DType result) {
   const Factors dims = factors_except(rule, rule.shape(0), DimSet(dim, rule.shape(0)));
-  rule.input(0, dims, linear);
+  rule.input(0, dims);
   rule.output(result, dims, rule.shape(0));
 }
 
@@ -23,7 +23,7 @@ struct Cumsum {
   [[nodiscard]] auto attributes() const { return std::tie(dim); }
   void rule(Rule& rule) const {
     const DType result = is_floating_point(rule.dtype(0)) ? rule.dtype(0) : DType::int64;
-    along_one_dim(rule, dim, result, result == rule.dtype(0) ? Linear::first : Linear::no);
+    along_one_dim(rule, dim, result);
   }
   void kernel(const KernelCall& call) const {
     call.backend().cumsum(with_dim_last(call.out(), dim), with_dim_last(call.in(0), dim));
@@ -39,7 +39,7 @@ struct Argsort {
   bool descending;
 
   [[nodiscard]] auto attributes() const { return std::tie(dim, descending); }
-  void rule(Rule& rule) const { along_one_dim(rule, dim, DType::int64, Linear::no); }
+  void rule(Rule& rule) const { along_one_dim(rule, dim, DType::int64); }
   void kernel(const KernelCall& call) const {
     call.backend().argsort(with_dim_last(call.out(), dim), with_dim_last(call.in(0), dim),
                            descending);
@@ -50,12 +50,12 @@ struct Argsort {
 
 Tensor cumsum(const Tensor& x, int64_t dim) {
   const OpScope scope("cumsum");
-  return run(Cumsum{wrap_dim(dim, shape_of(x))}, autocast_wide(x));
+  return compute(Cumsum{wrap_dim(dim, shape_of(x))}, autocast_wide(x));
 }
 
 Sorted sort(const Tensor& x, int64_t dim, bool descending) {
   const OpScope scope("sort");
-  const Tensor indices = run(Argsort{wrap_dim(dim, shape_of(x)), descending}, x);
+  const Tensor indices = compute(Argsort{wrap_dim(dim, shape_of(x)), descending}, x);
   return {gather(x, dim, indices), indices};
 }
 
@@ -65,7 +65,7 @@ Sorted topk(const Tensor& x, int64_t k, int64_t dim, bool largest) {
   if (k < 0 || k > (x.dim() == 0 ? 1 : x.size(at))) {
     fail<ValueError>("cannot take {} values along dimension {} of shape {}", k, dim, x.shape());
   }
-  Tensor indices = run(Argsort{at, largest}, x);
+  Tensor indices = compute(Argsort{at, largest}, x);
   if (x.dim() > 0) indices = narrow(indices, at, 0, k).clone();
   return {gather(x, at, indices), indices};
 }

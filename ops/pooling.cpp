@@ -10,9 +10,9 @@ using namespace detail;
 namespace {
 
 // Images and channels are independent, and each image is needed whole.
-Factors per_channel(Rule& rule, Linear linear) {
+Factors per_channel(Rule& rule) {
   Factors dims{rule.factor(rule.shape(0)[0]), rule.factor(rule.shape(0)[1]), kWhole, kWhole};
-  rule.input(0, dims, linear);
+  rule.input(0, dims);
   return dims;
 }
 
@@ -33,7 +33,7 @@ struct MaxPool {
     if (image[2] * image[3] > INT32_MAX) {
       fail<ValueError>("an image has at most 2^31 - 1 pixels, but got shape {}", image);
     }
-    const Factors dims = per_channel(rule, Linear::no);
+    const Factors dims = per_channel(rule);
     add_image(rule, rule.dtype(0), dims, window_grid(window, image));
     add_image(rule, DType::int32, dims, window_grid(window, image));
   }
@@ -57,16 +57,15 @@ struct AveragePool {
   bool spreads;
 
   [[nodiscard]] auto attributes() const { return std::tie(window, grid, spreads); }
-  void rule(Rule& rule) const {
-    add_image(rule, rule.dtype(0), per_channel(rule, Linear::first), grid);
-  }
+  void rule(Rule& rule) const { add_image(rule, rule.dtype(0), per_channel(rule), grid); }
   void kernel(const KernelCall& call) const {
     call.backend().average_pool(spreads ? call.in(0) : call.out(),
                                 spreads ? call.out() : call.in(0), window, spreads);
   }
   void gradient(Backward& backward) const {
-    backward.set(0, run(AveragePool{window, sub_shape(backward.layout(0).shape, 2, 4), !spreads},
-                        backward.grad()));
+    backward.set(0,
+                 compute(AveragePool{window, sub_shape(backward.layout(0).shape, 2, 4), !spreads},
+                         backward.grad()));
   }
 };
 
@@ -86,14 +85,14 @@ Window window_of(const Dims& kernel, const PoolOptions& options) {
 Tensor max_pool2d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {
   const OpScope scope("max_pool2d");
   const MaxPool op{window_of(kernel, options)};
-  return with_batch(x, 2, [&](const Tensor& batch) { return run(op, batch); });
+  return with_batch(x, 2, [&](const Tensor& batch) { return compute(op, batch); });
 }
 
 Tensor avg_pool2d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {
   const OpScope scope("avg_pool2d");
   const Window window = window_of(kernel, options);
   return with_batch(x, 2, [&](const Tensor& batch) {
-    return run(AveragePool{window, window_grid(window, shape_of(batch)), false}, batch);
+    return compute(AveragePool{window, window_grid(window, shape_of(batch)), false}, batch);
   });
 }
 
@@ -104,7 +103,7 @@ Tensor adaptive_avg_pool2d(const Tensor& x, const Dims& output_size) {
     if (batch.size(2) == 0 || batch.size(3) == 0) {
       fail<ValueError>("an image of shape {} has no pixels to average", x.shape());
     }
-    return run(AveragePool{std::nullopt, {grid[0], grid[1]}, false}, batch);
+    return compute(AveragePool{std::nullopt, {grid[0], grid[1]}, false}, batch);
   });
 }
 

@@ -19,7 +19,7 @@ struct Flip {
   [[nodiscard]] auto attributes() const { return std::tie(flipped); }
   void rule(Rule& rule) const {
     const Factors dims = factors_except(rule, rule.shape(0), flipped);
-    rule.input(0, dims, Linear::first);
+    rule.input(0, dims);
     rule.output(rule.dtype(0), dims, rule.shape(0));
   }
   void kernel(const KernelCall& call) const {
@@ -30,7 +30,7 @@ struct Flip {
     }
     copy(call.out(), backwards);
   }
-  void gradient(Backward& backward) const { backward.set(0, run(*this, backward.grad())); }
+  void gradient(Backward& backward) const { backward.set(0, compute(*this, backward.grad())); }
 };
 
 Tensor triangle(std::string_view name, const Tensor& x, int64_t diagonal, bool lower) {
@@ -78,12 +78,12 @@ Tensor repeat(const Tensor& x, const Shape& counts) {
     repeated.push_back(sizes[dim] == 1 ? counts[dim] : sizes[dim]);
     result.push_back(checked_mul(counts[dim], sizes[dim]));
   }
-  return standalone(reshape(expand(reshape(x, single), repeated).clone(), result));
+  return reshape(expand(reshape(x, single), repeated).clone(), result);
 }
 
 Tensor flip(const Tensor& x, const Dims& dims) {
   const OpScope scope("flip");
-  return run(Flip{DimSet(dims, shape_of(x))}, x);
+  return compute(Flip{DimSet(dims, shape_of(x))}, x);
 }
 
 Tensor roll(const Tensor& x, int64_t shift, int64_t dim) {

@@ -71,7 +71,7 @@ Tensor extremum(std::string_view name, Combine combine, const Tensor& x, const D
     fail<ValueError>("there are no values along the dimensions {} of shape {}", reduced.dims(),
                      x.shape());
   }
-  return run(Extremum{{name, combine, reduced, keepdim, x.dtype()}}, x);
+  return compute(Extremum{{name, combine, reduced, keepdim, x.dtype()}}, x);
 }
 
 // The extreme value first, and then the lowest index that holds it: both reduce across shards.
@@ -80,15 +80,15 @@ Tensor arg_extremum(std::string_view name, Combine combine, const Tensor& x,
   const OpScope scope(name);
   const Dims dims = dim ? Dims(*dim) : Dims();
   const Tensor best = extremum(name, combine, x.detach(), dims, true);
-  return run(FindFirst{{name, Combine::min, DimSet(dims, shape_of(x)), keepdim, DType::int64}}, x,
-             best);
+  return compute(FindFirst{{name, Combine::min, DimSet(dims, shape_of(x)), keepdim, DType::int64}},
+                 x, best);
 }
 
 Tensor truth(std::string_view name, Combine combine, const Tensor& x, const Dims& dims,
              bool keepdim) {
   const OpScope scope(name);
   const Reduce op{name, combine, DimSet(dims, shape_of(x)), keepdim, DType::boolean};
-  const Tensor result = run(op, x.to(DType::boolean));
+  const Tensor result = compute(op, x.to(DType::boolean));
   return x.dtype() == DType::uint8 ? result.to(DType::uint8) : result;  // As PyTorch does.
 }
 
@@ -113,7 +113,7 @@ Tensor prod(const Tensor& x, const Dims& dims, bool keepdim) {
   // Huge and tiny factors may cancel, so what lies between needs the widest range.
   const DType widest = is_floating_point(dtype) ? DType::float64 : dtype;
   const Product op{{"prod", Combine::prod, DimSet(dims, shape_of(x)), keepdim, widest}};
-  return run(op, x).to(reduced_type(dtype));
+  return compute(op, x).to(reduced_type(dtype));
 }
 
 Tensor amax(const Tensor& x, const Dims& dims, bool keepdim) {
@@ -142,8 +142,7 @@ Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
   const Tensor top = peak(values, reduced);
   const Tensor shift = where(isinf(top), 0, top);
   const Tensor result = log(sum_of_exps(values, shift, reduced)) + shift;
-  return standalone(
-      reshape(result, reduced.reduce(shape_of(x), keepdim)).to(reduced_type(values.dtype())));
+  return reshape(result, reduced.reduce(shape_of(x), keepdim)).to(reduced_type(values.dtype()));
 }
 
 bool allclose(const Tensor& a, const Tensor& b, double rtol, double atol) {

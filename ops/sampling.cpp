@@ -18,10 +18,9 @@ namespace {
 
 Tensor keep_scaled(const Tensor& x, const Operand& kept, const Operand& scale) {
   static constexpr Elementwise op{
-      "dropout",
-      Formula::scaled_product,
-      Typing::floats_only,
-      {kReadsB, [](const Terms& t) { return keep_scaled(t.g, t.b, t.c); }, Linear::first}};
+      "dropout", Formula::scaled_product, Typing::floats_only, {kReadsB, [](const Terms& t) {
+                                                                  return keep_scaled(t.g, t.b, t.c);
+                                                                }}};
   return map(op, x, kept, scale);
 }
 
@@ -37,7 +36,7 @@ Tensor count_at_or_below(const Tensor& bounds, const Tensor& points) {
 }
 
 void check_weights(const Tensor& weights, int64_t samples, bool replacement) {
-  if (thread_state.tracer != nullptr) return;
+  if (thread_state.modes.dry_run || layout_of(weights).mapping.mesh->is_meta()) return;
   if (!all(logical_and(weights >= 0, weights < kInfinity)).item<bool>()) {
     fail<ValueError>("the weights must be finite and not negative");
   }

@@ -15,7 +15,8 @@ Tensor softmax_gradient(const Tensor& g, const Tensor& y, DimSet dims) {
   if (Backward::is_recorded()) return (g - sum_over(widened(g) * y, dims, true, wide)) * y;
   static constexpr Elementwise op{"softmax_backward", Formula::softmax_backward,
                                   Typing::floats_only};
-  return map(op, g, y, run(Reduce{"sum", Combine::sum, dims, true, wide, Formula::mul}, g, y), 1);
+  return map(op, g, y, compute(Reduce{"sum", Combine::sum, dims, true, wide, Formula::mul}, g, y),
+             1);
 }
 
 struct Softmax {
@@ -56,7 +57,7 @@ Tensor normalize_exps(std::string_view name, const Tensor& x, int64_t dim, bool 
   require_floats(x);
   const DimSet dims(dim, shape_of(x));
   if (is_split(x, dims)) return across_shards(x, dims, logarithm);
-  return run(Softmax{wrap_dim(dim, shape_of(x)), dims, logarithm}, autocast_wide(x));
+  return compute(Softmax{wrap_dim(dim, shape_of(x)), dims, logarithm}, autocast_wide(x));
 }
 
 }  // namespace

@@ -45,10 +45,8 @@ Tensor abs(const Tensor& x) {
 }
 
 Tensor neg(const Tensor& x) {
-  static constexpr Elementwise op{"neg",
-                                  Formula::neg,
-                                  Typing::numeric,
-                                  {0, [](const Terms& t) { return -t.g; }, Linear::first}};
+  static constexpr Elementwise op{
+      "neg", Formula::neg, Typing::numeric, {0, [](const Terms& t) { return -t.g; }}};
   return map(op, x);
 }
 

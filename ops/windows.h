@@ -48,7 +48,7 @@ Tensor with_batch(const Tensor& x, int64_t spatial, const Op& op) {
     fail<ValueError>("needs (batch, channels, {}), with or without the batch, but got shape {}",
                      spatial == 1 ? "length" : "height, width", x.shape());
   }
-  return standalone(squeeze(op(unsqueeze(x, 0)), 0));
+  return squeeze(op(unsqueeze(x, 0)), 0);
 }
 
 }  // namespace shardgrad::detail

@@ -2,15 +2,28 @@
 #
 #   cmake -DROOT=. -P tests/includes.cmake
 #
-# A public header counts as part of its room: shardgrad/ops/loss.h is in ops/. The standard library
+# A public header counts as part of its top folder: shardgrad/ops/loss.h is in ops/. The standard library
 # is allowed everywhere.
 cmake_minimum_required(VERSION 3.22)
 
 set(ours "(backends|framework|ops|viz|examples|benchmarks|tests)/")
+# A private header may be included only from its own folder and those after it.
+set(order
+    backends/base backends/api backends/cpu/simd backends/cpu backends/cuda backends/meta
+    backends/mpi framework/sharding framework/sharding/op_sharding framework/context
+    framework/storage framework/communication framework/tensor framework/graph framework/dispatch
+    framework/primitives framework/autograd framework/inspection framework/io
+    ops ops/nn ops/optim ops/data viz)
 set(pure_values
     "(axis_group_graph|communication|detail/mapping|layout|mesh|mpi|op_sharding)\\.h")
 set(communication
-    "backends/api/(communicator|process_group)\\.h|framework/tensor/reshard\\.h")
+    "backends/api/(communicator|process_group)\\.h|framework/communication/(groups|reshard|transfer)\\.h")
+
+function(rank_of path result)
+  cmake_path(GET path PARENT_PATH folder)
+  list(FIND order "${folder}" index)
+  set(${result} ${index} PARENT_SCOPE)
+endfunction()
 
 # Sets `fault` to the rule that forbids `file` to include `header`, if there is one. Both are paths
 # from the root.
@@ -39,6 +52,12 @@ function(judge file header)
            OR header MATCHES "^hwy/" AND NOT from MATCHES "^backends/cpu/")
     forbid("ops know nothing of threads" from MATCHES "^ops/" AND header MATCHES "^(pthread|omp).h")
   else()
+    if(NOT file MATCHES "^include/" AND NOT header MATCHES "^include/")
+      rank_of(${file} from_rank)
+      rank_of(${header} to_rank)
+      forbid("every folder has a place in the order" from_rank EQUAL -1 OR to_rank EQUAL -1)
+      forbid("a folder includes only those before it" from_rank LESS to_rank)
+    endif()
     forbid("the library includes no program or test" to MATCHES "^(examples|benchmarks|tests)/")
     forbid("public headers include public headers only"
            file MATCHES "^include/" AND NOT header MATCHES "^include/")
@@ -47,7 +66,7 @@ function(judge file header)
     forbid("only users include shardgrad.h" to STREQUAL "shardgrad.h")
     forbid("backends include backends only"
            from MATCHES "^backends/" AND NOT to MATCHES "^backends/")
-    if(to MATCHES "^backends/(cpu|cuda|mpi)/")
+    if(to MATCHES "^backends/(cpu|cuda|meta|mpi)/")
       set(back_end ${CMAKE_MATCH_1})
       forbid("a back end's insides are its own" NOT from MATCHES "^backends/${back_end}/")
     endif()
@@ -61,12 +80,12 @@ function(judge file header)
     forbid("ops know nothing of collectives" from MATCHES "^ops/" AND to MATCHES "^(${communication})")
     forbid("outside nn and data, ops know nothing of meshes"
            from MATCHES "^ops/" AND NOT from MATCHES "^ops/(nn|data)/"
-           AND to MATCHES "^framework/(sharding/|mesh.h|mpi.h)"
+           AND to MATCHES "^framework/(sharding/|communication/processes.h|mesh.h|mpi.h)"
            AND NOT to STREQUAL "framework/sharding/rule.h")
     forbid("viz knows nothing of ops" from MATCHES "^viz/" AND to MATCHES "^ops/")
     forbid("viz takes only messages and FunctionRef from backends"
            from MATCHES "^viz/" AND header MATCHES "^backends/"
-           AND NOT header MATCHES "^backends/api/(fail|format|function_ref).h")
+           AND NOT header MATCHES "^backends/base/(fail|format|function_ref).h")
   endif()
   set(fault "${fault}" PARENT_SCOPE)
 endfunction()
@@ -75,11 +94,14 @@ endfunction()
 foreach(pair
     "backends/api/loop.h framework/sharding/rule.h"
     "backends/api/loop.h backends/cpu/simd/isa.h"
+    "backends/base/fail.h backends/api/shapes.h"
     "backends/cuda/launch.h tests/cuda/stand_in/device_code.h"
     "backends/mpi/job.cpp backends/cuda/context.h"
     "backends/mpi/job.cpp nccl.h"
     "benchmarks/step.cpp framework/dispatch/dispatch.h"
     "examples/gpt2.cpp include/shardgrad/framework/detail/mapping.h"
+    "framework/graph/graph.h framework/dispatch/dispatch.h"
+    "framework/new_folder/file.cpp framework/sharding/mesh.h"
     "framework/io/npy.cpp include/shardgrad/ops/reduction.h"
     "framework/io/npy.cpp include/shardgrad/shardgrad.h"
     "framework/sharding/choice.cpp framework/storage/value.h"

@@ -39,7 +39,7 @@ std::optional<std::string> value_line(const Tensor& tensor) {
   const Value& value = *TensorImpl::of(tensor)->value;
   const Layout& layout = value.layout;
   if (!layout.shape.empty() || !layout.mapping.is_replicated()) return std::nullopt;
-  if (value.shards.empty() || value.is_stale()) return std::nullopt;
+  if (value.shards.empty() || value.mesh().is_meta() || is_stale(value)) return std::nullopt;
   if (layout.dtype == DType::boolean) return format("{}", tensor.item<bool>());
   if (!is_floating_point(layout.dtype)) return format("{}", tensor.item<int64_t>());
   return format("{:.7g}", tensor.item<double>());

@@ -167,7 +167,6 @@ void synchronize(Device device) {
 
 MemoryStats memory_stats(Device device) { return LocalDevice::of(device).stats(); }
 void reset_peak_memory(Device device) { LocalDevice::of(device).reset_peak(); }
-void release_cached_memory(Device device) { LocalDevice::of(device).release_cache(); }
 void set_memory_limit(Device device, std::optional<int64_t> bytes) {
   LocalDevice::of(device).set_limit(bytes);
 }

@@ -49,6 +49,9 @@ class LocalDevice {
   int64_t limit_ = INT64_MAX;
 };
 
+/// The meta device of `plan_sharding`, which no program's limits or statistics touch.
+LocalDevice& dry_run_device();
+
 /// Owned memory from a device's pool.
 class Block {
  public:
@@ -67,6 +70,7 @@ class Block {
     if (data_ != nullptr) device_->free(data_, bytes_);
   }
 
+  [[nodiscard]] LocalDevice& device() const { return *device_; }
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] int64_t bytes() const { return bytes_; }
 

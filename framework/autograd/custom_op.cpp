@@ -1,7 +1,7 @@
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
 
-#include "framework/graph/graph.h"
+#include "framework/graph/views.h"
 
 namespace shardgrad {
 namespace detail {
@@ -51,6 +51,13 @@ Tensors custom_op(std::string name, const Tensors& inputs,
   // An output may be one of the inputs, whose history must not change.
   for (Tensor& output : outputs) output = output.detach();
   record_as_one(CustomOp{std::move(backward)}, {Saves::kAll, Saves::kAll}, inputs, outputs);
+  for (const Tensor& output : outputs) {
+    for (const Tensor& input : inputs) {
+      if (input.defined() && TensorImpl::of(input)->value->root() == value_of(output)->root()) {
+        link_untracked_view(output, input);
+      }
+    }
+  }
   return outputs;
 }
 

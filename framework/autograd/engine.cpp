@@ -10,7 +10,6 @@
 #include "backends/api/dtypes.h"
 #include "backends/base/scoped.h"
 #include "framework/autograd/gradient_buckets.h"
-#include "framework/communication/processes.h"
 #include "framework/graph/accumulator.h"
 #include "framework/primitives/basic_ops.h"
 
@@ -33,10 +32,7 @@ struct Step {
 
 // A gradient that its receiver may write to without surprising anyone.
 Tensor owned(Tensor gradient) {
-  if (is_exclusive(gradient) && value_of(gradient)->is_contiguous() &&
-      !shards_differ_by_process(layout_of(gradient))) {
-    return gradient;
-  }
+  if (is_exclusive(gradient) && value_of(gradient)->is_contiguous()) return gradient;
   return row_major_copy(gradient);
 }
 
@@ -63,7 +59,7 @@ bool add_in_float32(TensorImpl& leaf, const Tensor& part) {
 
 void add_to_grad(Vertex& leaf, Tensor gradient) {
   const std::shared_ptr<TensorImpl> tensor = leaf.leaf.lock();
-  if (!tensor || !tensor->requires_grad || thread_state.tracer != nullptr) return;
+  if (!tensor || !tensor->requires_grad || thread_state.modes.dry_run) return;
   const std::lock_guard lock(tensor->mutex);
   if (tensor->grad.defined()) {
     // In place, as in PyTorch, so that a handle to the gradient keeps following it.
@@ -75,13 +71,15 @@ void add_to_grad(Vertex& leaf, Tensor gradient) {
 }
 
 // Each gradient goes to its value's layout. But a Partial one may stay so where the output was
-// Replicated, if the node's one input is no larger: a tied weight is then reduced only once.
+// Replicated or fully sharded, if the node's one input is no larger: a tied weight is then reduced
+// only once.
 Mapping destination(const Vertex& vertex, const Mapping& arrived, bool may_stay_partial) {
   const Mapping& forward = vertex.layout.mapping;
   Mapping target = forward.reduced();
   for (size_t axis = 0; may_stay_partial && arrived.mesh == forward.mesh && axis < kMaxMeshAxes;
        ++axis) {
-    if (arrived.axes[axis].is_partial() && forward.axes[axis].is_replicated()) {
+    if (arrived.axes[axis].is_partial() &&
+        (forward.axes[axis].is_replicated() || vertex.hints.is_storage_axis(axis))) {
       target.set(axis, Use::partial);
     }
   }
@@ -135,9 +133,10 @@ class Pass {
 
   void run(const Tensors& output_grads) {
     for (const Step& step : steps_) (*step.node)->check_saved();
-    const Scoped grad_mode(thread_state.grad_enabled, options_.create_graph);
-    const Scoped autocast(thread_state.autocast, std::nullopt);
-    const Scoped reshard_mode(thread_state.reshard_mode, ReshardMode::silent);
+    const Scoped restored(thread_state.modes, thread_state.modes);
+    thread_state.modes.grad_enabled = options_.create_graph;
+    thread_state.modes.autocast.reset();
+    thread_state.modes.reshard_mode = ReshardMode::silent;
     for (size_t i = 0; i < roots_.size(); ++i) receive(slot_of(*roots_[i]), output_grads[i]);
     for (size_t i = steps_.size(); i-- > 0;) run_step(steps_[i]);
     const OpScope scope("backward");
@@ -209,7 +208,7 @@ class Pass {
   void run_step(const Step& step) {
     SmallVector<Tensor, 3> input_grads = gradients_of(step);
     const bool keeps_graph = options_.retain_graph || options_.create_graph;
-    if (!keeps_graph && thread_state.tracer == nullptr) (*step.node)->free_saved();
+    if (!keeps_graph && !thread_state.modes.dry_run) (*step.node)->free_saved();
     for (size_t i = 0; i < input_grads.size(); ++i) {
       if (step.inputs[i] != nullptr) receive(*step.inputs[i], input_grads[i].take());
     }
@@ -242,7 +241,7 @@ class Pass {
   void receive(Slot& slot, Tensor part) {
     const OpScope scope("backward");
     if (part.defined()) {
-      if (slot.is_widened) part = part.to(DType::float32);
+      if (slot.is_widened) part = cast_gradient(part, DType::float32);
       Tensor* sum = std::ranges::find(slot.sums, layout_of(part).mapping,
                                       [](const Tensor& t) { return layout_of(t).mapping; });
       if (sum == slot.sums.end()) {

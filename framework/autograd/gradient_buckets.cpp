@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "framework/inspection/profiler.h"
-
 namespace shardgrad::detail {
 namespace {
 
@@ -36,18 +34,21 @@ void GradientBuckets::add(Vertex& leaf, const Tensor& gradient) {
 }
 
 void GradientBuckets::close(Bucket& bucket) {
-  const ProfileScope profile;
+  const int64_t start_ns = is_observed() ? now_ns() : 0;
   const Mapping mapping = bucket.gradients[0]->layout.mapping;
   for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
     if (!mapping.axes[axis].is_partial()) continue;
     if (bucket.reduction) bucket.reduction->wait();
     bucket.reduction.emplace(bucket.gradients, axis, Combine::sum);
   }
-  if (!ProfileScope::is_on()) return;
-  if (bucket.reduction) bucket.reduction->wait();
+  if (!is_observed()) return;
   int64_t bytes = 0;
   for (const std::shared_ptr<Value>& gradient : bucket.gradients) bytes += gradient->local_bytes();
-  profile.finish("all_reduce", *mapping.mesh, bytes);
+  const auto wait = [&] {
+    if (bucket.reduction) bucket.reduction->wait();
+  };
+  for_each_observer(
+      [&](Observer& each) { each.on_work({"all_reduce", *mapping.mesh, start_ns, bytes, wait}); });
 }
 
 void GradientBuckets::finish(FunctionRef<void(Vertex&, Tensor)> deliver) {

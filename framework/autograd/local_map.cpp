@@ -5,7 +5,7 @@
 #include "backends/api/backend.h"
 #include "framework/communication/agreement.h"
 #include "framework/communication/lineage.h"
-#include "framework/communication/reshard.h"
+#include "framework/communication/transfer.h"
 #include "framework/graph/graph.h"
 
 namespace shardgrad {
@@ -28,10 +28,15 @@ Layout dual(Layout layout) {
   return layout;
 }
 
+// Those that the program sees, even in a dry run.
+const std::vector<int64_t>& positions_of(const Layout& layout) {
+  return Mesh::of(layout.mapping.mesh->handle()).local_positions;
+}
+
 Layout shard_layout(const Layout& layout, size_t shard) {
-  const Mesh& mesh = *layout.mapping.mesh;
-  return {layout.dtype, layout.local_shape(mesh.local_positions[shard]),
-          Mapping{&Mesh::of(mesh.device_of(shard).handle())}};
+  const int64_t position = positions_of(layout)[shard];
+  const Device device = LocalDevice::of(layout.mapping.mesh->devices[position]).handle();
+  return {layout.dtype, layout.local_shape(position), Mapping{&Mesh::of(device)}};
 }
 
 struct TakeApart {
@@ -61,7 +66,7 @@ struct PutTogether {
 Tensors take_apart(const Tensor& whole) {
   const Layout& layout = layout_of(whole);
   Tensors shards;
-  for (const int64_t position : layout.mapping.mesh->local_positions) {
+  for (const int64_t position : positions_of(layout)) {
     shards.push_back(whole.local(position));
   }
   record_as_one(TakeApart{layout}, {}, {whole}, shards);
@@ -69,7 +74,7 @@ Tensors take_apart(const Tensor& whole) {
 }
 
 Tensor put_together(const Layout& layout, const Tensors& shards) {
-  const std::vector<int64_t>& positions = layout.mapping.mesh->local_positions;
+  const std::vector<int64_t>& positions = positions_of(layout);
   if (shards.size() != positions.size()) {
     fail<ShardingError>("{} has {} shards in this process, but got {}", describe(layout),
                         positions.size(), shards.size());
@@ -82,13 +87,13 @@ Tensor put_together(const Layout& layout, const Tensors& shards) {
                           describe(layout), layout.dtype, shape, describe(given));
     }
   }
-  const bool tracing = thread_state.tracer != nullptr;
-  const std::shared_ptr<Value> value = tracing ? shape_only(layout) : allocate(layout);
-  for (size_t i = 0; i < value->shards.size(); ++i) {
+  const ValuePtr value = allocate(layout.on(resolve(Plain::wrap(layout.mapping), layout.shape)));
+  for (size_t i = 0; !value->mesh().is_meta() && i < shards.size(); ++i) {
+    check_has_values(layout_of(shards[i]).on(Mapping{layout_of(shards[i]).mapping.mesh}));
     copy(value->shards[i], value_of(shards[i])->shards[0]);
   }
   Tensor whole = TensorImpl::make(value);
-  note_op(Digest(layout.shape), pointers_to(shards), whole);
+  report_op(Digest(layout.shape), pointers_to(shards), whole);
   record_as_one(PutTogether{layout}, {}, shards, {whole});
   return whole;
 }
@@ -101,7 +106,7 @@ using namespace detail;
 Tensor from_locals(const TensorLayout& layout, const std::vector<Tensor>& shards) {
   const OpScope scope("from_locals");
   Tensor whole = put_together(Plain::of(layout), shards);
-  check_replicas(Plain::of(layout), shards);
+  check_replicas(layout_of(whole), value_of(whole)->shards);
   set_fresh_lineage(*value_of(whole));
   return whole;
 }
@@ -140,12 +145,12 @@ Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors
     for (size_t i = 0; i < inputs.size(); ++i) placed.push_back(inputs[i].to(input_mappings[i]));
     const Layout& first = outputs.empty() ? layout_of(placed[0]) : Plain::of(outputs[0]);
     const auto check_mesh = [&](const Layout& layout) {
-      if (layout.mapping.mesh != first.mapping.mesh) {
+      if (layout.mapping.mesh->handle() != first.mapping.mesh->handle()) {
         fail<ShardingError>("{} and {} are on different meshes", describe(first), describe(layout));
       }
     };
     for (const TensorLayout& output : outputs) check_mesh(Plain::of(output));
-    arguments.resize(first.mapping.mesh->local_positions.size());
+    arguments.resize(positions_of(first).size());
     for (const Tensor& input : placed) {
       check_mesh(layout_of(input));
       const Tensors shards = take_apart(input);

@@ -17,7 +17,7 @@ uint64_t contents_of(const Value& value) {
 }
 
 uint64_t address_of(const Value& value) {
-  Digest digest(value.storage.get(), value.storage->version.load(), value.layout.shape);
+  Digest digest(value.root().get(), value.root()->version.load(), value.layout.shape);
   for (const Strided& shard : value.shards) digest.add(std::tie(shard.data, shard.strides));
   return digest.value();
 }
@@ -25,51 +25,62 @@ uint64_t address_of(const Value& value) {
 }  // namespace
 
 uint64_t Provenance::of(const ValuePtr& value) {
-  const Storage& storage = *value->storage;
+  const std::shared_ptr<Storage>& storage = value->root();
   // A pointer that was taken between two runs must not make them look different.
-  if (storage.exposed && !outside_.contains(value->storage) && value->mesh().is_all_local() &&
-      value->mesh().device_of(0).backend().is_host()) {
+  if (storage->exposed && !outside_.contains(storage) && value->mesh().is_all_local() &&
+      value->mesh().backend().is_host()) {
     return contents_of(*value);
   }
   const auto made = made_.find(value);
   if (made == made_.end()) {
-    if (!is_new(*value)) outside_.insert(value->storage);
+    if (!is_new(*value)) {
+      outside_.insert(storage);
+      if (!has_run_ && !storage->exposed) read_.try_emplace(value.get(), value);
+    }
     return address_of(*value);
   }
   const auto [provenance, version] = made->second;
-  if (version == storage.version) return provenance;
-  return Digest(provenance, storage.version - version, writes_[value->storage]).value();
+  if (version == storage->version) return provenance;
+  return Digest(provenance, storage->version - version, writes_[storage]).value();
 }
 
 void Provenance::note(const ValuePtr& value, uint64_t provenance) {
-  made_[value] = {provenance, value->storage->version};
+  made_[value] = {provenance, value->root()->version};
 }
 
-void Provenance::note(std::optional<Digest> op, Inputs inputs, size_t written,
-                      std::span<const Tensor> outputs) {
-  Digest call = op.value_or(Digest());
+void Provenance::note(const OpEvent& op) {
+  const auto value = [](const Tensor& tensor) -> const ValuePtr& {
+    return TensorImpl::of(tensor)->value;
+  };
+  const std::optional<Digest> digest = op.digest();
+  Digest call = digest.value_or(Digest());
   uint64_t last = 0;
-  for (const Tensor* input : inputs) {
-    last = input->defined() ? of(TensorImpl::of(*input)->value) : 0;
+  for (const Tensor* input : op.inputs) {
+    last = input->defined() ? of(value(*input)) : 0;
     call.add(last);
   }
-  for (const Tensor* target : inputs.first(written)) {
-    if (!is_new(*value_of(*target))) continue;
-    uint64_t& writes = writes_[value_of(*target)->storage];
+  for (const Tensor* target : op.inputs.first(op.written)) {
+    if (!is_new(*value(*target))) continue;
+    uint64_t& writes = writes_[value(*target)->root()];
     writes = Digest(writes, call.value()).value();
   }
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const ValuePtr& value = TensorImpl::of(outputs[i])->value;
-    note(value, op ? Digest(call.value(), i).value() : last);
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    const ValuePtr& output = value(op.outputs[i]);
+    note(output, digest ? Digest(call.value(), i).value() : last);
     const auto is_base = [&](const Tensor* input) {
-      return input->defined() && TensorImpl::of(*input)->value->storage == value->storage;
+      return input->defined() && value(*input)->root() == output->root();
     };
-    if (std::ranges::none_of(inputs, is_base)) new_.insert(value->storage);
+    if (std::ranges::none_of(op.inputs, is_base)) new_.insert(output->root());
   }
+}
+
+bool Provenance::was_overwritten() const {
+  return std::ranges::any_of(read_, [](const auto& read) { return read.second.was_overwritten(); });
 }
 
 void Provenance::end_run() {
   new_.clear();
+  has_run_ = true;
   const auto is_gone = [](const auto& entry) { return entry.first.expired(); };
   std::erase_if(made_, is_gone);
   std::erase_if(writes_, is_gone);

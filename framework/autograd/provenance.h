@@ -11,17 +11,17 @@ namespace shardgrad::detail {
 
 class Provenance {
  public:
-  /// As `RecordHook::on_op`.
-  void note(std::optional<Digest> op, Inputs inputs, size_t written,
-            std::span<const Tensor> outputs);
+  void note(const OpEvent& op);
   /// Notes that a copy in another layout has this provenance.
   void note(const ValuePtr& value, uint64_t provenance);
   [[nodiscard]] uint64_t of(const ValuePtr& value);
 
   /// Whether an op has allocated its memory since `end_run`.
-  [[nodiscard]] bool is_new(const Value& value) const { return new_.contains(value.storage); }
+  [[nodiscard]] bool is_new(const Value& value) const { return new_.contains(value.root()); }
   /// What a run leaves behind is remembered, since the next may find it instead of making it.
   void end_run();
+  /// Whether a value from outside has been changed through a pointer that was taken after its use.
+  [[nodiscard]] bool was_overwritten() const;
 
  private:
   // By weak pointers, which hold no tensor's memory but keep an address from being used again.
@@ -36,6 +36,8 @@ class Provenance {
   Map<Value, Made> made_;
   Map<Storage, uint64_t> writes_;
   Storages new_, outside_;
+  std::map<const Value*, SavedValue> read_;  // From outside, by the first run.
+  bool has_run_ = false;
 };
 
 }  // namespace shardgrad::detail

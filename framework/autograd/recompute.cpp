@@ -6,7 +6,6 @@
 
 #include "backends/base/scoped.h"
 #include "framework/autograd/provenance.h"
-#include "framework/primitives/random.h"
 
 namespace shardgrad {
 namespace detail {
@@ -26,12 +25,12 @@ struct SavedKey {
 };
 
 struct Dropped final : DeferredValue {
-  Dropped(std::shared_ptr<Recomputation> source, const Saved& saved)
-      : owner(std::move(source)), value(saved.value), stamp(saved.stamp) {}
+  Dropped(std::shared_ptr<Recomputation> source, Saved& saved)
+      : owner(std::move(source)), value(std::move(saved.value)), stamp(saved.stamp) {}
   ValuePtr get() override;
 
   std::shared_ptr<Recomputation> owner;
-  ValuePtr value;
+  SavedValue value;
   VersionStamp stamp;
 };
 
@@ -46,107 +45,137 @@ struct Entry {
       "has been written to or replaced, or a number or a mode such as eval() has changed");
 }
 
-// Watches one run of the function, on behalf of any recompute around it too.
-class Run final : public RecordHook {
+// What the first run leaves for the second.
+struct Trace {
+  Provenance provenance;
+  std::vector<Draw> draws;
+  std::vector<Entry> entries;
+};
+
+// Watches one run of the function.
+class Run : public Observer {
  public:
-  using OnSaved = FunctionRef<void(const SavedKey&, Saved&)>;
+  explicit Run(Trace& of_run) : trace(of_run) {}
+  ~Run() override { trace.provenance.end_run(); }
 
-  Run(Provenance& provenance, bool is_repeat, OnSaved on_saved)
-      : provenance_(provenance), is_repeat_(is_repeat), on_saved_(on_saved) {}
-  Run(const Run&) = delete;
-  Run& operator=(const Run&) = delete;
-  ~Run() override {
-    thread_state.record_hook = outer_;
-    provenance_.end_run();
-  }
+  void on_op(const OpEvent& op) override { trace.provenance.note(op); }
 
-  void on_op(std::optional<Digest> op, Inputs inputs, size_t written,
-             std::span<const Tensor> outputs) override {
-    provenance_.note(op, inputs, written, outputs);
-    if (outer_ != nullptr) outer_->on_op(op, inputs, written, outputs);
-  }
-
-  void on_record(Node& node, Inputs inputs) override {
+  void on_record(Node& node, Inputs inputs, std::span<const Tensor> outputs) override {
+    if (node.saved.empty() || innermost_observer<Run>() != this) return;
     for (Saved& saved : node.saved) {
-      // What is saved of an input may be a copy that was moved.
-      const ValuePtr given =
-          saved.is_output ? saved.value : TensorImpl::of(*inputs[saved.index])->value;
-      const uint64_t provenance = provenance_.of(given);
-      if (given != saved.value) provenance_.note(saved.value, provenance);
-      on_saved_({nodes_, saved.is_output, saved.index, provenance}, saved);
+      const Tensor& tensor = saved.is_output ? outputs[saved.index] : *inputs[saved.index];
+      const ValuePtr& given = TensorImpl::of(tensor)->value;
+      const uint64_t provenance = trace.provenance.of(given);
+      // What is saved may be a copy.
+      if (const ValuePtr kept = saved.value.get(); kept != given) {
+        trace.provenance.note(kept, provenance);
+      }
+      on_saved({nodes_, saved.is_output, saved.index, provenance}, saved);
     }
-    if (!node.saved.empty()) ++nodes_;
+    ++nodes_;
   }
 
-  [[nodiscard]] bool has_happened(const Value& target) const override {
-    return (is_repeat_ && !provenance_.is_new(target)) ||
-           (outer_ != nullptr && outer_->has_happened(target));
-  }
+ protected:
+  virtual void on_saved(const SavedKey& key, Saved& saved) = 0;
+
+  Trace& trace;
 
  private:
-  Provenance& provenance_;
-  bool is_repeat_;
-  OnSaved on_saved_;
-  RecordHook* outer_ = std::exchange(thread_state.record_hook, this);
   size_t nodes_ = 0;
 };
 
+class FirstRun final : public Run {
+ public:
+  FirstRun(Trace& of_run, std::shared_ptr<Recomputation> owner)
+      : Run(of_run), owner_(std::move(owner)) {}
+
+  Draw on_draw(FunctionRef<Draw()> next) override { return trace.draws.emplace_back(next()); }
+
+ private:
+  void on_saved(const SavedKey& key, Saved& saved) override {
+    const auto dropped = std::make_shared<Dropped>(owner_, saved);
+    trace.entries.push_back({key, dropped});
+    saved.deferred = dropped;
+  }
+
+  std::shared_ptr<Recomputation> owner_;
+};
+
+class SecondRun final : public Run {
+ public:
+  using Run::Run;
+
+  Draw on_draw(FunctionRef<Draw()> /*next*/) override {
+    if (draws_ < trace.draws.size()) return trace.draws[draws_++];
+    fail<AutogradError>("the function given to recompute drew more random numbers the second time");
+  }
+  [[nodiscard]] bool has_written(const Value& target) const override {
+    return !trace.provenance.is_new(target);
+  }
+  [[nodiscard]] bool is_complete() const { return entries_ == trace.entries.size(); }
+
+ private:
+  void on_saved(const SavedKey& key, Saved& saved) override {
+    if (is_complete() || trace.entries[entries_].key != key) fail_differed();
+    if (const std::shared_ptr<Dropped> target = trace.entries[entries_++].dropped.lock()) {
+      target->value = SavedValue(saved.value.get());
+      target->stamp = saved.stamp;
+    }
+  }
+
+  size_t draws_ = 0, entries_ = 0;
+};
+
+// The same values and history, in a handle of its own. The graph will hold it, and the original
+// may come to hold the graph, by a write or by its gradient.
+Tensor separate_handle(const Tensor& x) {
+  return x.defined() ? at_vertex(TensorImpl::of(x)->value, vertex_of(x), x.requires_grad()) : x;
+}
+
 class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
-  Recomputation(Function function, Tensors inputs)
-      : function_(std::move(function)), inputs_(std::move(inputs)) {}
+  explicit Recomputation(Function function) : function_(std::move(function)) {}
 
   // Values are dropped only at the end, since the function may take gradients itself.
-  Tensors run() {
-    const auto defer = [&](const SavedKey& key, Saved& saved) {
-      const auto dropped = std::make_shared<Dropped>(shared_from_this(), saved);
-      entries_.push_back({key, dropped});
-      saved.deferred = dropped;
-      saved.value.reset();
-    };
-    const Run run(provenance_, false, defer);
-    DrawTape tape(draws_, DrawTape::Mode::record);
-    Tensors results = function_(inputs_);
-    for (const Entry& entry : entries_) {
-      if (const std::shared_ptr<Dropped> dropped = entry.dropped.lock()) dropped->value.reset();
+  Tensors run(const Tensors& inputs) {
+    for (const Tensor& input : inputs) inputs_.push_back(separate_handle(input));
+    const Scoped recomputing(thread_state.modes.in_recompute, true);
+    modes_ = thread_state.modes;
+    modes_.reshard_mode = ReshardMode::silent;  // Once is enough.
+    modes_.generator = nullptr;                 // It may be gone by then.
+    FirstRun run(trace_, shared_from_this());
+    Tensors results = function_(inputs);
+    for (const Entry& entry : trace_.entries) {
+      if (const std::shared_ptr<Dropped> dropped = entry.dropped.lock()) dropped->value = {};
     }
     return results;
   }
 
   void run_again() {
-    size_t count = 0;
-    const auto refill = [&](const SavedKey& key, Saved& saved) {
-      if (count == entries_.size() || entries_[count].key != key) fail_differed();
-      if (const std::shared_ptr<Dropped> target = entries_[count++].dropped.lock()) {
-        target->value = saved.value;
-        target->stamp = saved.stamp;
-      }
-    };
-    const Run run(provenance_, true, refill);
-    const Scoped grad_mode(thread_state.grad_enabled, true);
-    const Scoped autocast(thread_state.autocast, autocast_);
-    const Scoped op(current_op, {});  // The ops speak under their own names again.
-    const Scoped collectives(thread_state.collectives, nullptr);
-    DrawTape tape(draws_, DrawTape::Mode::replay);
+    if (trace_.provenance.was_overwritten()) fail_differed();
+    Modes modes = modes_;
+    modes.dry_run = thread_state.modes.dry_run;
+    const Scoped as_before(thread_state.modes, modes);
+    const OutsideOp under_their_own_names;
+    SecondRun run(trace_);
     function_(inputs_);
-    if (count != entries_.size()) fail_differed();
+    if (!run.is_complete()) fail_differed();
   }
 
  private:
   Function function_;
   Tensors inputs_;
-  std::optional<DType> autocast_ = thread_state.autocast;
-  std::vector<Draw> draws_;
-  Provenance provenance_;
-  std::vector<Entry> entries_;
+  Modes modes_;
+  Trace trace_;
 };
 
 ValuePtr Dropped::get() {
   if (!value) owner->run_again();
-  if (stamp.has_changed()) {
-    fail<AutogradError>("a tensor that recompute needs has been written to since it was read");
+  if (const char* writer = stamp.writer()) {
+    fail<AutogradError>(
+        "a tensor that recompute needs has been written to since it was read, by {}", writer);
   }
-  return value;
+  return value.get();
 }
 
 }  // namespace
@@ -154,8 +183,8 @@ ValuePtr Dropped::get() {
 
 Tensors recompute(detail::Function function, const Tensors& inputs) {
   if (!function) detail::fail<ValueError>("recompute: needs a function");
-  if (!detail::thread_state.grad_enabled) return function(inputs);
-  return std::make_shared<detail::Recomputation>(std::move(function), inputs)->run();
+  if (!detail::thread_state.modes.grad_enabled) return function(inputs);
+  return std::make_shared<detail::Recomputation>(std::move(function))->run(inputs);
 }
 
 }  // namespace shardgrad

@@ -4,9 +4,8 @@
 #include "backends/base/hash.h"
 #include "backends/base/on_host.h"
 #include "framework/communication/processes.h"
-#include "framework/communication/reshard.h"
+#include "framework/communication/transfer.h"
 #include "framework/context/thread_state.h"
-#include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -16,7 +15,7 @@ constexpr std::string_view kDataAdvice =
     "make one tensor of each process's own rows, call data::from_local_rows";
 
 bool is_checked(const Mesh& mesh) {
-  return thread_state.tracer == nullptr && Processes(mesh).checks_calls();
+  return !thread_state.modes.dry_run && Processes(mesh).checks_calls();
 }
 
 // Of the elements that `read` puts in a row-major array on the host.
@@ -56,14 +55,14 @@ uint64_t check_same_data(const Mesh& mesh, const ValuePtr& value) {
   return check_hash(mesh, {dtype, shape}, hash_of_copy(dtype, shape, read));
 }
 
-void check_replicas(const Layout& layout, std::span<const Tensor> shards) {
+void check_replicas(const Layout& layout, std::span<const Strided> shards) {
   const Mesh& mesh = *layout.mapping.mesh;
   if (!is_checked(mesh)) return;
   for (size_t axis = 0; axis < mesh.axis_count(); ++axis) {
     if (!layout.mapping.axes[axis].is_replicated() || !spans_processes(mesh, axis)) continue;
     std::vector<uint64_t> hashes(mesh.size());
     for (size_t i = 0; i < shards.size(); ++i) {
-      hashes[mesh.local_positions[i]] = hash_of_elements(value_of(shards[i])->shards[0]);
+      hashes[mesh.local_positions[i]] = hash_of_elements(shards[i]);
     }
     Processes(mesh).sum(hashes);
     const int64_t stride = row_major_strides(mesh.shape)[static_cast<int64_t>(axis)];

@@ -16,7 +16,7 @@ uint64_t check_same_data(const Mesh& mesh, const ValuePtr& value);
 
 /// ValueError in all, unless the shards that the layout calls replicas are equal. There is one
 /// shard for each local position.
-void check_replicas(const Layout& layout, std::span<const Tensor> shards);
+void check_replicas(const Layout& layout, std::span<const Strided> shards);
 
 /// ValueError in all, unless each process is at the same draw.
 void check_same_draw(const Mesh& mesh, Draw draw);

@@ -21,6 +21,6 @@ void set_lineage(const Value& value, uint64_t lineage);
 void set_fresh_lineage(const Value& value);
 
 /// For a new view. Its base keeps its own.
-void set_view_lineage(const ValuePtr& view, uint64_t lineage);
+void set_view_lineage(Value& view, uint64_t lineage);
 
 }  // namespace shardgrad::detail

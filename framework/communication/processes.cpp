@@ -8,6 +8,8 @@
 #include "backends/base/fail.h"
 #include "backends/base/hash.h"
 #include "backends/base/scoped.h"
+#include "framework/communication/groups.h"
+#include "framework/context/thread_state.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -26,8 +28,6 @@ struct ErrorTypes {
 };
 using Errors = ErrorTypes<ValueError, IndexError, ShardingError, AutogradError, OutOfMemory,
                           DeviceError, FormatError, IoError>;
-
-constinit thread_local bool works_alone = false;
 
 std::string for_current_op(std::string_view call) {
   return current_op.empty() ? std::string(call) : format("{} for {}", call, escaped(current_op));
@@ -73,7 +73,7 @@ void Processes::together(FunctionRef<void()> work) const {
   if (devices_.empty()) return work();
   std::string failure;
   try {
-    const Scoped alone(works_alone, true);
+    const Scoped alone(thread_state.modes.works_alone, true);
     work();
   } catch (const std::exception& error) {
     failure = format("{}{} (in process {})", Errors::code_of(error), error.what(),
@@ -90,7 +90,9 @@ void Processes::check_same(std::string_view subject, const std::string& text) co
   });
 }
 
-bool Processes::checks_calls() const { return !devices_.empty() && !works_alone; }
+bool Processes::checks_calls() const {
+  return !devices_.empty() && !thread_state.modes.works_alone;
+}
 
 void Processes::check_arguments(std::string_view call, const std::string& arguments,
                                 std::string_view subject, std::string_view advice) const {
@@ -145,16 +147,6 @@ bool spans_processes(const Mesh& mesh, size_t axis) {
   return false;
 }
 
-bool shards_differ_by_process(const Layout& layout) {
-  const Mesh& mesh = *layout.mapping.mesh;
-  // The first position has the longest shard of every dimension, and the last the shortest.
-  return !mesh.is_all_local() && layout.local_shape(0) != layout.local_shape(mesh.size() - 1);
-}
-
-bool true_of_all_shards(const Layout& layout, bool here) {
-  return shards_differ_by_process(layout) ? Processes(*layout.mapping.mesh).all(here) : here;
-}
-
 DeviceMesh make_process_mesh(ProcessGroup& group, const std::vector<MeshAxis>& axes,
                              Device (*device)(int), int devices_per_machine) {
   std::vector<Device> one_each;
@@ -173,7 +165,7 @@ DeviceMesh make_process_mesh(ProcessGroup& group, const std::vector<MeshAxis>& a
 
   const int64_t size = checked_mesh_size(shape);
   if (size % group.size() != 0) {
-    fail<ValueError>("the {} positions of the mesh {} cannot be dealt out evenly to {} processes",
+    fail<ValueError>("the {} positions of the mesh {} cannot be divided evenly among {} processes",
                      size, text, group.size());
   }
   const int each = static_cast<int>(size / group.size());
@@ -189,7 +181,7 @@ DeviceMesh make_process_mesh(ProcessGroup& group, const std::vector<MeshAxis>& a
   const DeviceMesh mesh(std::move(devices), shape, std::move(names));
   // Making a communicator blocks, so it is done now, when all are known to be here.
   for (size_t axis = 0; axis < axes.size(); ++axis) {
-    if (axes[axis].size > 1) static_cast<void>(Mesh::of(mesh).groups(axis));
+    if (axes[axis].size > 1) static_cast<void>(groups_along(Mesh::of(mesh), axis));
   }
   return mesh;
 }

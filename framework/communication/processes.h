@@ -1,6 +1,7 @@
 // Keeping the processes of a mesh in step: what one alone knows, all must act on.
 #pragma once
 
+#include "backends/api/process_group.h"
 #include "backends/base/function_ref.h"
 #include "framework/sharding/mapping.h"
 
@@ -49,13 +50,5 @@ class Processes {
 
 /// Whether a collective along the axis involves more than one process. All find the same.
 bool spans_processes(const Mesh& mesh, size_t axis);
-
-/// Whether other processes hold shards of other shapes. Then their strides may differ too, and what
-/// is true of the shards here need not be true there.
-bool shards_differ_by_process(const Layout& layout);
-
-/// Whether something that is `here` of this process's shards is true of all. The answer decides
-/// what is a view and what a copy, and so which collectives follow.
-bool true_of_all_shards(const Layout& layout, bool here);
 
 }  // namespace shardgrad::detail

@@ -1,8 +1,9 @@
-// Moves values between layouts and meshes. Every collective that the library runs is issued here.
+// Moves values between layouts. Every op's collectives are issued here.
 #pragma once
 
 #include <span>
 
+#include "backends/api/communicator.h"
 #include "framework/storage/value.h"
 
 namespace shardgrad::detail {
@@ -15,6 +16,23 @@ enum class Sharing : uint8_t {
 /// The same value in another layout, on any mesh.
 ValuePtr reshard(const ValuePtr& value, const Mapping& target, Sharing sharing);
 
+/// Elements `span` of a dimension of `size`. They are spread over the devices as they lie in that
+/// dimension, so a device may hold few of them or none.
+struct Crop {
+  Span span;
+  int64_t size;
+};
+
+/// The span's elements in a shard that holds the range `held` of the span's dimension.
+Strided part_in_shard(const Strided& shard, Range held, const Span& span);
+
+/// A view of just a span's elements. Its shards are not those that its layout gives, so it is good
+/// only for `reshard_cropped`.
+ValuePtr cropped(const Value& value, const Span& span);
+
+/// The same as `reshard`, within one mesh, of a cropped value or to one. The result is only read.
+ValuePtr reshard_cropped(const ValuePtr& value, const Mapping& target, const Crop& crop);
+
 /// Combines the parts along one mesh axis of each value, in place and as one collective.
 class AllReduce {
  public:
@@ -26,15 +44,6 @@ class AllReduce {
  private:
   std::vector<std::unique_ptr<InFlight>> in_flight_;
 };
-
-/// The value in a layout from which this process can read any element.
-ValuePtr readable(const ValuePtr& value);
-
-/// Fills `out` with the elements of a readable value from the index `start` on.
-void read_window(const Strided& out, const Shape& start, const Value& value);
-
-/// The same, of just the elements that one shard holds.
-void read_overlap(const Strided& out, const Shape& start, const Value& value, size_t shard);
 
 /// ShardingError if it has an Unknown placement.
 void check_known(const Layout& layout);

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "backends/api/dtypes.h"
+#include "framework/sharding/mapping.h"
 
 namespace shardgrad {
 
@@ -15,22 +16,28 @@ uint64_t detail::OpScope::first_call() {
   return ++threads << 40U;
 }
 
-detail::GradModeGuard::GradModeGuard(bool enabled)
-    : previous_(std::exchange(thread_state.grad_enabled, enabled)) {}
-detail::GradModeGuard::~GradModeGuard() { thread_state.grad_enabled = previous_; }
+detail::Mapping detail::resolve(const DeviceMapping& mapping, const Shape& shape) {
+  Mapping resolved = fitted(Plain::of(mapping), shape);
+  if (thread_state.modes.dry_run) resolved.mesh = &resolved.mesh->for_dry_run();
+  return resolved;
+}
 
-AutocastGuard::AutocastGuard(std::optional<DType> dtype) : previous_(thread_state.autocast) {
+detail::GradModeGuard::GradModeGuard(bool enabled)
+    : previous_(std::exchange(thread_state.modes.grad_enabled, enabled)) {}
+detail::GradModeGuard::~GradModeGuard() { thread_state.modes.grad_enabled = previous_; }
+
+AutocastGuard::AutocastGuard(std::optional<DType> dtype) : previous_(thread_state.modes.autocast) {
   if (dtype && !detail::is_half(*dtype)) {
     detail::fail<ValueError>("AutocastGuard: the dtype must be float16 or bfloat16, not {}",
                              *dtype);
   }
-  thread_state.autocast = dtype;
+  thread_state.modes.autocast = dtype;
 }
-AutocastGuard::~AutocastGuard() { thread_state.autocast = previous_; }
+AutocastGuard::~AutocastGuard() { thread_state.modes.autocast = previous_; }
 
 ReshardGuard::ReshardGuard(ReshardMode mode)
-    : previous_(std::exchange(thread_state.reshard_mode, mode)) {}
-ReshardGuard::~ReshardGuard() { thread_state.reshard_mode = previous_; }
+    : previous_(std::exchange(thread_state.modes.reshard_mode, mode)) {}
+ReshardGuard::~ReshardGuard() { thread_state.modes.reshard_mode = previous_; }
 
 std::string to_string(const ReshardMode& mode) {
   return std::array{"silent", "warn", "raise"}.at(static_cast<size_t>(mode));

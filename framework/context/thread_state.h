@@ -1,9 +1,11 @@
+// All that the framework keeps for each thread: its modes, its observers and its current op.
 #pragma once
 
 #include <shardgrad/framework/communication.h>
 #include <shardgrad/framework/tensor.h>
 
 #include "backends/base/fail.h"
+#include "backends/base/scoped.h"
 
 namespace shardgrad {
 class Generator;
@@ -11,9 +13,18 @@ class Generator;
 
 namespace shardgrad::detail {
 
-class DrawTape;
-class RecordHook;
-class Tracer;
+class Observer;
+
+/// What guards set. Code that must run later as it would now takes a copy.
+struct Modes {
+  bool grad_enabled = true;
+  std::optional<DType> autocast;
+  ReshardMode reshard_mode = ReshardMode::silent;
+  Generator* generator = nullptr;  // Null for the process's own.
+  bool dry_run = false;            // Ops run on meta, whatever their inputs: `plan_sharding`.
+  bool in_recompute = false;       // So memory matters more than time.
+  bool works_alone = false;        // Other processes are not making these calls: `together`.
+};
 
 /// A collective that an op needed, as the graph remembers it.
 struct NodeCollective {
@@ -23,22 +34,18 @@ struct NodeCollective {
   std::optional<uint64_t> operand;  // The id of the tensor that moved; none for the op's result.
 };
 
-/// The modes that guards set, and what the op in progress has done so far.
 struct ThreadState {
-  bool grad_enabled = true;
-  std::optional<DType> autocast;
-  ReshardMode reshard_mode = ReshardMode::silent;
-  CollectiveLog* log = nullptr;    // The innermost.
-  Generator* generator = nullptr;  // Null for the process's own.
-  DrawTape* draw_tape = nullptr;   // These two are set by `recompute`.
-  RecordHook* record_hook = nullptr;
-  Tracer* tracer = nullptr;  // Set while `plan_sharding` runs ops on shapes alone.
+  Modes modes;
+  Observer* observers = nullptr;  // The innermost.
 
   uint64_t call = 0;  // Identifies the latest outermost op, among those of all threads.
   std::vector<NodeCollective>* collectives = nullptr;  // Those that no node has claimed yet.
 };
 
 inline constinit thread_local ThreadState thread_state;
+
+/// Where a tensor of this shape goes if the program asks for this mapping.
+Mapping resolve(const DeviceMapping& mapping, const Shape& shape);
 
 /// Marks a public op. Errors, logs and graph nodes carry the name of the outermost one, so that a
 /// composite speaks as the function that the user called.
@@ -63,6 +70,12 @@ class OpScope {
 
   bool outermost_;
   std::vector<NodeCollective> collectives_;
+};
+
+/// While it lives, ops are the outermost again, as when an op calls the user's code.
+class OutsideOp {
+  Scoped<std::string_view> op_{current_op, {}};
+  Scoped<std::vector<NodeCollective>*> collectives_{thread_state.collectives, nullptr};
 };
 
 }  // namespace shardgrad::detail

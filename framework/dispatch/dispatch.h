@@ -1,102 +1,81 @@
-// The path of every op: rule, choose layouts, reshard inputs, run the kernel on each shard, record.
+// How to write an op, and the four ways to run one:
+//
+//   compute(op, inputs...)         Makes new tensors.
+//   view(op, x)                    Makes a tensor that shares x's elements.
+//   write(op, count, inputs...)    Changes the first `count` inputs.
+//   move(name, x, mapping)         Makes a copy in another layout.
 //
 // An op is a struct of attributes, with:
 //
 //   name                                    For errors, logs and charts.
-//   void rule(Rule&) const;                 How its dimensions relate.
-//   void kernel(const KernelCall&) const;   Its work on one position's shards.
+//   void rule(Rule&) const;                 How its dimensions relate. A write may have none, and
+//                                           then gets each input's shard as it is.
+//   void kernel(const KernelCall&) const;   Its work on one position's shards. A view has instead:
+//   optional<Strided> view(const Strided&, const Shape& result) const;
+//                                           Nothing if those strides allow none.
 //   auto attributes() const;                Ties the members that its result depends on, if any.
 //                                           They must be the same in every process.
 //
 // and optionally:
 //
-//   static constexpr Effect effect;         If it does not simply compute new tensors.
 //   static constexpr bool keeps_values;     If only the layout or the memory is new.
+//   Span span;                              If it is a view of just that span.
 //   void gradient(Backward&) const;         Written in ops, on global tensors.
 //   Saves saves(const Needs&) const;        What the gradient reads.
 #pragma once
 
-#include <span>
-
-#include "backends/api/backend.h"
-#include "framework/context/digest.h"
-#include "framework/context/thread_state.h"
+#include "framework/dispatch/kernel_call.h"
 #include "framework/graph/accumulator.h"
-#include "framework/graph/graph.h"
+#include "framework/graph/views.h"
 #include "framework/sharding/rule.h"
-#include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
 
-enum class Effect : uint8_t {
-  compute,  // The kernel fills new outputs, or writes to the inputs that the rule marks.
-  convert,  // The same, but an output made of a parameter still counts as that parameter.
-  view,     // The kernel points each output into the first input's memory.
-  move,     // There is no kernel: the output is the input, in the rule's preferred layout.
-};
-
-/// What a kernel sees of one mesh position.
-class KernelCall {
- public:
-  KernelCall(std::span<const Value* const> inputs, std::span<const std::shared_ptr<Value>> outputs,
-             const Mesh& mesh, size_t shard, bool accumulates = false)
-      : inputs_(inputs), outputs_(outputs), mesh_(mesh), shard_(shard), accumulates_(accumulates) {}
-
-  [[nodiscard]] Backend& backend() const { return device().backend(); }
-  [[nodiscard]] LocalDevice& device() const { return mesh_.device_of(shard_); }
-
-  [[nodiscard]] const Strided& in(size_t i) const { return inputs_[i]->shards[shard_]; }
-  /// Null if that input was left out.
-  [[nodiscard]] const Strided* optional_in(size_t i) const {
-    return inputs_[i] != nullptr ? &in(i) : nullptr;
-  }
-  /// A view's kernel finds the shape here, and assigns the rest.
-  [[nodiscard]] Strided& out(size_t i = 0) const { return outputs_[i]->shards[shard_]; }
-
-  /// Whether the output holds a sum that the kernel must add to: see `add_gradient`.
-  [[nodiscard]] bool accumulates() const { return accumulates_; }
-
-  [[nodiscard]] const Layout& in_layout(size_t i) const { return inputs_[i]->layout; }
-  [[nodiscard]] const Layout& out_layout(size_t i = 0) const { return outputs_[i]->layout; }
-  /// Where this position's shard lies in the whole tensor.
-  [[nodiscard]] Range range(const Layout& layout, int64_t dim) const {
-    return layout.range(dim, mesh_.local_positions[shard_]);
-  }
-  /// Numbers the shard's elements by these strides over the whole tensor.
-  [[nodiscard]] GlobalIndex global_index(const Layout& layout, const Shape& strides) const;
-
- private:
-  std::span<const Value* const> inputs_;
-  std::span<const std::shared_ptr<Value>> outputs_;
-  const Mesh& mesh_;
-  size_t shard_;
-  bool accumulates_;
-};
-
-/// An op with its type erased: a static description, and a pointer to its attributes.
+/// The members of an op's type, for a pointer to one. Those that it lacks are null.
 struct OpType {
-  Effect effect;
   void (*rule)(const void* op, Rule& rule);
   void (*kernel)(const void* op, const KernelCall& call);
   /// Nothing if the output is the input's values.
   std::optional<Digest> (*digest)(const void* op);
-  /// Null if the op has no gradient.
   std::shared_ptr<Node> (*make_node)(const void* op, const Needs& needs, Saves& saves);
+
+  std::optional<Strided> (*view)(const void* op, const Strided& base, const Shape& result);
+  const Span& (*span)(const void* op);
+  std::shared_ptr<ViewStep> (*make_step)(const void* op, const Layout& result);
+};
+
+/// An op with its type erased, so that the paths are compiled once.
+struct AnyOp {
+  std::string_view name;
+  const OpType& type;
+  const void* attributes;
 };
 
 using Outputs = SmallVector<Tensor, 3>;
 
-Outputs dispatch(std::string_view name, const OpType& type, const void* op, Inputs inputs,
-                 Accumulator* accumulator = nullptr);
+Outputs dispatch_compute(const AnyOp& op, Inputs inputs, Accumulator* accumulator = nullptr);
+/// Unless `is_recorded`, the caller must record it.
+Tensor dispatch_view(const AnyOp& op, const Tensor& x, bool is_recorded = true);
+/// Autograd does not see it: primitives/writes.h has those that it records.
+void dispatch_write(const AnyOp& op, size_t written, Inputs inputs);
 
-/// Told of each op while `plan_sharding` runs.
-class Tracer {
+/// A row-major copy in a resolved mapping, even if there is nothing to move.
+Tensor move(std::string_view name, const Tensor& x, const Mapping& target);
+
+template <class Op>
+Tensor view(const Op& op, const Tensor& x);
+
+template <class Op>
+class OpStep final : public ViewStep {
  public:
-  virtual ~Tracer() = default;
-  virtual void on_op(const Rule& rule, Effect effect, Inputs inputs,
-                     std::span<const Tensor> outputs) = 0;
-  /// `result` is `given` in the layout that the program asked for.
-  virtual void on_annotation(const Tensor& given, const Tensor& result) = 0;
+  OpStep(Op op, const Layout& result) : ViewStep(Op::name, result), op_(std::move(op)) {}
+  [[nodiscard]] Tensor apply(const Tensor& x) const override { return view(op_, x); }
+  [[nodiscard]] std::shared_ptr<Node> make_node() const override {
+    return make_recycled<OpNode<Op>>(op_);
+  }
+
+ private:
+  Op op_;
 };
 
 template <class Op>
@@ -112,51 +91,82 @@ std::optional<Digest> digest_of(const Op& op) {
 
 template <class Op>
 constexpr OpType describe_op() {
-  OpType type{Effect::compute,
-              [](const void* op, Rule& rule) { static_cast<const Op*>(op)->rule(rule); }, nullptr,
-              [](const void* op) { return digest_of(*static_cast<const Op*>(op)); }, nullptr};
-  if constexpr (requires { Op::effect; }) type.effect = Op::effect;
+  using Self = const Op*;
+  OpType type{.digest = [](const void* op) { return digest_of(*static_cast<Self>(op)); }};
+  if constexpr (requires { &Op::rule; }) {
+    type.rule = [](const void* op, Rule& rule) { static_cast<Self>(op)->rule(rule); };
+  }
   if constexpr (requires { &Op::kernel; }) {
     type.kernel = [](const void* op, const KernelCall& call) {
-      static_cast<const Op*>(op)->kernel(call);
+      static_cast<Self>(op)->kernel(call);
     };
   }
   if constexpr (requires { &Op::gradient; }) {
     type.make_node = [](const void* op, const Needs& needs, Saves& saves) {
-      return make_node(*static_cast<const Op*>(op), needs, saves);
+      return make_node(*static_cast<Self>(op), needs, saves);
     };
+  }
+  if constexpr (requires { &Op::view; }) {
+    type.view = [](const void* op, const Strided& base,
+                   const Shape& result) -> std::optional<Strided> {
+      return static_cast<Self>(op)->view(base, result);
+    };
+    type.make_step = [](const void* op, const Layout& result) -> std::shared_ptr<ViewStep> {
+      return make_recycled<OpStep<Op>>(*static_cast<Self>(op), result);
+    };
+    if constexpr (requires { &Op::span; }) {
+      type.span = [](const void* op) -> const Span& { return static_cast<Self>(op)->span; };
+    }
   }
   return type;
 }
 
 template <class Op>
-inline constexpr OpType kOpType = describe_op<Op>();
+AnyOp erased(const Op& op) {
+  static constexpr OpType kType = describe_op<Op>();
+  return {op.name, kType, &op};
+}
 
 template <class Op>
-Outputs run_many(const Op& op, Inputs inputs) {
-  return dispatch(op.name, kOpType<Op>, &op, inputs);
+Outputs compute_all(const Op& op, Inputs inputs) {
+  return dispatch_compute(erased(op), inputs);
 }
 
 template <class Op, std::same_as<Tensor>... T>
-Outputs run_many(const Op& op, const T&... inputs) {
-  const std::array<const Tensor*, sizeof...(T)> pointers{&inputs...};
-  return run_many(op, Inputs(pointers));
+Outputs compute_all(const Op& op, const T&... inputs) {
+  return compute_all(op, Inputs(std::array<const Tensor*, sizeof...(T)>{&inputs...}));
 }
 
-/// Runs an op and gives its first output.
+/// Gives just the first output.
 template <class Op, class... Args>
-Tensor run(const Op& op, const Args&... inputs) {
-  return std::move(run_many(op, inputs...)[0]);
+Tensor compute(const Op& op, const Args&... inputs) {
+  return std::move(compute_all(op, inputs...)[0]);
 }
 
-/// As `backward.set(input, run(op, operands...))`, for an op whose kernel can add to its output. If
-/// part of that gradient is there already, this spares a tensor and a pass.
+template <class Op>
+Tensor view(const Op& op, const Tensor& x) {
+  return dispatch_view(erased(op), x);
+}
+
+template <class Op, std::same_as<Tensor>... T>
+void write(const Op& op, size_t count, const T&... inputs) {
+  dispatch_write(erased(op), count, std::array{&inputs...});
+}
+
+/// As `backward.set(input, compute(op, operands...))`, for an op whose kernel can add to its
+/// output. If part of that gradient is there already, this spares a tensor and a pass.
 template <class Op, std::same_as<Tensor>... T>
 void add_gradient(Backward& backward, size_t input, const Op& op, const T&... operands) {
-  const std::array<const Tensor*, sizeof...(T)> pointers{&operands...};
   Accumulator accumulator(backward.slot(input));
-  Outputs outputs = dispatch(op.name, kOpType<Op>, &op, pointers, &accumulator);
+  Outputs outputs = dispatch_compute(erased(op), std::array{&operands...}, &accumulator);
   if (!accumulator.has_lent()) backward.set(input, outputs[0].take());
 }
+
+/// For an op that changes only the dtype or the layout, which the engine gives back to a gradient.
+struct PassesGradient {
+  static void gradient(Backward& backward) {
+    for (size_t i = 0; i < backward.input_count(); ++i) backward.set(i, backward.grad());
+  }
+};
 
 }  // namespace shardgrad::detail

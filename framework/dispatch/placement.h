@@ -1,25 +1,38 @@
-// The middle of an op's path: choose its layouts, and bring its inputs to them.
+// The middle of an op's path: choose its mesh and layouts, and bring its operands to them.
 #pragma once
 
-#include "framework/dispatch/dispatch.h"
-#include "framework/sharding/choice.h"
+#include "framework/dispatch/op_call.h"
 
 namespace shardgrad::detail {
 
-/// What the kernel reads, borrowed from the inputs or from `Placed`. Null for one that is left out.
-using Operands = SmallVector<const Value*, 4>;
-using Values = SmallVector<ValuePtr, 4>;
+/// Sets the call's mesh and choice. It moves nothing, and asks no cache of tensors.
+void choose_layouts(OpCall& call);
+/// The same for a write: the other operands must come to the layout of the first.
+void follow_target(OpCall& call);
 
-struct Placed {
-  explicit Placed(const Mesh& where) : mesh(&where) {}
+/// Replaces each operand that is not in its chosen layout with a copy that is.
+void move_operands(OpCall& call);
 
-  const Mesh* mesh;
-  Choice choice;
-  /// Owns the operands, unless they were all in place, which spares a small op the counting.
-  Values operands;
+/// A cached copy of an operand that gets to the mapping with no communication, or null.
+ValuePtr cached_source(const OpCall& call, size_t input, const Mapping& target);
+
+/// Whether two mappings of one mesh differ only along axes of one device.
+bool have_same_shards(Mapping a, Mapping b);
+
+/// Tells the graph that the collectives which run while it lives are moving this tensor.
+class CollectivesFor {
+ public:
+  explicit CollectivesFor(const Tensor& moved) : id_(moved.id()) {}
+  CollectivesFor(const CollectivesFor&) = delete;
+  CollectivesFor& operator=(const CollectivesFor&) = delete;
+  ~CollectivesFor() {
+    for (size_t i = earlier_; i < all_.size(); ++i) all_[i].operand = id_;
+  }
+
+ private:
+  uint64_t id_;
+  std::vector<NodeCollective>& all_ = *thread_state.collectives;
+  size_t earlier_ = all_.size();
 };
-
-/// Points each of `operands`, the values of `inputs`, to the value that the kernel should see.
-Placed place_operands(Rule& rule, Effect effect, Inputs inputs, Operands& operands);
 
 }  // namespace shardgrad::detail

@@ -24,7 +24,7 @@ bool has_copies_in_other_processes(const Mapping& mapping) {
 // that answer differently still make the same collective calls.
 std::shared_ptr<Value> Accumulator::claim(const Layout& layout) {
   // A single number that is Partial would be reduced at once, and so change its layout.
-  if (Backward::is_recorded() || thread_state.record_hook != nullptr || layout.shape.empty() ||
+  if (Backward::is_recorded() || thread_state.modes.in_recompute || layout.shape.empty() ||
       has_copies_in_other_processes(layout.mapping)) {
     return nullptr;
   }
@@ -36,7 +36,7 @@ std::shared_ptr<Value> Accumulator::claim(const Layout& layout) {
     leaf_lock_ = {};
     return nullptr;
   }
-  ++value_of(*sum)->storage->version;
+  mark_written(*value_of(*sum)->storage, "backward");
   return std::const_pointer_cast<Value>(value_of(*sum));
 }
 

@@ -1,17 +1,13 @@
 #include "framework/graph/graph.h"
 
-#include <shardgrad/framework/autograd.h>
-
 #include <algorithm>
 
 #include "backends/base/scoped.h"
-#include "framework/primitives/basic_ops.h"
 
 namespace shardgrad::detail {
 namespace {
 
 std::atomic<uint64_t> next_id = 1;
-std::atomic<uint64_t> next_sequence = 1;
 
 bool has_bit(uint32_t mask, size_t index) {
   return mask == Saves::kAll || (index < 32 && (mask & bit(index)) != 0);
@@ -20,7 +16,9 @@ bool has_bit(uint32_t mask, size_t index) {
 const std::shared_ptr<Vertex>& attach(const Tensor& output, const std::shared_ptr<Node>& node) {
   TensorImpl& impl = *TensorImpl::of(output);
   impl.requires_grad = true;
-  impl.set_vertex(make_recycled<Vertex>(impl));
+  std::shared_ptr<Vertex> vertex = make_recycled<Vertex>(impl);
+  if (impl.vertex) vertex->id = impl.vertex->id;  // An observer may have seen it.
+  impl.set_vertex(std::move(vertex));
   impl.vertex->producer = node;
   return impl.vertex;
 }
@@ -33,27 +31,37 @@ SmallVector<const Tensor*, 4> pointers_to(std::span<const Tensor> tensors) {
   return pointers;
 }
 
+uint64_t next_sequence() {
+  static constinit std::atomic<uint64_t> next = 1;
+  return next.fetch_add(1, std::memory_order_relaxed);
+}
+
+Vertex::Vertex(Layout of_value, ShardingHints of_tensor)
+    : id(next_id.fetch_add(1, std::memory_order_relaxed)),
+      layout(std::move(of_value)),
+      hints(of_tensor) {}
+
 Vertex::Vertex(const TensorImpl& tensor)
     : id(next_id.fetch_add(1, std::memory_order_relaxed)),
       layout(tensor.value->layout),
+      hints(tensor.hints),
       requires_grad(tensor.requires_grad),
       made_in_call(tensor.made_in_call) {}
 
 // A chain of destructors would overflow the stack, so the outermost one frees the rest in a loop.
+// Its list runs through the nodes, since memory may have run out.
 Vertex::~Vertex() {
-  using Queue = SmallVector<std::shared_ptr<Node>, 16>;
-  static constinit thread_local Queue* waiting = nullptr;
-  if (!producer) return;
+  static constinit thread_local std::shared_ptr<Node>* waiting = nullptr;
+  if (producer.use_count() != 1) return;
   if (waiting != nullptr) {
-    waiting->push_back(std::move(producer));
+    producer->next_to_free = std::move(*waiting);
+    *waiting = std::move(producer);
     return;
   }
-  Queue queue;
-  const Scoped draining(waiting, &queue);
-  producer.reset();
-  while (!queue.empty()) {
-    const std::shared_ptr<Node> node = std::move(queue.back());
-    queue.pop_back();
+  const Scoped draining(waiting, &producer);
+  while (producer) {
+    const std::shared_ptr<Node> node = std::move(producer);
+    producer = std::move(node->next_to_free);
   }
 }
 
@@ -66,19 +74,10 @@ void make_leaf_vertex(const std::shared_ptr<TensorImpl>& tensor) {
 }
 
 Tensor at_vertex(ValuePtr value, std::shared_ptr<Vertex> vertex, bool requires_grad) {
-  Tensor tensor = TensorImpl::make(std::move(value));
+  Tensor tensor = TensorImpl::make(std::move(value), vertex->hints);
   TensorImpl::of(tensor)->set_vertex(std::move(vertex));
   TensorImpl::of(tensor)->requires_grad = requires_grad;
   return tensor;
-}
-
-VersionStamp::VersionStamp(const Value& value)
-    : storage_(value.origin ? value.origin : value.storage),
-      version_(value.origin ? value.origin_version : value.storage->version.load()) {}
-
-bool VersionStamp::has_changed() const {
-  const std::shared_ptr<const Storage> storage = storage_.lock();
-  return storage && storage->version != version_;
 }
 
 void Node::check_saved() const {
@@ -89,56 +88,67 @@ void Node::check_saved() const {
           "{{.retain_graph = true}} the first time",
           escaped(name));
     }
-    if (entry.stamp.has_changed()) {
+    if (const char* writer = entry.stamp.writer()) {
       const std::string what =
           entry.is_output ? "its result" : describe(inputs[entry.index].vertex->layout);
-      fail<AutogradError>("{} saved {} for backward, but it has been written to since",
-                          escaped(name), what);
+      fail<AutogradError>(
+          "{} saved {} for backward, but it has been written to since, by {}; "
+          "write to a clone() instead",
+          escaped(name), what, writer);
     }
   }
 }
 
 void Node::free_saved() {
   for (Saved& entry : saved) {
-    entry.value.reset();
+    entry.value = {};
     entry.deferred.reset();
   }
 }
 
 void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
-            std::span<const ValuePtr> operands, std::span<const Tensor> outputs,
+            FunctionRef<const ValuePtr&(size_t)> operand, std::span<const Tensor> outputs,
             std::span<const bool> differentiable) {
   node->name = current_op;
   node->call = thread_state.call;
-  node->sequence = next_sequence.fetch_add(1, std::memory_order_relaxed);
   if (!thread_state.collectives->empty()) node->collectives.swap(*thread_state.collectives);
 
   for (size_t i = 0; i < inputs.size(); ++i) {
     Node::Input& edge = node->inputs.emplace_back();
     if (!inputs[i]->defined()) continue;
-    const TensorImpl& input = *TensorImpl::of(*inputs[i]);
     edge.vertex = vertex_of(*inputs[i]);
+    const TensorImpl& input = *TensorImpl::of(*inputs[i]);
     edge.needs_grad = input.requires_grad;
     if (!has_bit(saves.inputs, i)) continue;
     // The moved copy spares backward the same move, but a fully sharded parameter stays small.
-    const bool as_given = operands.empty() || input.value->storage->storage_axes != 0;
-    node->saved.push_back(
-        {false, i, VersionStamp(*input.value), as_given ? input.value : operands[i], nullptr});
+    const ValuePtr& value = input.hints.storage_axes != 0 ? input.value : operand(i);
+    node->saved.push_back({false, i, VersionStamp(*input.value), SavedValue(value), nullptr});
   }
+  node->sequence = next_sequence();  // Only now, since a view's vertex may just have been renewed.
   for (size_t i = 0; i < outputs.size(); ++i) {
     std::weak_ptr<Vertex>& link = node->outputs.emplace_back();
     if (differentiable[i]) link = attach(outputs[i], node);
     if (!has_bit(saves.outputs, i)) continue;
     const ValuePtr& value = TensorImpl::of(outputs[i])->value;
-    node->saved.push_back({true, i, VersionStamp(*value), value, nullptr});
+    node->saved.push_back({true, i, VersionStamp(*value), SavedValue(value), nullptr});
   }
-  if (thread_state.record_hook != nullptr) thread_state.record_hook->on_record(*node, inputs);
+  for_each_observer([&](Observer& each) { each.on_record(*node, inputs, outputs); });
+}
+
+void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs, const Tensors& outputs) {
+  SmallVector<bool, 4> differentiable;
+  for (const Tensor& output : outputs) {
+    differentiable.push_back(is_floating_point(output.dtype()));
+    TensorImpl::of(output)->untracked_base.reset();  // The unrecorded steps may end in a view.
+  }
+  const auto as_given = [&](size_t i) -> const ValuePtr& { return value_of(*inputs[i]); };
+  record(node, saves, inputs, as_given, outputs, differentiable);
 }
 
 ValuePtr Backward::saved(bool is_output, size_t index) const {
   for (const Saved& entry : node_->saved) {
     if (entry.is_output == is_output && entry.index == index) {
-      return entry.deferred ? entry.deferred->get() : entry.value;
+      return entry.deferred ? entry.deferred->get() : entry.value.get();
     }
   }
   return nullptr;
@@ -165,24 +175,6 @@ Tensor Backward::output(size_t index) const {
   Tensor output = TensorImpl::make(std::move(value));
   link = attach(output, node_);
   return output;
-}
-
-void Backward::through(FunctionRef<Tensor(const Tensors&)> composite) {
-  const bool create_graph = is_recorded();
-  const EnableGradGuard recording;
-  // Aliases keep apart the inputs that are one tensor, or that depend on each other.
-  Tensors arguments;
-  Tensors wanted;
-  for (size_t i = 0; i < input_count(); ++i) {
-    arguments.push_back(input(i));
-    if (needs(i)) wanted.push_back(arguments[i] = alias(arguments[i]));
-  }
-  const Tensor result = composite(arguments);
-  if (!result.requires_grad()) return;
-  const Tensors grads = shardgrad::grad({result}, wanted, {grad()}, {.create_graph = create_graph});
-  for (size_t i = 0, next = 0; i < input_count(); ++i) {
-    if (needs(i)) set(i, grads[next++]);
-  }
 }
 
 }  // namespace shardgrad::detail

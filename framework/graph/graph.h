@@ -7,8 +7,10 @@
 
 #include "backends/base/function_ref.h"
 #include "framework/context/digest.h"
+#include "framework/context/observer.h"
 #include "framework/context/thread_state.h"
 #include "framework/storage/recycled.h"
+#include "framework/storage/saved_value.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -18,14 +20,12 @@ class Node;
 struct ModuleMembers;
 struct Slot;
 
-/// An op's inputs. An optional one that was left out is an undefined tensor.
-using Inputs = std::span<const Tensor* const>;
-
 SmallVector<const Tensor*, 4> pointers_to(std::span<const Tensor> tensors);
 
 /// A tensor as the graph knows it, without its data.
 struct Vertex {
   explicit Vertex(const TensorImpl& tensor);
+  Vertex(Layout of_value, ShardingHints of_tensor);
   Vertex(const Vertex&) = delete;
   Vertex& operator=(const Vertex&) = delete;
   ~Vertex();
@@ -33,40 +33,40 @@ struct Vertex {
   uint64_t id;
   std::optional<std::string> name;
   Layout layout;
-  bool requires_grad;
+  ShardingHints hints;
+  bool requires_grad = true;
   bool is_parameter = false;  // Of a module.
-  uint64_t made_in_call;      // If it is a node's `call` too, the op made it for its own use.
+  uint64_t made_in_call = 0;  // If it is a node's `call` too, the op made it for its own use.
 
   std::shared_ptr<Node> producer;  // Null for a leaf or a constant.
   std::weak_ptr<TensorImpl> leaf;  // Where a leaf's gradient goes.
 
   bool is_frozen = false;  // By `set_requires_grad(false)`, which no module may undo.
-  std::atomic<bool> has_optimizer = false;
   std::vector<std::weak_ptr<ModuleMembers>> modules;  // That have held it. Under the leaf's mutex.
 };
 
 /// Gives a tensor that has none the vertex of a leaf.
 void make_leaf_vertex(const std::shared_ptr<TensorImpl>& tensor);
 
-inline const std::shared_ptr<Vertex>& vertex_of(const Tensor& tensor) {
+/// Gives a view a vertex that follows from its base's: see views.h.
+void renew_vertex(TensorImpl& view);
+
+/// The tensor, with a history that includes any recorded write to its base.
+inline const std::shared_ptr<TensorImpl>& with_current_history(const Tensor& tensor) {
   const std::shared_ptr<TensorImpl>& impl = TensorImpl::of(tensor);
+  if (impl->base && impl->recorded_writes != impl->base->recorded_writes) [[unlikely]]
+    renew_vertex(*impl);
+  return impl;
+}
+
+inline const std::shared_ptr<Vertex>& vertex_of(const Tensor& tensor) {
+  const std::shared_ptr<TensorImpl>& impl = with_current_history(tensor);
   if (!impl->has_vertex.load(std::memory_order_acquire)) make_leaf_vertex(impl);
   return impl->vertex;
 }
 
 /// A tensor with this data that stands where the vertex does in the graph.
 Tensor at_vertex(ValuePtr value, std::shared_ptr<Vertex> vertex, bool requires_grad);
-
-/// Notices writes to a tensor, without keeping its memory alive.
-class VersionStamp {
- public:
-  explicit VersionStamp(const Value& value);
-  [[nodiscard]] bool has_changed() const;
-
- private:
-  std::weak_ptr<const Storage> storage_;
-  uint64_t version_;
-};
 
 /// A value that `recompute` dropped, and will make again when it is asked for.
 class DeferredValue {
@@ -80,7 +80,7 @@ struct Saved {
   bool is_output;
   size_t index;
   VersionStamp stamp;
-  ValuePtr value;  // One of these two, until backward frees it.
+  SavedValue value;  // One of these two, until backward frees it.
   std::shared_ptr<DeferredValue> deferred;
 };
 
@@ -105,7 +105,12 @@ class Node {
   SmallVector<std::weak_ptr<Vertex>, 1> outputs;  // Empty for one that has no gradient.
   SmallVector<Saved, 2> saved;
   std::vector<NodeCollective> collectives;
+
+  std::shared_ptr<Node> next_to_free;  // See ~Vertex.
 };
+
+/// Greater than any that was given out before.
+uint64_t next_sequence();
 
 /// Which inputs need a gradient.
 using Needs = SmallVector<bool, 8>;
@@ -118,37 +123,20 @@ struct Saves {
 
 constexpr uint32_t bit(size_t index, bool wanted = true) { return wanted ? 1U << index : 0; }
 
-/// Sees each op as it runs, and each node as it is recorded.
-class RecordHook {
- public:
-  virtual ~RecordHook() = default;
-  /// The op wrote to so many of its first inputs. With no digest, its output is its input's values.
-  virtual void on_op(std::optional<Digest> op, Inputs inputs, size_t written,
-                     std::span<const Tensor> outputs) = 0;
-  virtual void on_record(Node& node, Inputs inputs) = 0;
-  /// Whether a write to this value was made by an earlier run, and so must not be made again.
-  [[nodiscard]] virtual bool has_happened(const Value& target) const = 0;
-};
-
-/// For a tensor that is made of others outside `dispatch`.
-inline void note_op(std::optional<Digest> op, Inputs inputs, const Tensor& output) {
-  if (RecordHook* hook = thread_state.record_hook) hook->on_op(op, inputs, 0, {&output, 1});
-}
-
 inline bool needs_grad(const Tensor& input) {
-  return input.defined() && TensorImpl::of(input)->requires_grad;
+  return input.defined() && with_current_history(input)->requires_grad;
 }
 
 /// Whether an op on these inputs must be recorded.
 inline bool needs_graph(Inputs inputs) {
-  return thread_state.grad_enabled &&
+  return thread_state.modes.grad_enabled &&
          std::ranges::any_of(inputs, [](const Tensor* input) { return needs_grad(*input); });
 }
 
 /// Makes `node` the producer of the differentiable ones among `outputs`, which are new tensors.
-/// `operands` are the inputs as the op used them, which may be in other layouts; or none.
+/// `operand` gives an input as the op used it, which may be in another layout.
 void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
-            std::span<const ValuePtr> operands, std::span<const Tensor> outputs,
+            FunctionRef<const ValuePtr&(size_t)> operand, std::span<const Tensor> outputs,
             std::span<const bool> differentiable);
 
 template <class Op>
@@ -167,14 +155,15 @@ std::shared_ptr<Node> make_node(const Op& op, const Needs& needs, Saves& saves) 
   return make_recycled<OpNode<Op>>(op);
 }
 
+/// `record`, for inputs that were used as they are, and outputs that all have gradients if floats.
+void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs, const Tensors& outputs);
+
 /// Records a computation that was made of unrecorded steps as one op, if it needs a gradient.
 template <class Op>
 void record_as_one(Op op, Saves saves, const Tensors& inputs, const Tensors& outputs) {
   const auto pointers = pointers_to(inputs);
-  if (!needs_graph(pointers)) return;
-  SmallVector<bool, 4> differentiable;
-  for (const Tensor& output : outputs) differentiable.push_back(is_floating_point(output.dtype()));
-  record(std::make_shared<OpNode<Op>>(std::move(op)), saves, pointers, {}, outputs, differentiable);
+  if (needs_graph(pointers))
+    record(make_recycled<OpNode<Op>>(std::move(op)), saves, pointers, outputs);
 }
 
 /// What an op's gradient is given, and where it leaves its answers.
@@ -189,6 +178,8 @@ class Backward {
 
   /// Undefined if none of the loss came through that output, which needs several outputs.
   [[nodiscard]] const Tensor& grad(size_t output = 0) const { return output_grads_[output]; }
+  /// The same, for a gradient that may write to it if it is exclusive.
+  Tensor take_grad() { return output_grads_[0].take(); }
   [[nodiscard]] size_t input_count() const { return slots_.size(); }
   [[nodiscard]] size_t output_count() const { return output_grads_.size(); }
   [[nodiscard]] bool needs(size_t input) const { return slots_[input] != nullptr; }
@@ -200,7 +191,7 @@ class Backward {
   [[nodiscard]] Tensor input(size_t index) const;
   [[nodiscard]] Tensor output(size_t index = 0) const;
   /// Whether the gradient is itself being recorded, so that fused kernels will not do.
-  [[nodiscard]] static bool is_recorded() { return thread_state.grad_enabled; }
+  [[nodiscard]] static bool is_recorded() { return thread_state.modes.grad_enabled; }
 
   /// The engine sums it over broadcast dimensions, and gives it the input's dtype and layout.
   void set(size_t input, Tensor gradient) { input_grads_[input] = std::move(gradient); }

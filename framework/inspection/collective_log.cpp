@@ -4,29 +4,24 @@
 #include <map>
 #include <tuple>
 
-#include "framework/context/thread_state.h"
+#include "framework/context/observer.h"
 
 namespace shardgrad {
+namespace {
 
-using detail::thread_state;
+class LogObserver final : public detail::Observer {
+ public:
+  explicit LogObserver(std::vector<CollectiveRecord>& records) : records_(records) {}
+  void on_collective(const CollectiveRecord& record) override { records_.push_back(record); }
 
-CollectiveLog::CollectiveLog() : outer_(std::exchange(thread_state.log, this)) {}
+ private:
+  std::vector<CollectiveRecord>& records_;
+};
 
-// Logs need not end in the reverse of the order in which they began.
-CollectiveLog::~CollectiveLog() {
-  CollectiveLog** link = &thread_state.log;
-  while (*link != nullptr && *link != this) link = &(*link)->outer_;
-  if (*link == this) *link = outer_;
-}
+}  // namespace
 
-void detail::log_collective(Collective kind, const std::string& mesh_axis, int64_t bytes) {
-  for (CollectiveLog* log = thread_state.log; log != nullptr; log = log->outer_) {
-    log->records_.push_back({kind, mesh_axis, bytes, std::string(current_op)});
-  }
-  if (thread_state.collectives != nullptr) {
-    thread_state.collectives->push_back({kind, mesh_axis, bytes, std::nullopt});
-  }
-}
+CollectiveLog::CollectiveLog() : observer_(std::make_unique<LogObserver>(records_)) {}
+CollectiveLog::~CollectiveLog() = default;
 
 std::string to_string(const Collective& kind) {
   constexpr std::array names{"all_reduce", "all_gather", "reduce_scatter",

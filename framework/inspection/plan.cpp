@@ -1,29 +1,33 @@
-// plan_sharding is the ordinary dispatch path with kernels skipped, and a tracer that notes rules.
+// plan_sharding runs the function on meta, with an observer that notes the rule of each op.
 #include "framework/inspection/plan.h"
 
 #include <unordered_set>
 
 #include "backends/base/scoped.h"
 #include "framework/dispatch/dispatch.h"
-#include "framework/primitives/basic_ops.h"
+#include "framework/primitives/random.h"
 
 namespace shardgrad {
 namespace detail {
 namespace {
 
-class PlanTracer final : public Tracer {
+bool is_planned(const Tensor& tensor) { return layout_of(tensor).mapping.mesh->is_dry_run(); }
+
+// As a DrawProbe, it leaves every generator where it was.
+class PlanObserver final : public DrawProbe {
  public:
-  void on_op(const Rule& rule, Effect effect, Inputs inputs,
-             std::span<const Tensor> outputs) override {
+  void on_op(const OpEvent& op) override {
+    const bool has_values = !op.outputs.empty() && !is_planned(op.outputs[0]);
+    if (has_values || innermost_observer<PlanObserver>() != this) return;
     std::vector<uint64_t> input_ids;
     std::vector<uint64_t> output_ids;
-    for (const Tensor* input : inputs) input_ids.push_back(input->defined() ? note(*input) : 0);
-    for (const Tensor& output : outputs) output_ids.push_back(note(output));
-    // After an explicit move, the layout has nothing to do with the one before.
-    if (effect != Effect::move) propagation_.add_op(rule, input_ids, output_ids);
+    for (const Tensor* input : op.inputs) input_ids.push_back(input->defined() ? note(*input) : 0);
+    for (const Tensor& output : op.outputs) output_ids.push_back(note(output));
+    if (op.rule != nullptr) propagation_.add_op(*op.rule, input_ids, output_ids);
   }
 
-  void on_annotation(const Tensor& given, const Tensor& result) override {
+  /// `result` is `given` in the layout that the program asked for.
+  void on_annotation(const Tensor& given, const Tensor& result) {
     propagation_.add_annotation(given.id(), result.id());
     plan_.annotations.push_back(vertex_of(result));
     if (!result.name()) plan_.annotations.back()->name = given.name();
@@ -32,8 +36,8 @@ class PlanTracer final : public Tracer {
   uint64_t note(const Tensor& tensor) {
     const std::shared_ptr<Vertex>& vertex = vertex_of(tensor);
     if (seen_.insert(vertex->id).second) {
-      propagation_.add_tensor(vertex->id, layout_of(tensor));
-      if (!TensorImpl::of(tensor)->value->shards.empty()) plan_.read.push_back(vertex);
+      propagation_.add_tensor(vertex->id, Plain::of(tensor.layout()));
+      if (!is_planned(tensor)) plan_.read.push_back(vertex);
     }
     return vertex->id;
   }
@@ -58,8 +62,9 @@ std::string title_of(const Vertex& vertex) {
 const Mesh* Plan::only_mesh() const {
   const Mesh* mesh = nullptr;
   for (const std::shared_ptr<Vertex>& annotation : annotations) {
-    if (mesh != nullptr && mesh != annotation->layout.mapping.mesh) return nullptr;
-    mesh = annotation->layout.mapping.mesh;
+    const Mesh* own = results.at(annotation->id).layout.mapping.mesh;
+    if (mesh != nullptr && mesh != own) return nullptr;
+    mesh = own;
   }
   return mesh;
 }
@@ -70,23 +75,23 @@ using namespace detail;
 
 Tensor annotate_sharding(const Tensor& x, const DeviceMapping& mapping) {
   const OpScope scope("annotate_sharding");
-  if (thread_state.tracer == nullptr) return x.to(mapping);
-  Tensor result = move_as("annotate_sharding", x, fitted(Plain::of(mapping), shape_of(x)));
-  thread_state.tracer->on_annotation(x, result);
+  auto* planner = innermost_observer<PlanObserver>();
+  if (planner == nullptr) return x.to(mapping);
+  Tensor result = move("annotate_sharding", x, resolve(mapping, shape_of(x)));
+  planner->on_annotation(x, result);
   return result;
 }
 
 ShardingPlan plan_sharding(const std::function<Tensors()>& function) {
   if (!function) fail<ValueError>("plan_sharding: needs a function");
-  PlanTracer tracer;
-  {
-    const Scoped<Tracer*> tracing(thread_state.tracer, &tracer);
-    for (const Tensor& result : function()) {
-      if (result.defined()) tracer.note(result);
-    }
+  PlanObserver planner;
+  const Scoped dry_run(thread_state.modes.dry_run, true);
+  const Scoped silent(thread_state.modes.reshard_mode, ReshardMode::silent);
+  for (const Tensor& result : function()) {
+    if (result.defined()) planner.note(result);
   }
   const OpScope scope("plan_sharding");
-  return Plan::wrap(std::move(tracer).finish());
+  return Plan::wrap(std::move(planner).finish());
 }
 
 DeviceMapping ShardingPlan::mapping_of(const Tensor& tensor) const {

@@ -1,37 +1,42 @@
-#include "framework/inspection/profiler.h"
+#include <shardgrad/framework/profiler.h>
 
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <chrono>
 #include <map>
 
-#include "backends/base/fail.h"
+#include "framework/context/observer.h"
+#include "framework/sharding/mesh.h"
 
 namespace shardgrad {
 
 using namespace detail;
 
-int64_t ProfileScope::now_ns() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
+namespace {
 
-void ProfileScope::finish(std::string_view step, const Mesh& mesh, int64_t bytes) const {
-  if (!is_on()) return;
-  for (const int64_t position : mesh.local_positions) synchronize(mesh.devices[position]);
-  const int64_t duration = now_ns() - start_ns_;
-  current_profiler->events_.push_back({std::string(current_op), std::string(step),
-                                       start_ns_ - current_profiler->origin_ns_, duration, bytes});
-}
+class ProfileObserver final : public Observer {
+ public:
+  explicit ProfileObserver(std::vector<ProfileEvent>& events) : events_(events) {}
 
-Profiler::Profiler()
-    : origin_ns_(ProfileScope::now_ns()), outer_(std::exchange(current_profiler, this)) {}
+  void on_work(const WorkEvent& work) override {
+    if (innermost_observer<ProfileObserver>() != this) return;
+    work.wait();
+    for (const int64_t position : work.mesh.local_positions)
+      synchronize(work.mesh.devices[position]);
+    const int64_t start = std::max(work.start_ns, origin_ns_);
+    events_.push_back({std::string(current_op), std::string(work.name), start - origin_ns_,
+                       now_ns() - start, work.bytes});
+  }
 
-Profiler::~Profiler() {
-  Profiler** link = &current_profiler;
-  while (*link != nullptr && *link != this) link = &(*link)->outer_;
-  if (*link == this) *link = outer_;
-}
+ private:
+  std::vector<ProfileEvent>& events_;
+  int64_t origin_ns_ = now_ns();
+};
+
+}  // namespace
+
+Profiler::Profiler() : observer_(std::make_unique<ProfileObserver>(events_)) {}
+Profiler::~Profiler() = default;
 
 std::string Profiler::chrome_trace() const {
   nlohmann::json events = nlohmann::json::array();

@@ -6,6 +6,7 @@
 #include "backends/api/backend.h"
 #include "backends/api/process_group.h"
 #include "framework/communication/reshard.h"
+#include "framework/communication/transfer.h"
 #include "framework/io/staged_tensor.h"
 #include "framework/tensor/tensor_impl.h"
 
@@ -102,7 +103,7 @@ void write_together(const std::filesystem::path& path, std::vector<NamedTensor> 
   processes.together([&] {
     std::vector<NamedSpec> entries;
     for (const auto& [name, tensor] : tensors) {
-      check_known(value_of(tensor)->layout);
+      check_has_values(layout_of(tensor));
       entries.push_back({name, tensor.spec()});
     }
     buffer = block_for(tensors);
@@ -132,6 +133,7 @@ void write_together(const std::filesystem::path& path, std::vector<NamedTensor> 
 
 void read_together(const Processes& processes, const SafetensorsReader& reader,
                    std::span<const NamedTensor> tensors) {
+  for (const NamedTensor& entry : tensors) refresh(*TensorImpl::of(entry.tensor)->value);
   std::vector<StagedTensor> staged;
   processes.together([&] {
     for (const auto& [name, tensor] : tensors) {
@@ -141,6 +143,7 @@ void read_together(const Processes& processes, const SafetensorsReader& reader,
   processes.together([&] {
     for (const StagedTensor& tensor : staged) tensor.commit();
   });
+  for (const NamedTensor& entry : tensors) write_back(*TensorImpl::of(entry.tensor)->value);
 }
 
 }  // namespace shardgrad::detail

@@ -91,7 +91,7 @@ void StagedTensor::read(const Shape& start, const Shape& size, const InputFile& 
 }
 
 void StagedTensor::commit() const {
-  ++target_->storage->version;
+  mark_written(*target_->storage, "a load");
   for (const Shard& shard : shards_) {
     for (const Strided* replica : shard.replicas) copy(*replica, shard.values);
   }

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "backends/api/backend.h"
-#include "framework/communication/reshard.h"
+#include "framework/communication/transfer.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {

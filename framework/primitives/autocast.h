@@ -1,21 +1,20 @@
-// The 16-bit copies that autocast makes. The ops that read one tensor share one copy of it, and a
-// kernel that makes a tensor may write the copy too, which spares a pass.
+// The 16-bit copies that autocast makes. The ops that read one tensor share one copy of it, through
+// the copy cache, and a kernel that makes a tensor may write the copy too, which spares a pass.
 #pragma once
 
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
 
-/// x in this dtype, for ops that only read it. A sharded activation's readers also share one
-/// communicated copy, and one reduction of their gradients.
+/// x in this dtype, for ops that only read it. Each call is a cast of its own in the graph, so the
+/// gradients of several are summed in x's dtype.
 Tensor shared_cast(const Tensor& x, DType dtype);
 
-/// As `shared_cast`, for an op that can give a gradient in x's own dtype. A bfloat16 copy stands
-/// where x does in the graph, so that nothing is cast on the way back, unless x is a sharded
-/// activation or is fully sharded. Only that op may see the result.
+/// As `shared_cast`, for an op that can give a gradient in x's own dtype. The copy stands where x
+/// does in the graph, so that nothing is cast on the way back. Only that op may see the result.
 Tensor cast_in_place_of(const Tensor& x, DType dtype);
 
-/// The dtype in which an op that makes a float32 tensor beside x should write a copy too, if any.
+/// The dtype in which an op that makes a float32 tensor from x should write a copy too, if any.
 std::optional<DType> autocast_copy_type(const Tensor& x);
 
 /// Memory for the next copy of a parameter that is about to change. Undefined unless autocast has

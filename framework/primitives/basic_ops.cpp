@@ -2,8 +2,8 @@
 
 #include <shardgrad/framework/views.h>
 
+#include <shardgrad/framework/autograd.h>
 #include "backends/api/dtypes.h"
-#include "framework/communication/processes.h"
 #include "framework/primitives/reduce.h"
 
 namespace shardgrad {
@@ -11,62 +11,51 @@ namespace detail {
 namespace {
 
 // Inputs and an output that correspond element by element.
-Rule::Output& same_shape(Rule& rule, DType dtype, Linear linear) {
+Rule::Output& same_shape(Rule& rule, DType dtype) {
   const Factors dims = rule.factors_of(rule.shape(0));
-  for (size_t i = 0; i < rule.inputs.size(); ++i) rule.input(i, dims, linear);
+  for (size_t i = 0; i < rule.inputs.size(); ++i) rule.input(i, dims);
   return rule.output(dtype, dims);
 }
 
-// The engine gives a gradient its input's dtype and layout, which is all that these ops change.
-struct PassesGradient {
-  static void gradient(Backward& backward) {
-    for (size_t i = 0; i < backward.input_count(); ++i) backward.set(i, backward.grad());
-  }
-};
-
 struct Alias : PassesGradient {
   static constexpr std::string_view name = "alias";
-  static constexpr Effect effect = Effect::view;
 
-  static void rule(Rule& rule) {
-    same_shape(rule, rule.dtype(0), Linear::first);
-    rule.keeps_layout = true;
+  static void rule(Rule& rule) { same_shape(rule, rule.dtype(0)); }
+  static Strided view(const Strided& base, const Shape& /*result*/) { return base; }
+};
+
+// For a tensor that would be row-major on one device, but whose shards have gaps.
+struct Compact : Alias {
+  static constexpr bool keeps_values = true;  // Not every process need take it.
+
+  static std::optional<Strided> view(const Strided& base, const Shape& /*result*/) {
+    return base.is_contiguous() ? std::optional(base) : std::nullopt;
   }
-  static void kernel(const KernelCall& call) { call.out() = call.in(0); }
 };
 
 struct Clone : PassesGradient {
   static constexpr std::string_view name = "clone";
   static constexpr bool keeps_values = true;
 
-  static void rule(Rule& rule) { Alias::rule(rule); }
+  static void rule(Rule& rule) {
+    same_shape(rule, rule.dtype(0));
+    rule.keeps_partial = true;
+  }
   static void kernel(const KernelCall& call) { copy(call.out(), call.in(0)); }
 };
 
 struct Cast : PassesGradient {
   static constexpr std::string_view name = "to";
-  static constexpr Effect effect = Effect::convert;
   DType dtype;
+  bool keeps_partial = false;
 
   [[nodiscard]] auto attributes() const { return std::tie(dtype); }
   void rule(Rule& rule) const {
-    // Parts that cancel must not be rounded before they are added.
-    const bool exact = is_floating_point(rule.dtype(0)) && converts_exactly(rule.dtype(0), dtype);
-    same_shape(rule, dtype, exact ? Linear::first : Linear::no).laid_like = 0;
+    same_shape(rule, dtype).laid_like = 0;
+    rule.keeps_hints = true;
+    rule.keeps_partial = keeps_partial;
   }
   static void kernel(const KernelCall& call) { copy(call.out(), call.in(0)); }
-};
-
-struct Move : PassesGradient {
-  static constexpr Effect effect = Effect::move;
-  static constexpr bool keeps_values = true;
-  std::string_view name;
-  Mapping target;
-
-  void rule(Rule& rule) const {
-    same_shape(rule, rule.dtype(0), Linear::no);
-    rule.preferred = target;
-  }
 };
 
 Expression sum_of_inputs(const KernelCall& call) {
@@ -77,8 +66,10 @@ struct AddGradients : PassesGradient {
   static constexpr std::string_view name = "add";
 
   static void rule(Rule& rule) {
-    same_shape(rule, rule.dtype(0), Linear::first).laid_like = 0;
-    rule.keeps_layout = rule.layout(0).mapping == rule.layout(1).mapping;
+    same_shape(rule, rule.dtype(0)).laid_like = 0;
+    // A whole value that joined one part could overflow float16 where the sum would not.
+    rule.keeps_partial =
+        rule.dtype(0) != DType::float16 || rule.layout(0).mapping == rule.layout(1).mapping;
   }
   static void kernel(const KernelCall& call) {
     call.backend().map(call.out(), sum_of_inputs(call));
@@ -88,50 +79,27 @@ struct AddGradients : PassesGradient {
 struct AddGradientInPlace {
   static constexpr std::string_view name = "add";
 
-  static void rule(Rule& rule) {
-    rule.written = 1;
-    rule.keeps_layout = true;
-  }
   static void kernel(const KernelCall& call) {
     call.backend().map(call.in(0), sum_of_inputs(call));
   }
 };
 
-struct Assign {
-  static constexpr std::string_view name = "copy_";
-
-  static void rule(Rule& rule) {
-    const Factors dims = rule.factors_of(rule.shape(0));
-    rule.input(0, dims);
-    rule.broadcast_input(1, dims);
-    rule.written = 1;
-  }
-  static void kernel(const KernelCall& call) { copy(call.in(0), call.in(1)); }
-};
-
-struct Fill {
-  static constexpr std::string_view name = "fill_";
-  Scalar value;
-
-  [[nodiscard]] auto attributes() const { return std::tie(value); }
-  void rule(Rule& rule) const {
-    check_fits(value, rule.dtype(0));
-    rule.input(0, rule.factors_of(rule.shape(0)));
-    rule.written = 1;
-  }
-  void kernel(const KernelCall& call) const {
-    // Each element of an expanded tensor is written once, not by several threads at a time.
-    fill(call.in(0).without_repeats(), value);
-  }
-};
+// So that `w = w.to(gpu())` does not thaw a module's weight.
+Tensor frozen_as(const Tensor& original, Tensor copy) {
+  const TensorImpl& impl = *TensorImpl::of(original);
+  if (impl.has_vertex && impl.vertex->is_frozen) vertex_of(copy)->is_frozen = true;
+  return copy;
+}
 
 }  // namespace
 
-Tensor alias(const Tensor& x) { return run(Alias{}, x); }
-Tensor row_major_copy(const Tensor& x) { return run(Clone{}, x); }
+Tensor alias(const Tensor& x) { return view(Alias{}, x); }
+Tensor row_major_copy(const Tensor& x) { return compute(Clone{}, x); }
 
-Tensor move_as(std::string_view name, const Tensor& x, const Mapping& target) {
-  return run(Move{{}, name, target}, x);
+Tensor cast_gradient(const Tensor& gradient, DType dtype) {
+  if (gradient.dtype() == dtype) return gradient;
+  // Parts that cancel must not be rounded before they are added.
+  return compute(Cast{{}, dtype, converts_exactly(gradient.dtype(), dtype)}, gradient);
 }
 
 bool add_in_place(const Tensor& total, const Tensor& part) {
@@ -139,17 +107,18 @@ bool add_in_place(const Tensor& total, const Tensor& part) {
       !value_of(total)->is_writable()) {
     return false;
   }
-  run_many(AddGradientInPlace{}, total, part);
+  write(AddGradientInPlace{}, 1, total, part);
   return true;
 }
 
 void accumulate(Tensor& total, const Tensor& part) {
-  if (!is_exclusive(total) || !add_in_place(total, part)) total = run(AddGradients{}, total, part);
+  if (!is_exclusive(total) || !add_in_place(total, part))
+    total = compute(AddGradients{}, total, part);
 }
 
 Tensor sum_to(const Tensor& gradient, const Shape& shape, DType dtype) {
   const Shape& given = shape_of(gradient);
-  if (given == shape) return gradient.to(dtype);
+  if (given == shape) return cast_gradient(gradient, dtype);
   const int64_t extra = rank(given) - rank(shape);
   DimSet dims;
   bool fits = extra >= 0;
@@ -161,7 +130,7 @@ Tensor sum_to(const Tensor& gradient, const Shape& shape, DType dtype) {
   if (!fits) fail<AutogradError>("gave a gradient of shape {} for an input of {}", given, shape);
   // Parts on different devices could overflow float16 where their sum would not.
   const DType wide = dtype == DType::float16 ? DType::float32 : dtype;
-  const Tensor total = sum_over(gradient, dims, extra == 0, wide).to(dtype);
+  const Tensor total = cast_gradient(sum_gradient(gradient, dims, extra == 0, wide), dtype);
   return shape_of(total) == shape ? total : reshape(total, shape);
 }
 
@@ -171,14 +140,16 @@ using namespace detail;
 
 Tensor Tensor::to(const DeviceMapping& mapping) const {
   const OpScope scope("to");
-  const Mapping target = fitted(Plain::of(mapping), shape_of(*this));
-  return target == layout_of(*this).mapping ? *this : move_as("to", *this, target);
+  const Mapping target = resolve(mapping, shape_of(*this));
+  const Mapping& now = layout_of(*this).mapping;
+  const bool is_there = now.axes == target.axes && now.mesh->handle() == target.mesh->handle();
+  return is_there ? *this : frozen_as(*this, move("to", *this, target));
 }
 
 Tensor Tensor::to(DType dtype) const {
   const OpScope scope("to");
   check_valid(dtype);
-  return dtype == this->dtype() ? *this : run(Cast{{}, dtype}, *this);
+  return dtype == this->dtype() ? *this : frozen_as(*this, compute(Cast{{}, dtype}, *this));
 }
 
 Tensor Tensor::move_to(Device device) && {
@@ -193,24 +164,17 @@ Tensor Tensor::clone() const { return row_major_copy(*this); }
 Tensor Tensor::contiguous() const {
   const OpScope scope("contiguous");
   const Value& value = *value_of(*this);
-  return true_of_all_shards(value.layout, value.is_contiguous()) ? *this : row_major_copy(*this);
+  if (value.is_contiguous()) return *this;
+  return value.as_one_array().is_contiguous() ? view(Compact{}, *this) : row_major_copy(*this);
 }
 
-const Tensor& Tensor::copy_(const Tensor& source) const {
-  const OpScope scope("copy_");
-  // Unlike other ops, a copy is asked to cross between any devices.
-  const Layout& to = layout_of(*this);
-  const Layout& from = layout_of(source);
-  const bool crosses = to.mapping.mesh != from.mapping.mesh && !from.mapping.mesh->is_bare_cpu();
-  const bool between_cpus = to.mapping.mesh->is_bare_cpu() && from.mapping.mesh->is_bare_cpu();
-  const Mapping there = to.shape == from.shape ? to.mapping.reduced() : Mapping{to.mapping.mesh};
-  run_many(Assign{}, *this, crosses || between_cpus ? source.to(Plain::wrap(there)) : source);
-  return *this;
-}
-
-const Tensor& Tensor::fill_(Scalar value) const {
-  run_many(Fill{value}, *this);
-  return *this;
+Tensor Tensor::detach() const {
+  const TensorImpl& impl = *TensorImpl::of(*this);
+  if (!thread_state.modes.dry_run) return TensorImpl::make(impl.value, impl.hints);
+  const NoGradGuard unrecorded;
+  Tensor detached = alias(*this);  // A plan has to see that the two are related.
+  unlink_view(*detached.impl_);
+  return detached;
 }
 
 }  // namespace shardgrad

@@ -1,8 +1,6 @@
 // The few ops that Tensor and autograd cannot do without.
 #pragma once
 
-#include <tuple>
-
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -11,8 +9,8 @@ namespace shardgrad::detail {
 Tensor alias(const Tensor& x);
 Tensor row_major_copy(const Tensor& x);
 
-/// `to`, under another name and even if there is nothing to move.
-Tensor move_as(std::string_view name, const Tensor& x, const Mapping& target);
+/// For a gradient on its way to a sum: unlike `to`, it keeps a Partial if no part is rounded.
+Tensor cast_gradient(const Tensor& gradient, DType dtype);
 
 /// total += part, unless that would have to be recorded, move data, or write where it may not.
 bool add_in_place(const Tensor& total, const Tensor& part);
@@ -26,16 +24,12 @@ Tensor sum_to(const Tensor& gradient, const Shape& shape, DType dtype);
 /// Expands a gradient to its forward input's shape and, where that is free, to its layout.
 Tensor expand_to(const Tensor& gradient, const Layout& input);
 
-/// Some elements of one dimension, all in range.
-struct Span {
-  int64_t dim, start, count, step = 1;
-
-  [[nodiscard]] auto attributes() const { return std::tie(dim, start, count, step); }
-};
-
 /// Resolves a Slice as Python does.
 Span resolve(const Slice& slice, int64_t dim, const Shape& shape);
 Tensor take_span(const Tensor& x, const Span& span);
+
+/// The same as take_span of each in turn, but the caller must record them.
+Tensors take_spans(const Tensor& x, std::span<const Span> spans);
 
 /// A tensor with `size` elements along the span's dimension: x within the span, `rest` elsewhere.
 Tensor embed_span(const Tensor& x, const Span& span, int64_t size, Scalar rest = 0);

@@ -62,10 +62,10 @@ Tensor create(std::string_view name, const Shape& shape, DType default_dtype,
   const OpScope scope(name);
   check_shape(shape);
   const Layout layout{options.dtype.value_or(default_dtype), shape,
-                      fitted(Plain::of(options.on), shape).reduced()};
+                      resolve(options.on, shape).reduced()};
   check_valid(layout.dtype);
   check_known(layout);
-  return finish_creation(run(Create{name, layout, source, write}), options);
+  return finish_creation(compute(Create{name, layout, source, write}), options);
 }
 
 Tensor finish_creation(const Tensor& made, const TensorOptions& options) {
@@ -106,6 +106,10 @@ Tensor copy_of(const void* values, size_t count, DType dtype, const Shape& shape
 }  // namespace detail
 
 using namespace detail;
+
+Tensor::Tensor(const Shape& shape, DType dtype, const DeviceMapping& on)
+    : Tensor(zeros(shape, {.dtype = dtype, .on = on})) {}
+Tensor::Tensor(const Shape& shape, Device device) : Tensor(shape, DType::float32, device) {}
 
 Tensor zeros(const Shape& shape, const TensorOptions& options) {
   return constant("zeros", shape, 0, DType::float32, options);

@@ -2,6 +2,7 @@
 
 #include "backends/api/dtypes.h"
 #include "framework/dispatch/dispatch.h"
+#include "framework/primitives/writes.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -40,21 +41,6 @@ struct Map {
   [[nodiscard]] auto attributes() const { return std::tie(op->formula, result, compute, numbers); }
   void rule(Rule& rule) const {
     rule.element_by_element(result).differentiable = op->da.of != nullptr || op->db.of != nullptr;
-    uint32_t spoilt = 0;  // A bit for each group that has a member which is no summand.
-    for (size_t i = 0; i < rule.inputs.size(); ++i) {
-      const Linear group = rule.inputs[i].linear = op->derivative(i).linear;
-      if (group != Linear::no && !is_summand(rule, i)) spoilt |= bit(static_cast<size_t>(group));
-    }
-    for (size_t i = 0; spoilt != 0 && i < rule.inputs.size(); ++i) {
-      Linear& group = rule.inputs[i].linear;
-      if ((spoilt & bit(static_cast<size_t>(group))) != 0) group = Linear::no;
-    }
-  }
-
-  // Parts that wrap around, or that are booleans, add up only in their own dtype.
-  [[nodiscard]] bool is_summand(const Rule& rule, size_t i) const {
-    if (numbers.has(i)) return numbers[i].as<double>() == 0;
-    return rule.dtype(i) == result || is_floating_point(rule.dtype(i));
   }
 
   void kernel(const KernelCall& call) const {
@@ -92,13 +78,24 @@ struct MapInPlace {
     const Factors dims = rule.factors_of(rule.shape(0));
     rule.input(0, dims);
     rule.broadcast_input(1, dims);
-    rule.written = 1;
   }
 
   void kernel(const KernelCall& call) const {
     call.backend().map(call.in(0), expression_of(call, formula, compute, numbers));
   }
 };
+
+// For `x *= y`, whose gradients read the x that the write is about to replace, and a y that may be
+// a view of it.
+Tensor update_of(const Elementwise& op, const Tensor& target, const Operand& operand) {
+  const Tensor& other = operand.tensor();
+  const uint32_t reads =
+      (needs_grad(target) ? op.da.reads : 0) | (needs_grad(other) ? op.db.reads : 0);
+  const bool keeps_other = (reads & kReadsB) != 0 && other.defined() &&
+                           value_of(other)->root() == value_of(target)->root();
+  return map(op, (reads & kReadsA) != 0 ? target.clone() : target,
+             keeps_other ? Operand(other.clone()) : operand);
+}
 
 // A number that may itself be the result must not wrap around.
 bool may_give_an_operand(Formula formula) {
@@ -158,19 +155,23 @@ Tensor map(const Elementwise& op, OperandList operands) {
       inputs[i] = &rounded.emplace_back(inputs[i]->to(common));
     }
   }
-  return run(call, Inputs(inputs.data(), operands.size()));
+  return compute(call, Inputs(inputs.data(), operands.size()));
 }
 
-void map_in_place(const Elementwise& op, const Tensor& target, const Operand& operand) {
+void map_in_place(std::string_view name, const Elementwise& op, const Tensor& target,
+                  const Operand& operand) {
+  const OpScope scope(name);
   const Operand self(target);
   const DType common = common_type(op, std::array{&self, &operand});
   if (category(common) > category(target.dtype())) {
     fail<ValueError>("cannot write a {} result to a {} tensor", common, target.dtype());
   }
+  if (must_record_write(target, operand.tensor())) {
+    return assign_update(name, target, update_of(op, target, operand));
+  }
   Numbers numbers;
   if (const std::optional<Scalar>& number = operand.number()) numbers.set(1, *number);
-  run_many(MapInPlace{op.name, op.formula, compute_type(common), numbers}, target,
-           operand.tensor());
+  write(MapInPlace{name, op.formula, compute_type(common), numbers}, 1, target, operand.tensor());
 }
 
 }  // namespace shardgrad::detail

@@ -26,11 +26,10 @@ struct Terms {
 
 inline constexpr uint32_t kReadsA = 1, kReadsB = 2, kReadsC = 4, kReadsY = 16, kReadsX = kReadsA;
 
-/// The gradient of one operand, and whether the op is linear in it.
+/// The gradient of one operand.
 struct Derivative {
   uint32_t reads = 0;
   Tensor (*of)(const Terms& t) = nullptr;
-  Linear linear = Linear::no;
 };
 
 inline constexpr Derivative kNoDerivative;
@@ -63,7 +62,8 @@ Tensor map(const Elementwise& op, const T&... operands) {
   }(operands...);
 }
 
-/// target = op(target, operand).
-void map_in_place(const Elementwise& op, const Tensor& target, const Operand& operand);
+/// target = op(target, operand). The name is a string literal.
+void map_in_place(std::string_view name, const Elementwise& op, const Tensor& target,
+                  const Operand& operand);
 
 }  // namespace shardgrad::detail

@@ -1,7 +1,6 @@
 #include "framework/primitives/random.h"
 
 #include "backends/api/dtypes.h"
-#include "backends/base/scoped.h"
 #include "framework/communication/agreement.h"
 #include "framework/primitives/creation.h"
 
@@ -10,7 +9,6 @@ namespace detail {
 namespace {
 
 constinit ProcessLock generator_lock;
-constinit thread_local DrawProbe* probe = nullptr;
 
 Generator& process_generator() {
   static Generator generator(0);
@@ -18,7 +16,13 @@ Generator& process_generator() {
 }
 
 Generator& current_generator() {
-  return thread_state.generator != nullptr ? *thread_state.generator : process_generator();
+  return thread_state.modes.generator != nullptr ? *thread_state.modes.generator
+                                                 : process_generator();
+}
+
+Draw draw_through(Observer* observer) {
+  if (observer == nullptr) return GeneratorState::advance();
+  return observer->on_draw([&] { return draw_through(observer->outer()); });
 }
 
 Tensor sample(std::string_view name, const Shape& shape, DType dtype, const TensorOptions& options,
@@ -66,30 +70,7 @@ Draw GeneratorState::advance() {
   return {generator.seed_, generator.draws_++};
 }
 
-Draw next_draw() {
-  if (thread_state.tracer != nullptr) return {};
-  if (probe != nullptr) {
-    probe->has_drawn_ = true;
-    return {};
-  }
-  DrawTape* tape = thread_state.draw_tape;
-  if (tape == nullptr) return GeneratorState::advance();
-  if (tape->mode_ == DrawTape::Mode::record) {
-    const Scoped outer(thread_state.draw_tape, tape->outer_);
-    return tape->draws_.emplace_back(next_draw());
-  }
-  if (tape->replayed_ == tape->draws_.size()) {
-    fail<AutogradError>("the function given to recompute drew more random numbers the second time");
-  }
-  return tape->draws_[tape->replayed_++];
-}
-
-DrawTape::DrawTape(std::vector<Draw>& draws, Mode mode)
-    : draws_(draws), mode_(mode), outer_(std::exchange(thread_state.draw_tape, this)) {}
-DrawTape::~DrawTape() { thread_state.draw_tape = outer_; }
-
-DrawProbe::DrawProbe() : outer_(std::exchange(probe, this)) {}
-DrawProbe::~DrawProbe() { probe = outer_; }
+Draw next_draw() { return draw_through(thread_state.observers); }
 
 Tensor bernoulli(const Shape& shape, double probability, Draw draw, const TensorOptions& options) {
   return sample("bernoulli", shape, DType::boolean, options,
@@ -106,8 +87,8 @@ void manual_seed(uint64_t seed) {
 }
 
 RandomGuard::RandomGuard(Generator& generator)
-    : previous_(std::exchange(thread_state.generator, &generator)) {}
-RandomGuard::~RandomGuard() { thread_state.generator = previous_; }
+    : previous_(std::exchange(thread_state.modes.generator, &generator)) {}
+RandomGuard::~RandomGuard() { thread_state.modes.generator = previous_; }
 
 std::string to_string(const Generator& generator) {
   const Draw next = GeneratorState::of(generator);

@@ -15,17 +15,20 @@ struct Sum : Reduce {
   }
 };
 
+struct SumOfGradient : Sum {
+  void rule(Rule& rule) const {
+    Sum::rule(rule);
+    rule.keeps_partial = true;
+  }
+};
+
 }  // namespace
 
 void Reduce::rule(Rule& rule) const {
   Shape shape = rule.shape(0);
   for (size_t i = 1; i < rule.inputs.size(); ++i) shape = broadcast_shapes(shape, rule.shape(i));
   const Factors all = rule.factors_of(shape, combine);
-  const bool is_linear = combine == Combine::sum && formula == Formula::identity &&
-                         (is_floating_point(rule.dtype(0)) || rule.dtype(0) == result);
-  for (size_t i = 0; i < rule.inputs.size(); ++i) {
-    rule.broadcast_input(i, all, is_linear ? Linear::first : Linear::no);
-  }
+  for (size_t i = 0; i < rule.inputs.size(); ++i) rule.broadcast_input(i, all);
   Factors kept;
   for (int64_t dim = 0; dim < rank(shape); ++dim) {
     if (!dims.has(dim) || keepdim) kept.push_back(dims.has(dim) ? kWhole : all[dim]);
@@ -51,7 +54,11 @@ Tensor Reduce::with_kept_dims(const Tensor& reduced, const Shape& input) const {
 }
 
 Tensor sum_over(const Tensor& x, DimSet dims, bool keepdim, DType result) {
-  return run(Sum{{"sum", Combine::sum, dims, keepdim, result}}, x);
+  return compute(Sum{{"sum", Combine::sum, dims, keepdim, result}}, x);
+}
+
+Tensor sum_gradient(const Tensor& gradient, DimSet dims, bool keepdim, DType result) {
+  return compute(SumOfGradient{{{"sum", Combine::sum, dims, keepdim, result}}}, gradient);
 }
 
 }  // namespace shardgrad::detail

@@ -28,4 +28,7 @@ struct Reduce {
 /// The sum, as this dtype.
 Tensor sum_over(const Tensor& x, DimSet dims, bool keepdim, DType result);
 
+/// The same for a gradient, whose parts stay apart if it is Partial.
+Tensor sum_gradient(const Tensor& gradient, DimSet dims, bool keepdim, DType result);
+
 }  // namespace shardgrad::detail

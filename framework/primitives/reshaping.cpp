@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "framework/communication/processes.h"
 #include "framework/dispatch/dispatch.h"
 #include "framework/primitives/basic_ops.h"
 
@@ -40,35 +39,8 @@ SmallVector<Group, 6> reshape_groups(const Shape& in, const Shape& out) {
   return groups;
 }
 
-bool can_view_as(const Value& value, const Shape& shape) {
-  if (value.is_contiguous()) return true;
-  if (!value.as_one_array().reshaped(shape)) return false;
-  const auto groups = reshape_groups(value.layout.shape, shape);
-  return std::ranges::all_of(value.shards, [&](const Strided& shard) {
-    Shape merged;
-    for (const Group& group : groups) {
-      merged.push_back(numel(sub_shape(shard.shape, group.from, group.from_end)));
-    }
-    return shard.numel() == 0 || shard.reshaped(merged).has_value();
-  });
-}
-
-// If only padding keeps a reshape from being a view, its copy stands for one, as one that had to
-// move does: a write to it, which x would never see, is refused.
-Tensor copy_to_reshape(const Tensor& x, const Shape& shape) {
-  Tensor copy = row_major_copy(x);
-  const Value& base = *value_of(x);
-  if (base.storage->padded_row && base.as_one_array().reshaped(shape)) {
-    auto& value = const_cast<Value&>(*value_of(copy));  // Nothing else has seen it yet.
-    value.origin = base.origin ? base.origin : base.storage;
-    value.origin_version = value.origin->version;
-  }
-  return copy;
-}
-
 struct Reshape {
   static constexpr std::string_view name = "reshape";
-  static constexpr Effect effect = Effect::view;
   Shape shape;
 
   [[nodiscard]] auto attributes() const { return std::tie(shape); }
@@ -82,10 +54,12 @@ struct Reshape {
     for (const Group& group : reshape_groups(in, shape)) {
       from[group.from] = to[group.to] = rule.factor(in[group.from]);
     }
-    rule.input(0, from, Linear::first);
+    rule.input(0, from);
     rule.output(rule.dtype(0), to, shape);
   }
-  static void kernel(const KernelCall& call) { call.out() = call.in(0).viewed(call.out().shape); }
+  static std::optional<Strided> view(const Strided& base, const Shape& result) {
+    return base.reshaped(result);
+  }
   static void gradient(Backward& backward) {
     backward.set(0, reshape(backward.grad(), backward.layout(0).shape));
   }
@@ -93,7 +67,6 @@ struct Reshape {
 
 struct Permute {
   static constexpr std::string_view name = "permute";
-  static constexpr Effect effect = Effect::view;
   Shape order;
 
   [[nodiscard]] auto attributes() const { return std::tie(order); }
@@ -101,34 +74,35 @@ struct Permute {
     const Factors from = rule.factors_of(rule.shape(0));
     Factors to;
     for (const int64_t dim : order) to.push_back(from[dim]);
-    rule.input(0, from, Linear::first);
+    rule.input(0, from);
     rule.output(rule.dtype(0), to);
   }
-  void kernel(const KernelCall& call) const { call.out() = call.in(0).permuted(order); }
+  [[nodiscard]] Strided view(const Strided& base, const Shape& /*result*/) const {
+    return base.permuted(order);
+  }
   void gradient(Backward& backward) const {
-    backward.set(0, run(Permute{inverse_order(order)}, backward.grad()));
+    backward.set(0, detail::view(Permute{inverse_order(order)}, backward.grad()));
   }
 };
 
 struct Expand {
   static constexpr std::string_view name = "expand";
-  static constexpr Effect effect = Effect::view;
   Shape shape;
   std::optional<Mapping> preferred;
 
   [[nodiscard]] auto attributes() const { return std::tie(shape); }
   void rule(Rule& rule) const {
-    const Factors dims = rule.factors_of(shape);
-    rule.broadcast_input(0, dims, Linear::first);
-    rule.output(rule.dtype(0), dims);
+    Factors dims = rule.factors_of(shape);
+    rule.broadcast_input(0, dims);
+    // The copies of one element stay together, so that a write reaches them all.
+    for (Factor& factor : dims) {
+      if (!preferred && std::ranges::count(rule.inputs[0].factors, factor) == 0) factor = kWhole;
+    }
+    rule.output(rule.dtype(0), dims, shape);
     rule.preferred = preferred;
   }
-  void kernel(const KernelCall& call) const {
-    Strided& out = call.out() = call.in(0).broadcast_to(call.out().shape);
-    // A shard of one element must show the repetition too, so that every layout refuses writes.
-    for (int64_t dim = -call.in(0).rank(); dim < 0; ++dim) {
-      if (call.in_layout(0).shape[dim] != shape[dim]) out.strides[dim] = 0;
-    }
+  static Strided view(const Strided& base, const Shape& result) {
+    return base.broadcast_to(result);
   }
   static void gradient(Backward& backward) { backward.set(0, backward.grad()); }
 };
@@ -150,7 +124,7 @@ Shape with_inferred_size(const Shape& wanted, const Shape& given) {
 }  // namespace
 
 Tensor expand_to(const Tensor& gradient, const Layout& input) {
-  return run(Expand{input.shape, input.mapping.reduced()}, gradient);
+  return view(Expand{input.shape, input.mapping.reduced()}, gradient);
 }
 
 }  // namespace detail
@@ -160,8 +134,8 @@ using namespace detail;
 Tensor reshape(const Tensor& x, const Shape& shape) {
   const OpScope scope("reshape");
   const Reshape op{with_inferred_size(shape, shape_of(x))};
-  const bool is_view = true_of_all_shards(layout_of(x), can_view_as(*value_of(x), op.shape));
-  return run(op, is_view ? x : copy_to_reshape(x, op.shape));
+  const bool is_view = TensorImpl::of(x)->value->as_one_array().reshaped(op.shape).has_value();
+  return view(op, is_view ? x : row_major_copy(x));
 }
 
 Tensor flatten(const Tensor& x, int64_t start_dim, int64_t end_dim) {
@@ -210,7 +184,7 @@ Tensor permute(const Tensor& x, const Dims& order) {
   static_cast<void>(DimSet(order, shape));  // Refuses repeats.
   Permute op;
   for (const int64_t dim : order.list()) op.order.push_back(wrap_dim(dim, shape));
-  return run(op, x);
+  return view(op, x);
 }
 
 Tensor transpose(const Tensor& x, int64_t dim0, int64_t dim1) {
@@ -219,7 +193,7 @@ Tensor transpose(const Tensor& x, int64_t dim0, int64_t dim1) {
   const int64_t second = wrap_dim(dim1, shape_of(x));
   Permute op{identity_order(x.dim())};
   if (first != second) std::swap(op.order[first], op.order[second]);
-  return run(op, x);
+  return view(op, x);
 }
 
 Tensor expand(const Tensor& x, const Shape& shape) {
@@ -233,7 +207,7 @@ Tensor expand(const Tensor& x, const Shape& shape) {
   }
   if (!fits) fail<ValueError>("cannot expand shape {} to {}", given, shape);
   check_shape(target);
-  return run(Expand{target, std::nullopt}, x);
+  return view(Expand{target, std::nullopt}, x);
 }
 
 }  // namespace shardgrad

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "framework/communication/reshard.h"
 #include "framework/dispatch/dispatch.h"
 #include "framework/primitives/basic_ops.h"
 
@@ -13,71 +14,87 @@ namespace {
 
 bool covers(const Span& span, const Shape& shape) { return span.count == shape[span.dim]; }
 
-// A part of a dimension does not line up with the shards of the whole, so it needs them all.
-Factors factors_around(Rule& rule, const Span& span, const Shape& shape) {
-  Factors dims;
-  for (int64_t dim = 0; dim < rank(shape); ++dim) {
-    dims.push_back(dim == span.dim && !covers(span, shape) ? kWhole : rule.factor(shape[dim]));
-  }
+// A part of a dimension does not line up with the shards of the whole, so it cannot be split alike.
+Factors without_factor(Factors dims, int64_t dim) {
+  dims[dim] = kWhole;
   return dims;
 }
 
-Strided part_of(const Strided& shard, const Span& span, const Shape& global) {
-  return covers(span, global) ? shard : shard.sliced(span.dim, span.start, span.count, span.step);
-}
+Tensor embed_gradient(const Tensor& gradient, const Span& span, const Layout& input);
 
 struct TakeSpan {
   static constexpr std::string_view name = "slice";
-  static constexpr Effect effect = Effect::view;
   Span span;
 
   [[nodiscard]] auto attributes() const { return std::tie(span); }
   void rule(Rule& rule) const {
     Shape shape = rule.shape(0);
-    const Factors dims = factors_around(rule, span, shape);
+    Factors dims;
+    for (int64_t dim = 0; dim < rank(shape); ++dim) {
+      dims.push_back(dim == span.dim ? kWhole : rule.factor(shape[dim]));
+    }
     shape[span.dim] = span.count;
-    rule.input(0, dims, Linear::first);
+    rule.input(0, dims);
     rule.output(rule.dtype(0), dims, shape);
   }
-  void kernel(const KernelCall& call) const {
-    call.out() = part_of(call.in(0), span, call.in_layout(0).shape);
+  [[nodiscard]] Strided view(const Strided& base, const Shape& /*result*/) const {
+    return base.sliced(span.dim, span.start, span.count, span.step);
   }
   void gradient(Backward& backward) const {
-    backward.set(0, embed_span(backward.grad(), span, backward.layout(0).shape[span.dim]));
+    backward.set(0, embed_gradient(backward.grad(), span, backward.layout(0)));
   }
 };
 
-// Inputs: the part, and what surrounds it. Without the second, that is the number `rest`.
+// Inputs: the part, and what surrounds it. Without the second, that is the number `rest`. Where the
+// result is split along the span, each device picks its own elements from the whole part.
 struct PutSpan {
   static constexpr std::string_view name = "slice_scatter";
   Span span;
   int64_t size;
   Scalar rest;
+  std::optional<Mapping> preferred = {};
 
   [[nodiscard]] auto attributes() const { return std::tie(span, size, rest); }
   void rule(Rule& rule) const {
     Shape shape = rule.shape(0);
     shape[span.dim] = size;
-    const Factors dims = factors_around(rule, span, shape);
-    const Linear linear = rest.as<double>() == 0 ? Linear::first : Linear::no;
-    rule.input(0, dims, linear);
-    rule.input(1, dims, linear);
-    rule.output(rule.dtype(0), dims, shape);
+    const Factors dims = rule.factors_of(shape);
+    rule.input(0, span.count == size ? dims : without_factor(dims, span.dim));
+    rule.input(1, dims);
+    rule.output(rule.dtype(0), dims);
+    rule.preferred = preferred;
   }
   void kernel(const KernelCall& call) const {
+    if (span.count == size) return copy(call.out(), call.in(0));
     if (const Strided* base = call.optional_in(1)) {
       copy(call.out(), *base);
     } else {
       fill(call.out(), rest);
     }
-    copy(part_of(call.out(), span, call.out_layout().shape), call.in(0));
+    const Range held = call.range(call.out_layout(), span.dim);
+    copy(part_in_shard(call.out(), held, span), call.in(0).sliced(span.dim, span.within(held)));
   }
   void gradient(Backward& backward) const {
     const Tensor part = take_span(backward.grad(), span);
     backward.set(0, part);
-    if (backward.needs(1)) backward.set(1, run(*this, zeros_like(part), backward.grad()));
+    if (backward.needs(1)) backward.set(1, compute(*this, zeros_like(part), backward.grad()));
   }
 };
+
+// A short span is sent to every device along the axes that split its dimension, which costs less
+// than moving the whole gradient afterwards.
+Tensor embed_gradient(const Tensor& gradient, const Span& span, const Layout& input) {
+  PutSpan op{span, input.shape[span.dim], 0};
+  Mapping gathered = layout_of(gradient).mapping;
+  const AxisList axes = input.mapping.axes_of(span.dim);
+  if (axes.empty() || gathered.mesh != input.mapping.mesh ||
+      span.count > input.local_shape(0)[span.dim]) {
+    return compute(op, gradient, Tensor());
+  }
+  for (const size_t axis : axes) gathered.set(axis, Use::replicated);
+  op.preferred = input.mapping.reduced();
+  return compute(op, gradient.to(Plain::wrap(gathered)), Tensor());
+}
 
 int64_t existing_dim(int64_t dim, const Shape& shape) {
   if (shape.empty()) fail<IndexError>("a tensor of shape [] has no dimension to index");
@@ -97,10 +114,22 @@ Span resolve(const Slice& slice, int64_t dim, const Shape& shape) {
   return {dim, start, ceil_div(stop - start, slice.step), slice.step};
 }
 
-Tensor take_span(const Tensor& x, const Span& span) { return run(TakeSpan{span}, x); }
+Tensor take_span(const Tensor& x, const Span& span) {
+  return covers(span, shape_of(x)) ? alias(x) : view(TakeSpan{span}, x);
+}
+
+Tensors take_spans(const Tensor& x, std::span<const Span> spans) {
+  Tensors views;
+  views.reserve(spans.size());
+  for (const Span& span : spans) {
+    const TakeSpan op{span};
+    views.push_back(dispatch_view(erased(op), x, false));
+  }
+  return views;
+}
 
 Tensor embed_span(const Tensor& x, const Span& span, int64_t size, Scalar rest) {
-  return run(PutSpan{span, size, rest}, x, Tensor());
+  return compute(PutSpan{span, size, rest}, x, Tensor());
 }
 
 }  // namespace detail
@@ -139,7 +168,7 @@ Tensor slice_scatter(const Tensor& x, const Tensor& source, int64_t dim, Slice s
     fail<ValueError>("the slice {} of dimension {} of shape {} has shape {}, but the source has {}",
                      slice, dim, shape, part, shape_of(source));
   }
-  return run(PutSpan{span, shape[span.dim], 0}, source.to(x.dtype()), x);
+  return compute(PutSpan{span, shape[span.dim], 0}, source.to(x.dtype()), x);
 }
 
 Tensor Tensor::slice(const std::vector<TensorIndex>& indices) const {

@@ -10,7 +10,7 @@ namespace shardgrad::detail {
 namespace {
 
 // A candidate is a Mapping of the op's factors rather than of a tensor's dimensions. Each mesh axis
-// splits a factor, or does nothing, or is Partial with a Linear group in place of `dim`.
+// splits a factor, or does nothing, or lets a Partial pass.
 using Candidate = Mapping;
 
 std::optional<int8_t> dim_of(const Factors& dims, Factor factor) {
@@ -19,9 +19,55 @@ std::optional<int8_t> dim_of(const Factors& dims, Factor factor) {
   return static_cast<int8_t>(found - dims.begin());
 }
 
+// A split along a dimension that the op needs whole comes out as a split of kWhole.
+Candidate in_factors(Mapping mapping, const Factors& dims) {
+  for (AxisUse& use : mapping.axes) {
+    use = use.is_sharded() ? AxisUse{Use::sharded, dims[use.dim], use.depth} : AxisUse{};
+  }
+  return mapping;
+}
+
+// `is_part` says whether the operand is Partial on an axis that does not split it.
+Mapping project(const Candidate& candidate, const Factors& dims, const auto& is_part) {
+  Mapping mapping{candidate.mesh};
+  for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
+    const AxisUse& use = candidate.axes[axis];
+    if (use.is_replicated()) continue;
+    if (const auto dim = use.is_sharded() ? dim_of(dims, use.dim) : std::nullopt) {
+      mapping.axes[axis] = {Use::sharded, *dim, use.depth};
+    } else if (candidate.mesh->axis_size(axis) > 1 && is_part(axis)) {
+      mapping.axes[axis] = {Use::partial};
+    }
+  }
+  return mapping;
+}
+
+// The layouts of the inputs and outputs under a candidate.
+Choice spell_out(const Rule& rule, const Candidate& candidate) {
+  Choice choice;
+  for (const Rule::Output& output : rule.outputs) {
+    choice.outputs.push_back(project(candidate, output.factors, [](size_t) { return true; }));
+  }
+  for (const Rule::Input& input : rule.inputs) {
+    choice.inputs.push_back(project(candidate, input.factors, [&](size_t axis) {
+      return (input.is_addend ? choice.outputs[0] : candidate).axes[axis].is_partial();
+    }));
+  }
+  for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
+    const AxisUse& use = candidate.axes[axis];
+    if (use.is_sharded()) choice.combine[axis] = rule.factors[use.dim].combine;
+  }
+  return choice;
+}
+
+double bytes_of(DType dtype, const Shape& shape) {
+  return static_cast<double>(numel(shape)) * static_cast<double>(element_size(dtype));
+}
+
 // What a candidate costs, in order of importance.
 struct Score {
-  double parameter_bytes = 0, bytes = 0;
+  double parameter_bytes = 0;  // That each device sends.
+  double bytes = 0;            // That it sends, and that the busiest reads and writes.
   int disagreements = 0, changes = 0;
   auto operator<=>(const Score&) const = default;
 };
@@ -38,8 +84,6 @@ class Chooser {
       : rule_(rule), mesh_(mesh), inputs_(inputs) {}
 
   Choice choose() {
-    if (rule_.written > 0)
-      return spell_out(in_factors(inputs_[0].mapping, rule_.inputs[0].factors));
     for (size_t i = 0; i < inputs_.size(); ++i) {
       if (rule_.has(i)) add_source(inputs_[i].mapping, rule_.inputs[i].factors);
     }
@@ -52,14 +96,6 @@ class Chooser {
   }
 
  private:
-  // A split along a dimension that the op needs whole comes out as a split of kWhole.
-  static Candidate in_factors(Mapping mapping, const Factors& dims) {
-    for (AxisUse& use : mapping.axes) {
-      use = use.is_sharded() ? AxisUse{Use::sharded, dims[use.dim], use.depth} : AxisUse{};
-    }
-    return mapping;
-  }
-
   void add_source(const Mapping& mapping, const Factors& dims) {
     const Candidate source = in_factors(mapping, dims);
     if (std::ranges::find(sources_, source) == sources_.end()) sources_.push_back(source);
@@ -83,9 +119,7 @@ class Chooser {
   void list_options(size_t axis) {
     SmallVector<AxisUse, 8>& options = options_[axis];
     options.push_back({});
-    for (const Linear group : {Linear::first, Linear::second}) {
-      if (may_pass(group, axis)) options.push_back({Use::partial, static_cast<int8_t>(group)});
-    }
+    if (may_pass_partial(axis)) options.push_back({Use::partial});
     const bool displaced = std::ranges::any_of(sources_, [&](const Candidate& source) {
       const AxisUse& use = source.axes[axis];
       return use.is_sharded() &&
@@ -98,7 +132,9 @@ class Chooser {
     }
     for (Factor factor = 0; displaced && factor < factors; ++factor) {
       const AxisUse option{Use::sharded, factor};
-      if (std::ranges::find(options, option) == options.end()) options.push_back(option);
+      if (rule_.factors[factor].size > 1 && std::ranges::find(options, option) == options.end()) {
+        options.push_back(option);
+      }
     }
   }
 
@@ -114,21 +150,14 @@ class Chooser {
     }
   }
 
-  // A Partial may pass through a linear op whose output is no larger.
-  [[nodiscard]] bool may_pass(Linear group, size_t axis) const {
-    int64_t parts = -1;
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      if (rule_.inputs[i].linear == group && inputs_[i].mapping.axes[axis].is_partial()) {
-        parts = std::max<int64_t>(parts, 0) + numel(rule_.shape(i));
+  // Not to a larger output, which would cost more to reduce.
+  [[nodiscard]] bool may_pass_partial(size_t axis) const {
+    for (size_t i = 0; rule_.keeps_partial && i < inputs_.size(); ++i) {
+      if (inputs_[i].mapping.axes[axis].is_partial()) {
+        return numel(rule_.outputs[0].shape) <= numel(rule_.shape(i));
       }
     }
-    int64_t results = 0;
-    for (const Rule::Output& output : rule_.outputs) {
-      // Parts that cancel could overflow float16 where their sum would not.
-      if (output.dtype == DType::float16) return false;
-      results += numel(output.shape);
-    }
-    return results <= parts;
+    return false;
   }
 
   void search(Candidate& candidate, size_t axis) {
@@ -168,17 +197,21 @@ class Chooser {
     for (const AxisUse& use : candidate.axes) {
       if (use.is_sharded() && !can_split(use.dim, candidate.axes_of(use.dim))) return;
     }
-    Choice choice = spell_out(candidate);
+    Choice choice = spell_out(rule_, candidate);
     Score score;
+    double work = 0;
+    for (const Rule::Output& output : rule_.outputs) work += bytes_of(output.dtype, output.shape);
     for (size_t i = 0; i < inputs_.size(); ++i) {
       if (!rule_.has(i)) continue;
       const ReshardPlan plan =
           plan_reshard(rule_.layout(i).on(inputs_[i].mapping), choice.inputs[i]);
       if (candidate.has(Use::partial) && plan.communicates()) return;  // It passes only for free.
       score.bytes += plan.cost();
+      work += bytes_of(rule_.dtype(i), rule_.shape(i));
       if (inputs_[i].is_parameter) score.parameter_bytes += plan.cost();
       score.changes += differences(inputs_[i].mapping, choice.inputs[i]);
     }
+    score.bytes += work * busiest_share(candidate);
     if (rule_.preferred) score.disagreements = differences(*rule_.preferred, choice.outputs[0]);
     if (!best_score_ || score < *best_score_) {
       best_score_ = score;
@@ -186,37 +219,17 @@ class Chooser {
     }
   }
 
-  // `is_part` says whether the operand is Partial on an axis that does not split it.
-  static Mapping project(const Candidate& candidate, const Factors& dims, const auto& is_part) {
-    Mapping mapping{candidate.mesh};
-    for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
-      const AxisUse& use = candidate.axes[axis];
-      if (use.is_replicated()) continue;
-      if (const auto dim = use.is_sharded() ? dim_of(dims, use.dim) : std::nullopt) {
-        mapping.axes[axis] = {Use::sharded, *dim, use.depth};
-      } else if (candidate.mesh->axis_size(axis) > 1 && is_part(axis)) {
-        mapping.axes[axis] = {Use::partial};
-      }
+  // The part of the op's work that falls to the first position, whose shards are the largest.
+  [[nodiscard]] double busiest_share(const Candidate& candidate) const {
+    double share = 1;
+    for (Factor factor = 0; factor < std::ssize(rule_.factors); ++factor) {
+      const int64_t whole = rule_.factors[factor].size;
+      int64_t held = whole;
+      for (const size_t axis : candidate.axes_of(factor))
+        held = ceil_div(held, mesh_.axis_size(axis));
+      if (held < whole) share *= static_cast<double>(held) / static_cast<double>(whole);
     }
-    return mapping;
-  }
-
-  [[nodiscard]] Choice spell_out(const Candidate& candidate) const {
-    Choice choice;
-    for (const Rule::Output& output : rule_.outputs) {
-      choice.outputs.push_back(project(candidate, output.factors, [](size_t) { return true; }));
-    }
-    for (const Rule::Input& input : rule_.inputs) {
-      choice.inputs.push_back(project(candidate, input.factors, [&](size_t axis) {
-        if (input.linear == Linear::addend) return choice.outputs[0].axes[axis].is_partial();
-        return candidate.axes[axis] == AxisUse{Use::partial, static_cast<int8_t>(input.linear)};
-      }));
-    }
-    for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
-      const AxisUse& use = candidate.axes[axis];
-      if (use.is_sharded()) choice.combine[axis] = rule_.factors[use.dim].combine;
-    }
-    return choice;
+    return share;
   }
 
   const Rule& rule_;
@@ -233,7 +246,8 @@ class Key {
  public:
   Key(std::string& bytes, const Rule& rule, std::span<const InputSharding> inputs) : bytes_(bytes) {
     bytes_.clear();
-    add(std::array{rule.factors.size(), inputs.size(), rule.outputs.size(), rule.written});
+    add(std::array{rule.factors.size(), inputs.size(), rule.outputs.size(),
+                   size_t{rule.keeps_partial}});
     add(rule.preferred.value_or(Mapping{}));
     for (const Rule::FactorInfo& factor : rule.factors) {
       add(factor.size * 4 + static_cast<int64_t>(factor.combine));
@@ -241,7 +255,7 @@ class Key {
     for (size_t i = 0; i < inputs.size(); ++i) {
       add(inputs[i].mapping);
       add(std::array{static_cast<uint8_t>(rule.has(i) ? element_size(rule.dtype(i)) : 0),
-                     static_cast<uint8_t>(rule.inputs[i].linear),
+                     static_cast<uint8_t>(rule.inputs[i].is_addend),
                      static_cast<uint8_t>(inputs[i].is_parameter)});
       if (rule.has(i)) add_dims(rule.inputs[i].factors, rule.shape(i));
     }
@@ -280,6 +294,10 @@ struct Cache {
 };
 
 }  // namespace
+
+Choice follow_first_input(const Rule& rule, const Mapping& first) {
+  return spell_out(rule, in_factors(first, rule.inputs[0].factors));
+}
 
 Choice choose(const Rule& rule, const Mesh& mesh, std::span<const InputSharding> inputs) {
   if (cache_is_gone) return Chooser(rule, mesh, inputs).choose();

@@ -23,4 +23,7 @@ struct Choice {
 /// `inputs` has an entry for each of the rule's, those left out included.
 Choice choose(const Rule& rule, const Mesh& mesh, std::span<const InputSharding> inputs);
 
+/// For a write: the other inputs come to the layout of the first, which is not Partial.
+Choice follow_first_input(const Rule& rule, const Mapping& first);
+
 }  // namespace shardgrad::detail

@@ -14,13 +14,13 @@ const Layout& Plain::of(const TensorLayout& layout) { return layout.layout_; }
 
 DeviceMapping Plain::wrap(const Mapping& mapping) {
   DeviceMapping wrapped;
-  wrapped.mapping_ = mapping;
+  wrapped.mapping_ = {&Mesh::of(mapping.mesh->handle()), mapping.axes};  // Never a dry run's twin.
   return wrapped;
 }
 
 TensorLayout Plain::wrap(const Layout& layout) {
   TensorLayout wrapped;
-  wrapped.layout_ = layout;
+  wrapped.layout_ = layout.on(of(wrap(layout.mapping)));
   return wrapped;
 }
 

@@ -2,6 +2,8 @@
 
 #include <shardgrad/framework/layout.h>
 
+#include <span>
+#include <tuple>
 #include "framework/sharding/mesh.h"
 
 namespace shardgrad::detail {
@@ -16,6 +18,20 @@ constexpr Range cut(Range whole, int64_t count, int64_t index) {
 }
 
 constexpr int64_t length(Range range) { return range.stop - range.start; }
+
+/// Some elements of one dimension, all in range.
+struct Span {
+  int64_t dim, start, count, step = 1;
+
+  [[nodiscard]] auto attributes() const { return std::tie(dim, start, count, step); }
+  /// Which of the span's elements, counted from 0, lie in this part of the dimension.
+  [[nodiscard]] Range within(Range part) const {
+    const auto before = [&](int64_t index) {
+      return std::min(ceil_div(std::max<int64_t>(index - start, 0), step), count);
+    };
+    return {before(part.start), before(part.stop)};
+  }
+};
 
 /// Turns a whole tensor's shape into that of the shard at a mesh position.
 void cut_to_shard(Shape& shape, const Mapping& mapping, int64_t position);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "backends/api/backend.h"
 #include "backends/api/process_group.h"
 #include "backends/base/fail.h"
 
@@ -61,13 +60,25 @@ int64_t checked_mesh_size(const Shape& shape) {
   return size;
 }
 
-Mesh::Mesh(std::vector<Device> members, Shape sizes, std::vector<std::string> axis_names)
+Mesh::Mesh(std::vector<Device> members, Shape sizes, std::vector<std::string> axis_names,
+           const Mesh* twin_of)
     : devices(std::move(members)),
       shape(std::move(sizes)),
       names(std::move(axis_names)),
-      local_positions(positions_here(devices)),
+      local_positions(twin_of != nullptr || devices[0].is_meta() ? std::vector<int64_t>{0}
+                                                                 : positions_here(devices)),
+      handle_(twin_of != nullptr ? twin_of : this),
       strides_(row_major_strides(shape)),
-      is_bare_device_(size() == 1 && names.size() == 1 && names[0] == kBareAxis) {}
+      is_bare_device_(size() == 1 && names.size() == 1 && names[0] == kBareAxis),
+      is_all_local_(twin_of != nullptr || std::ranges::all_of(devices, ProcessGroup::is_local)) {}
+
+const Mesh& Mesh::for_dry_run() const {
+  if (is_dry_run()) return *this;
+  const Mesh* existing = twin_;
+  if (existing != nullptr) return *existing;
+  std::unique_ptr<const Mesh> made(new Mesh(devices, shape, names, this));
+  return twin_.compare_exchange_strong(existing, made.get()) ? *made.release() : *existing;
+}
 
 const Mesh& Mesh::intern(std::vector<Device> devices, Shape shape, std::vector<std::string> names) {
   check_mesh(devices, shape, names);
@@ -81,7 +92,7 @@ const Mesh& Mesh::intern(std::vector<Device> devices, Shape shape, std::vector<s
     const Mesh& mesh = *entry->second;
     if (mesh.devices == devices && mesh.shape == shape && mesh.names == names) return mesh;
   }
-  const auto* mesh = new Mesh(std::move(devices), std::move(shape), std::move(names));
+  const auto* mesh = new Mesh(std::move(devices), std::move(shape), std::move(names), nullptr);
   return *meshes->emplace(hash, mesh)->second;
 }
 
@@ -112,26 +123,6 @@ size_t Mesh::shard_at(int64_t position) const {
     fail<ShardingError>("position {} of {} is in another process", position, handle_);
   }
   return found - local_positions.begin();
-}
-
-const std::vector<Mesh::Group>& Mesh::groups(size_t axis) const {
-  const ProcessLock::Hold hold(groups_lock_);
-  if (!groups_[axis].empty()) return groups_[axis];
-  std::vector<Group> groups;
-  for (int64_t first = 0; first < size(); ++first) {
-    if (coordinate(first, axis) != 0) continue;
-    Group group;
-    std::vector<Device> members;
-    for (int64_t i = 0; i < axis_size(axis); ++i) {
-      const int64_t position = first + i * strides_[static_cast<int64_t>(axis)];
-      members.push_back(devices[position]);
-      if (ProcessGroup::is_local(members.back())) group.shards.push_back(shard_at(position));
-    }
-    if (group.shards.empty()) continue;
-    group.communicator = device_of(group.shards[0]).backend().make_communicator(members);
-    groups.push_back(std::move(group));
-  }
-  return groups_[axis] = std::move(groups);
 }
 
 DeviceMesh make_mesh(const std::vector<MeshAxis>& axes, Device (*device)(int)) {

@@ -3,10 +3,10 @@
 #include <shardgrad/framework/detail/mapping.h>
 #include <shardgrad/framework/mesh.h>
 
-#include <memory>
+#include <atomic>
 
-#include "backends/api/communicator.h"
-#include "backends/base/spin_lock.h"
+#include "backends/api/local_device.h"
+#include "backends/api/shapes.h"
 
 namespace shardgrad::detail {
 
@@ -15,12 +15,6 @@ inline constexpr int64_t kMaxMeshSize = 65536;
 /// What a DeviceMesh points to. Equal meshes are one object, which is never destroyed.
 class Mesh {
  public:
-  /// The positions that differ along one axis only.
-  struct Group {
-    std::vector<size_t> shards;  // Its members in this process, as indices of `local_positions`.
-    std::unique_ptr<Communicator> communicator;
-  };
-
   static const Mesh& intern(std::vector<Device> devices, Shape shape,
                             std::vector<std::string> names);
   static const Mesh& of(const DeviceMesh& mesh) { return *mesh.mesh_; }
@@ -36,33 +30,44 @@ class Mesh {
   [[nodiscard]] int64_t coordinate(int64_t position, size_t axis) const {
     return position / strides_[static_cast<int64_t>(axis)] % axis_size(axis);
   }
+  /// The position that has this coordinate along the axis, and the other's along the rest.
+  [[nodiscard]] int64_t with_coordinate(int64_t other, size_t axis, int64_t index) const {
+    return other + (index - coordinate(other, axis)) * strides_[static_cast<int64_t>(axis)];
+  }
   [[nodiscard]] bool is_bare_device() const { return is_bare_device_; }
   /// A tensor here may meet one on any mesh, where it counts as replicated.
   [[nodiscard]] bool is_bare_cpu() const { return is_bare_device_ && devices[0].is_cpu(); }
-  [[nodiscard]] bool is_all_local() const { return local_positions.size() == devices.size(); }
+  /// Whether no other process owns any of its devices.
+  [[nodiscard]] bool is_all_local() const { return is_all_local_; }
+  [[nodiscard]] bool is_meta() const { return is_dry_run() || devices[0].is_meta(); }
   /// The index in `local_positions`; an error if the position is not in this process.
   [[nodiscard]] size_t shard_at(int64_t position) const;
   [[nodiscard]] LocalDevice& device_of(size_t shard) const {
-    return LocalDevice::of(devices[local_positions[shard]]);
+    return is_dry_run() ? dry_run_device() : LocalDevice::of(devices[local_positions[shard]]);
+  }
+  [[nodiscard]] Backend& backend() const {
+    return (is_dry_run() ? dry_run_device() : LocalDevice::of(devices[0])).backend();
   }
   void check_position(int64_t position) const;
 
-  /// The groups along an axis that have a member here, in an order that all processes share.
-  [[nodiscard]] const std::vector<Group>& groups(size_t axis) const;
+  /// A twin of this mesh that runs on a meta device. Users never see it: its handle is this one's.
+  [[nodiscard]] const Mesh& for_dry_run() const;
+  [[nodiscard]] bool is_dry_run() const { return handle_.mesh_ != this; }
 
   const std::vector<Device> devices;
   const Shape shape;
   const std::vector<std::string> names;
+  /// Those whose shards this process holds, which may be none. On meta, just the first.
   const std::vector<int64_t> local_positions;
 
  private:
-  Mesh(std::vector<Device> members, Shape sizes, std::vector<std::string> axis_names);
+  Mesh(std::vector<Device> members, Shape sizes, std::vector<std::string> axis_names,
+       const Mesh* twin_of);
 
-  DeviceMesh handle_{this};
+  DeviceMesh handle_;
   Shape strides_;
-  bool is_bare_device_;
-  mutable ProcessLock groups_lock_;
-  mutable std::array<std::vector<Group>, kMaxMeshAxes> groups_;
+  bool is_bare_device_, is_all_local_;
+  mutable std::atomic<const Mesh*> twin_ = nullptr;
 };
 
 /// The number of positions on these axes; ValueError if no mesh can have them.

@@ -36,16 +36,15 @@ void Rule::misfit(size_t index, const std::string& problem) const {
   fail<ValueError>("the shapes {} do not fit: {} {}", join(shapes), shape(index), problem);
 }
 
-void Rule::scaled_input(size_t index, const Factors& dims, Linear linear) {
+void Rule::scaled_input(size_t index, const Factors& dims) {
   if (!has(index)) return;
   if (shape(index).size() != dims.size()) fail_rank(index, dims.size());
   inputs[index].factors = dims;
-  inputs[index].linear = linear;
 }
 
-void Rule::input(size_t index, const Factors& dims, Linear linear) {
+void Rule::input(size_t index, const Factors& dims) {
   if (!has(index)) return;
-  scaled_input(index, dims, linear);
+  scaled_input(index, dims);
   const Shape& sizes = shape(index);
   for (int64_t dim = 0; dim < rank(sizes); ++dim) {
     if (dims[dim] != kWhole && sizes[dim] != factors[dims[dim]].size) {
@@ -54,12 +53,11 @@ void Rule::input(size_t index, const Factors& dims, Linear linear) {
   }
 }
 
-void Rule::broadcast_input(size_t index, const Factors& dims, Linear linear) {
+void Rule::broadcast_input(size_t index, const Factors& dims) {
   if (!has(index)) return;
   const Shape& sizes = shape(index);
   if (sizes.size() > dims.size()) fail_rank(index, dims.size());
   Input& input = inputs[index];
-  input.linear = linear;
   const Factor* next = dims.end() - sizes.size();
   for (const int64_t size : sizes) {
     const Factor factor = *next++;

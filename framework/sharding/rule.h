@@ -22,14 +22,6 @@ using Factors = SmallVector<Factor, kMaxRank>;
 
 Factors whole_dims(int64_t count);
 
-/// How an input takes part in an op that may run on the parts of a Partial.
-enum class Linear : uint8_t {
-  no,
-  first,   // The op is linear in all the inputs of a group together: add has both its inputs in
-  second,  // the first group, and mul has one in each.
-  addend,  // Added to the result, as a bias is; it must count once when the result is Partial.
-};
-
 class Rule {
  public:
   struct FactorInfo {
@@ -43,7 +35,8 @@ class Rule {
 
     const Layout* layout;  // Null for an optional input that was left out.
     Factors factors;
-    Linear linear = Linear::no;
+    /// Added to the result, as a bias is, so it must count once when the result is Partial.
+    bool is_addend = false;
   };
 
   struct Output {
@@ -75,17 +68,17 @@ class Rule {
   Factors factors_of(const Shape& shape, Combine combine = Combine::sum);
 
   /// Each dimension must have its factor's size. These three pass over an input that was left out.
-  void input(size_t index, const Factors& dims, Linear linear = Linear::no);
+  void input(size_t index, const Factors& dims);
   /// Aligned with the last of the factors, and a dimension of size 1 fits any.
-  void broadcast_input(size_t index, const Factors& dims, Linear linear = Linear::no);
+  void broadcast_input(size_t index, const Factors& dims);
   /// Dimensions may be multiples or fractions of their factors, as the merged dimension of a
   /// reshape is. A factor is then split only where that cuts all of them in proportion.
-  void scaled_input(size_t index, const Factors& dims, Linear linear = Linear::no);
+  void scaled_input(size_t index, const Factors& dims);
 
   Output& output(DType dtype, const Factors& dims);
   /// With sizes of its own, for whole or scaled dimensions.
   Output& output(DType dtype, const Factors& dims, const Shape& shape);
-  /// The whole rule of an op that broadcasts its inputs together, but for their linearity.
+  /// The whole rule of an op that broadcasts its inputs together.
   Output& element_by_element(DType dtype);
 
   SmallVector<FactorInfo, 8> factors;
@@ -95,11 +88,10 @@ class Rule {
   /// The layout that the first output would best have. It counts as one more input when splits are
   /// chosen, and an op with no inputs always gets it.
   std::optional<Mapping> preferred;
-  /// The op treats each shard alike whatever it holds, so inputs and outputs all have the first
-  /// input's layout, even a Partial or an Unknown one.
-  bool keeps_layout = false;
-  /// So many of the inputs, from the first, are written to. The others come to their layout.
-  size_t written = 0;
+  /// The op only copies, rearranges or adds up elements, so a Partial may pass through it.
+  bool keeps_partial = false;
+  /// The output stands for the first input, as a view or a cast does, and has its hints.
+  bool keeps_hints = false;
 
  private:
   [[noreturn]] static void fail_undefined(size_t input);

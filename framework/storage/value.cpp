@@ -4,8 +4,8 @@
 
 #include "backends/api/backend.h"
 #include "backends/api/dtypes.h"
-#include "framework/communication/processes.h"
-#include "framework/context/thread_state.h"
+#include "backends/base/fail.h"
+#include "framework/storage/copy_cache.h"
 #include "framework/storage/recycled.h"
 
 namespace shardgrad::detail {
@@ -19,7 +19,7 @@ int64_t row_dim(const Shape& order) { return order.empty() ? -1 : order[-1]; }
 // It goes by the first position's shard, which is the largest, so that all processes agree.
 bool is_worth_padding(const Layout& layout, const Shape& order) {
   if (layout.shape.size() < 2 || !is_half(layout.dtype) ||
-      !layout.mapping.mesh->device_of(0).backend().has_tensor_cores()) {
+      !layout.mapping.mesh->backend().has_tensor_cores()) {
     return false;
   }
   const Shape shard = layout.local_shape(0);
@@ -49,11 +49,43 @@ Strided with_padding(const Strided& shard) {
   return rows;
 }
 
-bool is_dense(const Strided& shard) {
-  return shard.is_contiguous() || shard.permuted(shard.memory_order()).is_contiguous();
+// Cached copies only save time, so they give way to tensors.
+std::byte* add_block(Storage& storage, LocalDevice& device, int64_t bytes) {
+  try {
+    return storage.blocks.emplace_back(device, bytes).data();
+  } catch (const OutOfMemory&) {
+    if (!release_copies(device)) throw;
+  }
+  return storage.blocks.emplace_back(device, bytes).data();
+}
+
+std::shared_ptr<Value> with_new_storage(DType dtype, const Shape& shape, const Mapping& mapping) {
+  auto value = make_recycled<Value>(dtype, shape, mapping);
+  value->storage = make_recycled<Storage>();
+  return value;
+}
+
+Shape dense_strides(const Shape& shape, const Shape& order) {
+  Strided array{.shape = shape};
+  array.set_dense_strides(order);
+  return array.strides;
+}
+
+bool is_row_major(const Value& value) {
+  int64_t expected = 1;
+  for (int64_t dim = rank(value.strides); dim-- > 0;) {
+    const int64_t size = value.layout.shape[dim];
+    if (size != 1 && value.strides[dim] != expected) return numel(value.layout.shape) == 0;
+    expected *= size;
+  }
+  return true;
 }
 
 }  // namespace
+
+Value::~Value() {
+  if (storage && storage->has_copies.load(std::memory_order_relaxed)) forget_copies(*this);
+}
 
 int64_t Value::local_bytes() const {
   int64_t bytes = 0;
@@ -62,24 +94,16 @@ int64_t Value::local_bytes() const {
 }
 
 Strided Value::as_one_array() const {
-  if (!whole_strides && layout.mapping.is_replicated() && !shards.empty()) return shards[0];
   static std::byte nowhere;
-  return {nullptr, &nowhere, layout.dtype, layout.shape,
-          whole_strides ? *whole_strides : row_major_strides(layout.shape)};
+  return {nullptr, &nowhere, layout.dtype, layout.shape, strides};
 }
 
 Shape Value::memory_order() const {
-  const auto order_of = [](const Strided& array) {
-    return array.is_contiguous() ? Shape() : array.memory_order();
-  };
-  if (whole_strides) return order_of(as_one_array());
-  // Not by split shards, whose strides differ from one process to the next.
-  return layout.mapping.is_replicated() && !shards.empty() ? order_of(shards[0]) : Shape();
+  return is_row_major(*this) ? Shape() : as_one_array().memory_order();
 }
 
 bool Value::is_contiguous() const {
-  return std::ranges::all_of(shards, &Strided::is_contiguous) &&
-         (!whole_strides || as_one_array().is_contiguous());
+  return is_row_major(*this) && std::ranges::all_of(shards, &Strided::is_contiguous);
 }
 
 bool Value::has_padded_rows() const {
@@ -88,44 +112,16 @@ bool Value::has_padded_rows() const {
 }
 
 bool Value::repeats_elements() const {
-  return std::ranges::any_of(shards, [&](const Strided& shard) {
-    for (int64_t dim = 0; dim < shard.rank(); ++dim) {
-      if (shard.strides[dim] == 0 && layout.shape[dim] > 1) return numel(layout.shape) > 0;
-    }
-    return false;
-  });
-}
-
-ValuePtr Value::remembered() const {
-  ValuePtr copy;
-  {
-    const SpinLock::Hold hold(lock_);
-    if (copy_version_ == storage->version) copy = copy_;
+  for (int64_t dim = 0; dim < rank(strides); ++dim) {
+    if (repeats(dim)) return numel(layout.shape) > 0;
   }
-  if (!copy) return nullptr;
-  // One process alone may have taken a pointer, but all must make the same choice.
-  return Processes(mesh()).all(may_remember() && !copy->storage->exposed) ? copy : nullptr;
-}
-
-void Value::remember(const ValuePtr& copy) const {
-  // A parameter's copy would undo the saving of splitting it.
-  if (storage->is_parameter || (storage->exposed && mesh().is_all_local())) return;
-  ValuePtr old = copy;  // Freed after the lock is.
-  const SpinLock::Hold hold(lock_);
-  copy_.swap(old);
-  copy_version_ = storage->version;
-}
-
-std::shared_ptr<Value> shape_only(const Layout& layout) {
-  auto value = make_recycled<Value>(layout.dtype, layout.shape, layout.mapping);
-  value->storage = make_recycled<Storage>();
-  return value;
+  return false;
 }
 
 std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& mapping,
                                 const Shape& memory_order, bool may_pad) {
-  auto value = make_recycled<Value>(dtype, shape, mapping);
-  Storage& storage = *(value->storage = make_recycled<Storage>());
+  std::shared_ptr<Value> value = with_new_storage(dtype, shape, mapping);
+  Storage& storage = *value->storage;
   const Mesh& mesh = *mapping.mesh;
   const bool is_whole = mapping.is_replicated();
   const bool pads = may_pad && is_worth_padding(value->layout, memory_order);
@@ -137,24 +133,65 @@ std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& 
     shard.shape = shape;
     if (!is_whole) cut_to_shard(shard.shape, mapping, mesh.local_positions[i]);
     shard.set_dense_strides(memory_order);
+    if (is_whole && i == 0) value->strides = shard.strides;
     const int64_t bytes = pads ? pad_rows(shard, memory_order) : shard.bytes();
-    shard.data = storage.blocks.emplace_back(*shard.device, bytes).data();
+    shard.data = add_block(storage, *shard.device, bytes);
   }
-  if (pads || (!memory_order.empty() && !is_whole)) {
-    Strided whole{.shape = shape};
-    whole.set_dense_strides(memory_order);
-    value->whole_strides = std::make_unique<Shape>(whole.strides);
+  if (!is_whole || value->shards.empty()) value->strides = dense_strides(shape, memory_order);
+  return value;
+}
+
+std::shared_ptr<Value> allocate(const Layout& layout, FunctionRef<Shape(int64_t)> shape_at) {
+  std::shared_ptr<Value> value = with_new_storage(layout.dtype, layout.shape, layout.mapping);
+  value->strides = row_major_strides(layout.shape);
+  const Mesh& mesh = value->mesh();
+  for (size_t i = 0; i < mesh.local_positions.size(); ++i) {
+    Strided shard{&mesh.device_of(i), nullptr, layout.dtype, shape_at(mesh.local_positions[i])};
+    shard.set_dense_strides({});
+    shard.data = add_block(*value->storage, *shard.device, shard.bytes());
+    value->shards.push_back(shard);
   }
+  return value;
+}
+
+std::shared_ptr<Value> value_over(const Strided& array, std::shared_ptr<const void> lender) {
+  std::shared_ptr<Value> value =
+      with_new_storage(array.dtype, array.shape, Mapping{&Mesh::of(array.device->handle())});
+  value->strides = array.strides;
+  value->shards.push_back(array);
+  value->storage->lender = std::move(lender);
   return value;
 }
 
 std::shared_ptr<Value> view_of(const Value& base, const Layout& layout) {
   auto view = make_recycled<Value>(layout.dtype, layout.shape, layout.mapping);
+  view->strides = base.strides;
   view->storage = base.storage;
+  view->view_lineage = base.view_lineage;
   view->read_only = base.read_only;
-  view->origin = base.origin;
-  view->origin_version = base.origin_version;
   return view;
+}
+
+ValuePtr without_repeats(const ValuePtr& value) {
+  if (!value->repeats_elements()) return value;
+  const std::shared_ptr<Value> view = view_of(*value, value->layout);
+  view->shards = value->shards;
+  for (int64_t dim = 0; dim < rank(value->strides); ++dim) {
+    if (!value->repeats(dim) || !value->layout.mapping.axes_of(dim).empty()) continue;
+    view->layout.shape[dim] = 1;
+    for (Strided& shard : view->shards) shard.shape[dim] = 1;
+  }
+  return view;
+}
+
+void repeat_like(Value& copy, const Value& model) {
+  copy.strides = model.strides;
+  if (copy.layout.shape == model.layout.shape) return;
+  copy.layout.shape = model.layout.shape;
+  for (size_t i = 0; i < copy.shards.size(); ++i) {
+    Strided& shard = copy.shards[i];
+    shard = shard.broadcast_to(copy.layout.local_shape(copy.mesh().local_positions[i]));
+  }
 }
 
 std::shared_ptr<Value> compact_copy(const Value& value) {
@@ -163,14 +200,16 @@ std::shared_ptr<Value> compact_copy(const Value& value) {
   return result;
 }
 
-bool is_exclusive(const ValuePtr& value) {
-  const Storage& storage = *value->storage;
-  if (value.use_count() > 1 || value->storage.use_count() > 1) return false;
-  // Processes could answer differently, and then record different graphs.
-  if (thread_state.grad_enabled && !value->mesh().is_all_local()) return false;
-  if (storage.lender || storage.is_parameter || !value->is_writable()) return false;
-  return std::ranges::all_of(value->shards, [&](const Strided& shard) {
-    return is_dense(shard) || (storage.padded_row && with_padding(shard).is_contiguous());
+void mark_written(Storage& storage, const char* writer) {
+  ++storage.version;
+  storage.last_writer.store(writer, std::memory_order_relaxed);
+  if (storage.has_copies.load(std::memory_order_relaxed)) forget_copies(storage);
+}
+
+bool is_dense(const Value& value) {
+  return !value.repeats_elements() && std::ranges::all_of(value.shards, [&](const Strided& shard) {
+    return shard.is_contiguous() || shard.permuted(shard.memory_order()).is_contiguous() ||
+           (value.storage->padded_row && with_padding(shard).is_contiguous());
   });
 }
 

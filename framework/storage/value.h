@@ -3,11 +3,31 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 
 #include "backends/api/strided.h"
+#include "backends/base/function_ref.h"
 #include "framework/sharding/mapping.h"
 
 namespace shardgrad::detail {
+
+struct CachedCopy;
+struct Value;
+using ValuePtr = std::shared_ptr<const Value>;
+
+/// Says that some memory is a copy of `base` which must behave as a view of it: see mirror.h.
+struct MirrorLink {
+  ValuePtr base;
+  std::optional<Span> span;        // If it is a copy of just this part.
+  Layout layout;                   // Of the copy...
+  SmallVector<Strided, 2> shards;  // ...and where it lies.
+  uint64_t version;                // Of the base, when the two last agreed.
+};
+
+struct MirrorLinks {
+  std::mutex mutex;  // Several threads may read a stale mirror at once.
+  std::vector<MirrorLink> all;
+};
 
 /// The memory that a tensor and its views share.
 struct Storage {
@@ -15,39 +35,44 @@ struct Storage {
 
   SmallVector<Block, 2> blocks;
   std::shared_ptr<const void> lender;  // Keeps alive memory that is not in `blocks`.
-  std::atomic<uint64_t> version = 0;   // Counts writes.
-  /// A raw pointer to it is about, so it may change without a new version.
-  std::atomic<bool> exposed = false;
-  std::atomic<bool> is_parameter = false;
-  /// A bit for each mesh axis that splits it only to save memory, as `fully_shard` asks.
-  std::atomic<uint8_t> storage_axes = 0;
-
   /// If `allocate` padded its rows, their length in the whole tensor. It is so in every process.
   std::optional<int64_t> padded_row;
+
+  std::atomic<uint64_t> version = 0;          // Counts writes.
+  std::atomic<const char*> last_writer = "";  // For messages.
+  std::atomic<uint64_t> lineage = 0;          // See lineage.h.
+  std::unique_ptr<MirrorLinks> links;         // Null unless it is a mirror.
+
+  // These three belong to saved_value.h.
+  /// A raw pointer to it is about, so it may change without a new version.
+  std::atomic<bool> exposed = false;
+  std::atomic<uint32_t> times_saved = 0;
+  std::shared_ptr<const Storage> before_exposure;
+
+  // These two belong to copy_cache.h.
+  std::atomic<bool> has_copies = false;
+  std::vector<std::shared_ptr<CachedCopy>> copies;
 
   /// Whether its memory may be another storage's.
   [[nodiscard]] bool may_borrow() const { return lender || exposed; }
 };
 
-struct Value;
-using ValuePtr = std::shared_ptr<const Value>;
-
 /// Its description never changes once it is shared, though its elements may.
 struct Value {
   Value(DType dtype, const Shape& shape, const Mapping& mapping) : layout{dtype, shape, mapping} {}
+  Value(const Value&) = delete;
+  Value& operator=(const Value&) = delete;
+  ~Value();
 
   Layout layout;
-  /// One for each of the mesh's local positions; none for a value that has only a shape.
+  /// The strides that it would have on one device. They alone decide what is a view and what is a
+  /// copy, so that layout does not.
+  Shape strides;
+  /// One for each of the mesh's local positions.
   SmallVector<Strided, 2> shards;
   std::shared_ptr<Storage> storage;
+  uint64_t view_lineage = 0;  // See lineage.h.
   bool read_only = false;
-  /// The strides that it would have on one device, if the shards do not show them. They decide
-  /// whether a reshape is a view or a copy, so that layout does not.
-  std::unique_ptr<const Shape> whole_strides;
-
-  /// Set if this stands for a view of `origin`, but is a copy because data had to move.
-  std::shared_ptr<const Storage> origin;
-  uint64_t origin_version = 0;
 
   [[nodiscard]] const Mesh& mesh() const { return *layout.mapping.mesh; }
   [[nodiscard]] int64_t local_bytes() const;
@@ -59,21 +84,21 @@ struct Value {
   [[nodiscard]] bool is_contiguous() const;
   /// Whether its rows are those that `allocate` padded.
   [[nodiscard]] bool has_padded_rows() const;
-  /// Whether two of its elements share memory, as an expanded tensor's do.
+  /// Whether all the elements along a dimension are one, as an expanded tensor's are.
+  [[nodiscard]] bool repeats(int64_t dim) const {
+    return strides[dim] == 0 && layout.shape[dim] > 1;
+  }
   [[nodiscard]] bool repeats_elements() const;
-  [[nodiscard]] bool is_writable() const { return !read_only && !origin && !repeats_elements(); }
-  [[nodiscard]] bool is_stale() const { return origin && origin->version != origin_version; }
+  [[nodiscard]] bool is_writable() const { return !read_only && !repeats_elements(); }
 
-  /// A parameter's copy would undo the saving of splitting it, and exposed memory changes unseen.
-  [[nodiscard]] bool may_remember() const { return !storage->is_parameter && !storage->exposed; }
-  /// The last copy that communication made of this, if it is still true.
-  [[nodiscard]] ValuePtr remembered() const;
-  void remember(const ValuePtr& copy) const;
-
- private:
-  mutable SpinLock lock_;
-  mutable ValuePtr copy_;
-  mutable uint64_t copy_version_ = 0;
+  /// The storage that this would share on one device: its own or, for a mirror, its base's.
+  [[nodiscard]] const std::shared_ptr<Storage>& root() const {
+    const Value* value = this;
+    while (value->storage->links && value->storage->links->all.size() == 1) {
+      value = value->storage->links->all[0].base.get();
+    }
+    return value->storage;
+  }
 };
 
 /// Uninitialised. `memory_order` is outermost first, or empty for row-major. With `may_pad`, large
@@ -83,17 +108,27 @@ std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& 
 inline std::shared_ptr<Value> allocate(const Layout& layout) {
   return allocate(layout.dtype, layout.shape, layout.mapping, {});
 }
+/// Row-major, with a shard of the caller's shape at each position.
+std::shared_ptr<Value> allocate(const Layout& layout, FunctionRef<Shape(int64_t)> shape_at);
 
-/// A value with no shards, for running ops on shapes alone.
-std::shared_ptr<Value> shape_only(const Layout& layout);
+/// A value on one device, in memory that `lender` keeps alive.
+std::shared_ptr<Value> value_over(const Strided& array, std::shared_ptr<const void> lender);
 
-/// A value, with no shards yet, that will point into the base's memory and is as writable as it.
+/// A value with the base's strides and no shards yet, which will point into the base's memory.
 std::shared_ptr<Value> view_of(const Value& base, const Layout& layout);
+
+/// A view with size 1 in each dimension that repeats one element and is not split.
+ValuePtr without_repeats(const ValuePtr& value);
+/// Undoes that for `copy`, a new value, and gives it the strides of `model`.
+void repeat_like(Value& copy, const Value& model);
 
 /// A row-major copy in new memory.
 std::shared_ptr<Value> compact_copy(const Value& value);
 
-/// Whether nothing else can see these elements, and no two of them share memory.
-bool is_exclusive(const ValuePtr& value);
+/// Gives the storage a new version. `writer` is a string literal.
+void mark_written(Storage& storage, const char* writer);
+
+/// Whether the elements lie apart from each other, with no gaps but padding.
+bool is_dense(const Value& value);
 
 }  // namespace shardgrad::detail

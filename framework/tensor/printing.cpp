@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "framework/communication/reshard.h"
+#include "framework/communication/transfer.h"
 #include "framework/context/thread_state.h"
 #include "framework/tensor/tensor_impl.h"
 
@@ -119,9 +119,9 @@ using namespace detail;
 std::string to_string(const Tensor& tensor) {
   if (!tensor.defined()) return "Tensor(undefined)";
   const OpScope scope("to_string");
-  const ValuePtr& value = TensorImpl::of(tensor)->value;
-  const bool has_values =
-      !value->shards.empty() && !value->is_stale() && !value->layout.mapping.has(Use::unknown);
+  const ValuePtr& value = value_of(tensor);
+  const bool has_values = !value->shards.empty() && !value->mesh().is_meta() &&
+                          !value->layout.mapping.has(Use::unknown);
   std::string text(kOpening);
   text += has_values ? Printer(*readable(value)).print() : "?";
   text += ", ";

@@ -1,12 +1,13 @@
 // Where tensors meet raw pointers.
-#include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/framework/detail/shared_array.h>
 
 #include <algorithm>
 
 #include "framework/communication/reshard.h"
+#include "framework/communication/transfer.h"
 #include "framework/context/thread_state.h"
+#include "framework/storage/saved_value.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad {
@@ -54,14 +55,11 @@ Tensor borrow(std::string_view caller, const SharedArray& array, std::function<v
   }
 
   LocalDevice& device = LocalDevice::of(array.device);
-  const std::shared_ptr<Value> value =
-      shape_only({array.dtype, shape, Mapping{&Mesh::of(device.handle())}});
-  value->shards.push_back(
-      {&device, static_cast<std::byte*>(array.data), array.dtype, shape, strides});
-  value->read_only = !array.writable;
-  value->storage->exposed = true;
   const auto borrowed = std::make_shared<BorrowedMemory>(device.handle());
-  value->storage->lender = borrowed;
+  const std::shared_ptr<Value> value = value_over(
+      {&device, static_cast<std::byte*>(array.data), array.dtype, shape, strides}, borrowed);
+  value->read_only = !array.writable;
+  expose(*value->storage);
   Tensor tensor = TensorImpl::make(value);
   borrowed->release = std::move(release);
   return tensor;
@@ -83,7 +81,7 @@ SharedArray lend(std::string_view caller, const Tensor& tensor) {
           .dtype = tensor.dtype(),
           .shape = tensor.shape(),
           .strides = tensor.strides(),
-          .writable = !value.read_only && !value.origin};
+          .writable = !value.read_only && !value.storage->links};
 }
 
 }  // namespace detail
@@ -104,7 +102,8 @@ const Value& DeviceTensor::value() const {
 TensorSpec DeviceTensor::spec() const { return {value().layout.dtype, value().layout.shape}; }
 Device DeviceTensor::device() const { return value().mesh().devices[0]; }
 void* DeviceTensor::data() const {
-  value().storage->exposed = true;
+  check_has_values(value().layout);
+  expose(*value().storage);
   return value().shards[0].data;
 }
 
@@ -124,11 +123,12 @@ DeviceTensor Tensor::to_device_tensor() && {
   return memory;
 }
 
-UnsafeSlice Tensor::window() const {
+UnsafeSlice Tensor::window(bool may_write) const {
   const Device where = device();
   const Value& value = *value_of(*this);
-  if (value.shards.empty()) fail<ShardingError>("plan_sharding works on shapes, with no memory");
-  value.storage->exposed = true;
+  check_has_values(value.layout.on(Mapping{&value.mesh()}));
+  static_cast<void>(value.mesh().shard_at(0));
+  if (may_write) expose(*value.storage);
   const Strided& shard = value.shards[0];
   return {{shard.dtype, shard.shape}, shard.strides, shard.data, where};
 }
@@ -137,7 +137,7 @@ UnsafeSlice Tensor::unsafe_slice(const std::vector<TensorIndex>& indices) const&
   const OpScope scope("unsafe_slice");
   static_cast<void>(device());
   // A mesh of one device can still have placements, and a slice must not be a moved copy.
-  return local(0).slice(indices).window();
+  return local(0).slice(indices).window(true);
 }
 
 void Tensor::check_dtype(DType dtype) const {

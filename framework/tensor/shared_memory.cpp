@@ -94,7 +94,11 @@ bool fills_its_storage(const Tensor& tensor) {
   const Value& value = *value_of(tensor);
   int64_t bytes = 0;
   for (const Block& block : value.storage->blocks) bytes += block.bytes();
-  return true_of_all_shards(value.layout, bytes == value.local_bytes());
+  const bool here = bytes == value.local_bytes();
+  // The first position has the longest shard of every dimension, and the last the shortest.
+  const bool are_alike =
+      value.layout.local_shape(0) == value.layout.local_shape(value.mesh().size() - 1);
+  return are_alike ? here : Processes(value.mesh()).all(here);
 }
 
 }  // namespace shardgrad::detail

@@ -1,23 +1,25 @@
+// What a Tensor handle points to.
 #pragma once
 
 #include <shardgrad/framework/tensor.h>
 
 #include <mutex>
 
+#include "framework/communication/mirror.h"
 #include "framework/storage/value.h"
 
 namespace shardgrad::detail {
 
 struct Vertex;
+class ViewStep;
 
-/// A tensor's latest copy in 16 bits: see narrow.h.
-struct NarrowCopy {
-  DType dtype;
-  uint64_t version;                  // Of the tensor, when it was copied.
-  std::weak_ptr<const Value> value;  // It lasts while a gradient has saved it...
-  ValuePtr held;                     // ...or, if it was made ahead of its use, as the tensor does.
-  bool is_wanted;                    // It has been read, so one of the next version would be too.
-  Tensor recorded;  // The copy with its place in the graph, for a sharded activation.
+/// What the choice of layouts should know of a tensor. Its views and casts inherit them.
+struct ShardingHints {
+  bool is_parameter = false;  // So other operands move, rather than it.
+  /// A bit for each mesh axis that splits it only to save memory, as `fully_shard` asks.
+  uint8_t storage_axes = 0;
+
+  [[nodiscard]] bool is_storage_axis(size_t axis) const { return (storage_axes >> axis & 1U) != 0; }
 };
 
 /// The float32 sum that a 16-bit grad() was rounded from, at this version of it.
@@ -31,16 +33,23 @@ struct TensorImpl {
   explicit TensorImpl(ValuePtr data);
 
   ValuePtr value;
+  ShardingHints hints;
   bool requires_grad = false;
   uint64_t made_in_call;  // See ThreadState::call; 0 if it was made outside any op.
 
-  /// Made when it is first needed, under the mutex, and never replaced.
+  /// Made when it is first needed, under the mutex. Only a recorded write replaces it.
   std::shared_ptr<Vertex> vertex;
   std::atomic<bool> has_vertex = false;
 
+  // These four belong to graph/views.h.
+  std::shared_ptr<TensorImpl> base;  // Which is not itself a view.
+  std::shared_ptr<const ViewStep> last_step;
+  std::weak_ptr<TensorImpl> untracked_base;
+  /// The recorded writes to a base, or those of them that a view's vertex knows of.
+  std::atomic<uint32_t> recorded_writes = 0;
+
   SpinLock mutex;  // Guards those below.
   Tensor grad;
-  std::unique_ptr<NarrowCopy> narrow;
   std::unique_ptr<WideSum> wide_grad;
 
   void set_vertex(std::shared_ptr<Vertex> made) {
@@ -48,7 +57,8 @@ struct TensorImpl {
     has_vertex.store(true, std::memory_order_release);
   }
 
-  static Tensor make(ValuePtr data);
+  static Tensor make(ValuePtr data, ShardingHints hints = {});
+  static Tensor handle(std::shared_ptr<TensorImpl> impl);
   /// ValueError if the tensor is undefined.
   static const std::shared_ptr<TensorImpl>& of(const Tensor& tensor) {
     if (!tensor.impl_) fail_undefined();
@@ -63,31 +73,20 @@ inline const Layout& layout_of(const Tensor& tensor) {
   return TensorImpl::of(tensor)->value->layout;
 }
 inline const Shape& shape_of(const Tensor& tensor) { return layout_of(tensor).shape; }
+inline ShardingHints hints_of(const Tensor& tensor) { return TensorImpl::of(tensor)->hints; }
 
-void check_usable(const Value& value);
-
-/// The tensor's data, for reading: an error if it is a view that has gone stale.
+/// The tensor's data, up to date.
 inline const ValuePtr& value_of(const Tensor& tensor) {
   const ValuePtr& value = TensorImpl::of(tensor)->value;
-  if (value->origin || value->shards.empty()) [[unlikely]]
-    check_usable(*value);
+  if (value->storage->links) [[unlikely]]
+    refresh(*value);
   return value;
 }
 
-/// Whether nothing but this handle can see the tensor's elements.
-inline bool is_exclusive(const Tensor& tensor) {
-  const std::shared_ptr<TensorImpl>& impl = TensorImpl::of(tensor);
-  return impl.use_count() == 1 && is_exclusive(impl->value);
-}
+/// Whether nothing but this handle can see the tensor's elements, and no two of them share memory.
+bool is_exclusive(const Tensor& tensor);
 
 /// Whether a mesh axis of several devices splits any of these dimensions, other than for storage.
 bool is_split(const Tensor& tensor, DimSet dims);
-
-/// Gives a leaf the data of `replacement`, in any layout and dtype, and `grad` as its gradient.
-/// Every handle to the leaf sees the change.
-void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& grad);
-
-/// Makes the tensor a module's parameter: it requires a gradient, and charts draw it as one.
-void mark_as_parameter(Tensor& tensor);
 
 }  // namespace shardgrad::detail

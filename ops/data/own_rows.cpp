@@ -143,7 +143,7 @@ std::optional<Tensors> fetch_own_rows(std::span<const int64_t> rows, const Mappi
   bool has_drawn = false;
   processes.together([&] {
     if (wanted.empty()) return;
-    const DrawProbe probe;
+    DrawProbe probe;
     columns = fetch(wanted);
     has_drawn = probe.has_drawn();
     if (!has_drawn) here.columns = whole_specs(columns, own.count, std::ssize(rows));

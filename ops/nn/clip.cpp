@@ -25,10 +25,6 @@ constexpr std::array kScales{1.0, 0x1p-600, 0x1p600};
 struct AddSquares {
   static constexpr std::string_view name = "clip_grad_norm";
 
-  static void rule(Rule& rule) {
-    rule.written = 1;
-    rule.keeps_layout = true;
-  }
   static void kernel(const KernelCall& call) {
     const Strided& totals = call.in(0);
     const Strided& grad = call.in(1);
@@ -68,7 +64,7 @@ Tensor sum_of_squares(const Tensors& grads, const Mesh& mesh, const Shape& shape
       total =
           totals.insert(total, zeros(shape, {.dtype = DType::float64, .on = Plain::wrap(parts)}));
     }
-    run_many(AddSquares{}, *total, grad);
+    write(AddSquares{}, 1, *total, grad);
   }
   Tensor sum = totals[0].to(Plain::wrap(joint));
   for (size_t i = 1; i < totals.size(); ++i) accumulate(sum, totals[i].to(Plain::wrap(joint)));

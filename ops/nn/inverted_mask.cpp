@@ -28,7 +28,7 @@ bool looks_inverted(const std::vector<uint8_t>& mask, int64_t size) {
 }  // namespace
 
 void refuse_inverted_mask(const Tensor& mask) {
-  if (!mask.defined() || mask.dtype() != DType::boolean || thread_state.tracer != nullptr) return;
+  if (!mask.defined() || mask.dtype() != DType::boolean || thread_state.modes.dry_run) return;
   // PyTorch's layer takes no mask of four dimensions.
   if (mask.dim() < 2 || mask.dim() > 3 || mask.numel() == 0 || mask.size(-1) != mask.size(-2)) {
     return;

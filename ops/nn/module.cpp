@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "framework/graph/graph.h"
+#include "framework/graph/leaves.h"
 #include "ops/nn/members.h"
 
 namespace shardgrad {

@@ -9,6 +9,7 @@
 #include "backends/api/shapes.h"
 #include "backends/base/scoped.h"
 #include "framework/context/thread_state.h"
+#include "framework/graph/leaves.h"
 #include "framework/inspection/plan.h"
 #include "framework/io/shared_file.h"
 #include "framework/sharding/mapping.h"
@@ -24,7 +25,7 @@ namespace {
 struct Destination {
   Tensor tensor;
   Mapping mapping;
-  uint8_t storage_axes = 0;         // See Storage::storage_axes.
+  uint8_t storage_axes = 0;         // See ShardingHints.
   std::optional<DType> dtype = {};  // If that changes too.
 };
 
@@ -167,7 +168,7 @@ void check_unties_nothing(const nn::Module& module, std::span<const Destination>
 
 // Moves the tensors and their gradients in place, all or none.
 void place_all(const nn::Module& module, std::span<const Destination> destinations) {
-  if (thread_state.tracer != nullptr) {
+  if (thread_state.modes.dry_run) {
     fail<ShardingError>("cannot move a module while plan_sharding runs");
   }
   check_unties_nothing(module, destinations);
@@ -182,10 +183,8 @@ void place_all(const nn::Module& module, std::span<const Destination> destinatio
     moved.emplace_back(move(destination.tensor), move(destination.tensor.grad()));
   }
   for (size_t i = 0; i < destinations.size(); ++i) {
-    replace_data(destinations[i].tensor, moved[i].first, moved[i].second);
-    Storage& storage = *TensorImpl::of(destinations[i].tensor)->value->storage;
-    storage.storage_axes = destinations[i].storage_axes;
-    if (destinations[i].storage_axes != 0) storage.is_parameter = true;
+    replace_data(destinations[i].tensor, moved[i].first, moved[i].second,
+                 destinations[i].storage_axes);
   }
 }
 
@@ -218,7 +217,7 @@ void Module::to(DType dtype) {
     const Value& value = *value_of(member.tensor);
     if (!is_floating_point(value.layout.dtype)) continue;
     destinations.push_back(
-        {member.tensor, value.layout.mapping, value.storage->storage_axes, dtype});
+        {member.tensor, value.layout.mapping, hints_of(member.tensor).storage_axes, dtype});
   }
   place_all(*this, destinations);
 }
@@ -277,8 +276,9 @@ void fully_shard(Module& module, std::string_view mesh_axis) {
     }
     const size_t axis = value.mesh().find_axis(mesh_axis);
     if (layout.shape.empty() || layout.mapping.axes[axis].is_sharded()) continue;
-    destinations.push_back({member.tensor, split_further(layout, axis),
-                            static_cast<uint8_t>(value.storage->storage_axes | 1U << axis)});
+    destinations.push_back(
+        {member.tensor, split_further(layout, axis),
+         static_cast<uint8_t>(hints_of(member.tensor).storage_axes | 1U << axis)});
   }
   place_all(module, destinations);
 }

@@ -101,15 +101,12 @@ LoadResult Module::load_state_dict(const StateDict& state, bool strict) {
   }
 
   std::set<const Storage*> own;
-  for (const ModuleTensor& member : members) own.insert(value_of(member.tensor)->storage.get());
+  for (const ModuleTensor& member : members) own.insert(value_of(member.tensor)->root().get());
   Tensors staged;
   for (const ModuleTensor& member : members) {
     Tensor value = staged_value(member, state);
-    // The module's own memory may be overwritten, and a view of it go stale, before it is read.
-    if (value.defined() &&
-        (own.contains(value_of(value)->storage.get()) || value_of(value)->origin)) {
-      value = value.clone();
-    }
+    // The module's own memory may be overwritten before it is read.
+    if (value.defined() && own.contains(value_of(value)->root().get())) value = value.clone();
     staged.push_back(std::move(value));
   }
 

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "framework/context/thread_state.h"
+#include "framework/graph/leaves.h"
 #include "framework/io/shared_file.h"
 #include "framework/primitives/random.h"
 #include "ops/nn/members.h"
@@ -289,7 +290,7 @@ Metadata load_checkpoint(const std::filesystem::path& path, nn::Module& module,
   Tensors written;
   for (const NamedTensor& target : targets) written.push_back(target.tensor);
   MasterCopy::keep_through(written, [&] { read_together(processes, *reader, targets); });
-  for (const auto& [partial, whole] : partials) replace_data(partial, whole, partial.grad());
+  for (const auto& [partial, whole] : partials) replace_data(partial, whole, partial.grad(), 0);
   for (auto& [parameter, entry] : state.parameters) entry.master.mark_loaded(entry.parameter);
   adopt_state(optimizer, std::move(state));
   GeneratorState::set(random);

@@ -26,10 +26,6 @@ bool is_valid_scale(double scale) { return scale >= kSmallestScale && scale <= k
 struct AddDifferences {
   static constexpr std::string_view name = "GradScaler";
 
-  static void rule(Rule& rule) {
-    rule.written = 1;
-    rule.keeps_layout = true;
-  }
   static void kernel(const KernelCall& call) {
     const Strided& total = call.in(0);
     const Strided& grad = call.in(1);
@@ -49,7 +45,7 @@ bool are_finite(const Tensors& grads) {
     for (size_t axis = 0; axis < parts.mesh->axis_count(); ++axis) parts.set(axis, Use::partial);
     auto total = std::ranges::find(totals, Plain::wrap(parts), &Tensor::mapping);
     if (total == totals.end()) total = totals.insert(total, zeros({}, {.on = Plain::wrap(parts)}));
-    run_many(AddDifferences{}, *total, grad);
+    write(AddDifferences{}, 1, *total, grad);
   }
   double sum = 0;
   for (const Tensor& total : totals) sum += total.item<double>();

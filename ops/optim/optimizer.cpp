@@ -131,7 +131,7 @@ void Optimizer::set_lr(double lr) {
 }
 
 Tensor& Optimizer::state(const Tensor& parameter, std::string_view name) {
-  if (thread_state.tracer != nullptr) return state_->traced.emplace_back(zero_state(parameter));
+  if (thread_state.modes.dry_run) return state_->traced.emplace_back(zero_state(parameter));
   state_->traced.clear();
   ParameterState& state = state_->of(parameter);
   state.follow_parameter();
@@ -149,7 +149,7 @@ Tensor& Optimizer::state(const Tensor& parameter, std::string_view name) {
 void Optimizer::update(const Tensor& parameter, const Tensor& change) {
   const OpScope scope("update");
   const NoGradGuard no_grad;
-  if (thread_state.tracer != nullptr || !is_half(parameter.dtype())) {
+  if (thread_state.modes.dry_run || !is_half(parameter.dtype())) {
     parameter += change;
     return;
   }

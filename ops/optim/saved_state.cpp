@@ -209,10 +209,7 @@ Tensor unpooled_tensor(DType dtype, const Shape& shape) {
     return std::make_shared<std::vector<std::byte>>(std::max<int64_t>(count, 1) *
                                                     element_size(dtype));
   });
-  const std::shared_ptr<Value> value = shape_only({dtype, shape, Mapping{&Mesh::of(cpu())}});
-  value->shards.push_back(host_array(memory->data(), dtype, shape));
-  value->storage->lender = memory;
-  return TensorImpl::make(value);
+  return TensorImpl::make(value_over(host_array(memory->data(), dtype, shape), memory));
 }
 
 Tensor text_tensor(std::string_view text) {

@@ -97,7 +97,7 @@ void OptimizerState::make_built_in(ParameterState& state) const {
 
 SmallVector<Update, 16> OptimizerState::prepare_step(std::span<const optim::ParamGroup> groups) {
   SmallVector<Update, 16> updates;
-  if (thread_state.tracer != nullptr) return updates;
+  if (thread_state.modes.dry_run) return updates;
   assignments.check(groups);
   assignments.check_trainable(groups);
   ++listings;

@@ -20,10 +20,6 @@ struct SgdUpdate {
   [[nodiscard]] auto attributes() const {
     return std::tie(lr, weight_decay, options.momentum, options.nesterov);
   }
-  static void rule(Rule& rule) {
-    rule.written = rule.inputs.size() - 1;
-    rule.keeps_layout = true;
-  }
 
   void kernel(const KernelCall& call) const {
     const Strided& parameter = call.in(0);
@@ -54,10 +50,6 @@ struct AdamUpdate {
 
   [[nodiscard]] auto attributes() const {
     return std::tie(step.lr, step.beta1, step.beta2, step.eps, step.l2, step.decay, step.step);
-  }
-  static void rule(Rule& rule) {
-    rule.written = rule.inputs.size() - 1;
-    rule.keeps_layout = true;
   }
   void kernel(const KernelCall& call) const {
     call.backend().adam(call.in(0), call.in(1), call.in(2), call.in(has_copy ? 4 : 3),
@@ -91,14 +83,14 @@ void step_adam(Optimizer& optimizer, const AdamOptions& options, bool decoupled)
     const Tensor& parameter = state->parameter;
     const Tensors& moments = state->built_in;
     if (MasterCopy& master = state->master; master.tensor.defined()) {
-      run_many(AdamUpdate{step, true}, master.tensor, moments[0], moments[1], parameter, grad);
+      write(AdamUpdate{step, true}, 4, master.tensor, moments[0], moments[1], parameter, grad);
       master.mark_current(parameter);
     } else if (const Tensor copy = next_narrow_copy(parameter); copy.defined()) {
       // Writing autocast's next copy now spares the next forward pass from reading the parameter.
-      run_many(AdamUpdate{step, true}, parameter, moments[0], moments[1], copy, grad);
+      write(AdamUpdate{step, true}, 4, parameter, moments[0], moments[1], copy, grad);
       keep_narrow_copy(parameter, copy);
     } else {
-      run_many(AdamUpdate{step, false}, parameter, moments[0], moments[1], grad);
+      write(AdamUpdate{step, false}, 3, parameter, moments[0], moments[1], grad);
     }
   }
 }
@@ -125,9 +117,9 @@ void SGD::step() {
     MasterCopy& master = state->master;
     const Tensor& weights = master.tensor.defined() ? master.tensor : state->parameter;
     if (options_.momentum == 0) {
-      run_many(op, weights, grad);
+      write(op, 1, weights, grad);
     } else {
-      run_many(op, weights, state->built_in[0], grad);
+      write(op, 2, weights, state->built_in[0], grad);
     }
     if (master.tensor.defined()) master.round_into(state->parameter);
     ++state->steps;

@@ -53,12 +53,12 @@ TEST_CASE("grad() does not change while the pass still needs its old value") {
   CHECK_VALUES(w.grad(), Numbers{14, 14, 14, 14});
 }
 
-TEST_CASE("under float16 autocast a gradient overflows on every layout alike") {
+TEST_CASE("under float16 autocast a float32 gradient is not rounded, on any layout") {
   for (const DeviceMapping& on : {DeviceMapping(cpu()), split_on(line(2), 0)}) {
     const Tensor x = leaf(ones({2, 1}, {.on = on}));
     const AutocastGuard guard(DType::float16);
     (sum(matmul(x * 1, full({1, 1}, 1000.0))) * 1000).backward();
-    CHECK(all(isinf(x.grad())).item<bool>());
+    CHECK_VALUES(x.grad(), {1e6, 1e6}, 0);
   }
 }
 

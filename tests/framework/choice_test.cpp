@@ -35,10 +35,13 @@ TEST_CASE("rule 2: parameters stay put, and otherwise the fewest bytes move") {
   CHECK(placement_of(matmul(x, transpose(parameter, 0, 1))) == Placement(Sharded{1}));
 }
 
-TEST_CASE("rule 3: a Partial passes only for free") {
+TEST_CASE("rule 3: a Partial passes through views, and is summed before any arithmetic") {
   const auto parts = [] { return on_line({4, 4}, Partial{}); };
-  CHECK(placement_of(parts() * 2 + on_line({4}, Replicated{})) == Placement(Partial{}));
-  CHECK(placement_of(linear(parts(), on_line({2, 4}, Replicated{}))) == Placement(Partial{}));
+  CHECK(placement_of(transpose(parts(), 0, 1)(1)) == Placement(Partial{}));
+  CHECK(placement_of(expand(parts(), {2, 4, 4})) == Placement(Replicated{}));
+  CHECK(placement_of(parts() * 2) == Placement(Replicated{}));
+  CHECK(placement_of(parts() + parts()) == Placement(Replicated{}));
+  CHECK(placement_of(parts().to(DType::float64)) == Placement(Replicated{}));
   CHECK(placement_of(linear(parts(), on_line({8, 4}, Replicated{}))) == Placement(Replicated{}));
   CHECK(placement_of(parts().to(DType::bfloat16)) == Placement(Replicated{}));
   const Tensor total = sum(parts());
@@ -173,7 +176,8 @@ TEST_CASE("rule 7: under autocast too, readers share one copy and one reduction"
   const CollectiveLog log;
   sum(linear(x, weight) * linear(x, weight)).backward();
   CHECK_EQ(bytes_of(log, Collective::all_gather), 32);
-  CHECK_EQ(bytes_of(log, Collective::reduce_scatter), 32);
+  CHECK_EQ(count_of(log, Collective::reduce_scatter), 1);
+  CHECK_EQ(bytes_of(log, Collective::reduce_scatter), 64);  // Gradients are summed in float32.
   x.detach().fill_(0);
   CHECK_VALUES(linear(x, weight), zeros({4, 4}));
 }

@@ -92,18 +92,18 @@ TEST_CASE("views of sharded tensors") {
     transpose(x, 0, 1)(1).fill_(0);
     CHECK_VALUES(x, {0, 0, 2, 3, 0, 5, 6, 0, 8, 9, 0, 11});
   }
-  SUBCASE("are never silently lost or stale") {
+  SUBCASE("act as views when data has to move") {
     const Tensor middle = x(Slice{1, 3});
     const Tensor corner = middle(0);
     CHECK_VALUES(middle, {3, 4, 5, 6, 7, 8});
-    CHECK_ERROR(ShardingError, middle.fill_(0), "fill_", "had to move");
+    middle(1).fill_(0);
     x += 1;
-    CHECK_ERROR(ShardingError, middle + 1, "add", "stale");
-    CHECK_ERROR(ShardingError, corner.to_vector<int>(), "stale");
-    CHECK_VALUES(x(Slice{1, 3}), {4, 5, 6, 7, 8, 9});
+    CHECK_VALUES(corner, {4, 5, 6});
+    CHECK_VALUES(middle + 1, {5, 6, 7, 2, 2, 2});
+    CHECK_VALUES(x, {1, 2, 3, 4, 5, 6, 1, 1, 1, 10, 11, 12});
   }
   CHECK_ERROR(ValueError, x.local(0).fill_(0), "read-only");
-  CHECK_ERROR(ShardingError, from_parts({ones({2}), ones({2})}) += 1, "Partial");
+  CHECK_VALUES(from_parts({ones({2}), ones({2})}) += 1, {3, 3});
 }
 
 TEST_CASE("only a CPU tensor may join another mesh") {

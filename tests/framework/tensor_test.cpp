@@ -135,7 +135,8 @@ TEST_CASE("writes") {
     CHECK_ERROR(ValueError, x += ones({2, 4}), "operator+=", "[4]", "[2, 4]");
     CHECK_ERROR(ValueError, arange(2) /= 2, "float32", "int64");
     CHECK_ERROR(ValueError, expand(x, {2, 4}) += 1, "share memory");
-    CHECK_ERROR(AutogradError, x.copy_(leaf(ones({4}))), "copy_", "NoGradGuard");
+    CHECK_ERROR(AutogradError, x.detach().set_requires_grad().copy_(ones({4})), "copy_",
+                "NoGradGuard");
     CHECK_VALUES(x, {1, 2, 3, 4});
   }
 }

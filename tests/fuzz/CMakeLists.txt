@@ -41,4 +41,6 @@ endfunction()
 compile_with("-O1;-fsanitize=fuzzer-no-link"
   framework/io/*.cpp framework/sharding/op_sharding/*.cpp ops/optim/checkpoint.cpp ops/contraction.cpp
   ops/einsum.cpp ops/optim/optimizer.cpp examples/common/fashion_mnist_files.cpp)
-compile_with(-O1 backends/base/*.cpp backends/api/*.cpp framework/sharding/*.cpp framework/tensor/*.cpp)
+compile_with(-O1 backends/base/*.cpp backends/api/*.cpp framework/sharding/*.cpp framework/context/*.cpp
+             framework/storage/*.cpp framework/communication/*.cpp framework/tensor/*.cpp
+             framework/dispatch/*.cpp framework/primitives/*.cpp)

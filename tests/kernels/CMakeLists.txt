@@ -6,7 +6,7 @@ if(NOT doctest_FOUND)
 endif()
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS
-     ${PROJECT_SOURCE_DIR}/backends/base/*.cpp backends/api/*.cpp ${PROJECT_SOURCE_DIR}/backends/cpu/*.cpp)
+     ${PROJECT_SOURCE_DIR}/backends/base/*.cpp ${PROJECT_SOURCE_DIR}/backends/api/*.cpp ${PROJECT_SOURCE_DIR}/backends/cpu/*.cpp)
 shardgrad_add_library(shardgrad_kernels kernels STATIC EXCLUDE_FROM_ALL ${kernel_sources})
 target_link_libraries(shardgrad_kernels PUBLIC Threads::Threads)
 

@@ -145,18 +145,20 @@ TEST_CASE("the tensor style, by hand or from a plan, needs 8 all-reduces each wa
 TEST_CASE("the vocabulary style needs 9 all-reduces each way, and the loss's") {
   const Step step("vocabulary");
   INFO(step.tables);
-  CHECK(step.forward == Tally{{Collective::all_reduce, {{kX, 9}, {4096, 2}, {4, 1}}}});
+  CHECK(step.forward == Tally{{Collective::all_reduce, {{kX, 9}, {4096, 3}}}});
   CHECK(step.backward == Tally{{Collective::all_reduce, {{kX, 9}}}});
 }
 
 TEST_CASE("the sequence style needs 9 all-gathers and 9 reduce-scatters each way") {
   const Step step("sequence");
   INFO(step.tables);
-  Tally wanted{{Collective::all_gather, {{kX, 9}}}, {Collective::reduce_scatter, {{kX, 9}}}};
-  wanted[Collective::all_reduce] = {{4096, 2}, {4, 1}};
-  CHECK(step.forward == wanted);
-  wanted[Collective::all_reduce] = {{18 * 1024, 1}};
-  CHECK(step.backward == wanted);
+  // The embedding is all-reduced, since the positions are added to it before it is split.
+  CHECK(step.forward == Tally{{Collective::all_gather, {{kX, 9}}},
+                              {Collective::reduce_scatter, {{kX, 8}}},
+                              {Collective::all_reduce, {{kX, 1}, {4096, 3}}}});
+  CHECK(step.backward == Tally{{Collective::all_gather, {{kX, 9}}},
+                               {Collective::reduce_scatter, {{kX, 9}}},
+                               {Collective::all_reduce, {{18 * 1024, 1}}}});
 }
 
 TEST_CASE("the fully sharded style gathers each parameter where it is used") {

@@ -126,10 +126,14 @@ TEST_CASE("pitfall 13: a write through a view cannot corrupt a gradient") {
   const Tensor x = leaf(floats({1, 2, 3}));
   const Tensor a = 1 * x;
   const Tensor y = sum(a * a);
-  CHECK_ERROR(AutogradError, a(Slice{1, 3}) *= 3, "operator*=");
-  CHECK_VALUES(a, {1, 2, 3});
   a.detach()(Slice{0, 2}) += 10;
   CHECK_ERROR(AutogradError, y.backward(), "written to");
+
+  const Tensor b = 2 * x;
+  b(Slice{1, 3}) *= 3;
+  CHECK_VALUES(sum(b), Numbers{32});
+  sum(b).backward();
+  CHECK_VALUES(x.grad(), {2, 6, 6});
 }
 
 TEST_CASE("pitfall 14: a deep graph needs no stack") {

@@ -17,6 +17,7 @@ class Device {
  public:
   [[nodiscard]] int index() const;
   [[nodiscard]] bool is_cpu() const;
+  [[nodiscard]] bool is_meta() const;
   [[nodiscard]] bool operator==(const Device&) const = default;
 
  private:
@@ -26,13 +27,17 @@ class Device {
       : local_(local), group_(group), rank_(rank) {}
 
   detail::LocalDevice* local_;
-  detail::ProcessGroup* group_;  // Null unless the device was dealt out among processes.
+  detail::ProcessGroup* group_;  // Null unless the device belongs to one process of a job.
   int rank_;
 };
 SHARDGRAD_PRINTABLE(Device);
 
 /// Any index from 0 up: CPU devices share the threads but not their memory.
 [[nodiscard]] Device cpu(int index = 0);
+
+/// Ops on these devices work out shapes, layouts, collectives and memory, and compute nothing.
+/// Reading a value is a ValueError.
+[[nodiscard]] Device meta(int index = 0);
 
 /// DeviceError, naming the cause, if there is no such GPU. Link with shardgrad::cuda.
 Device gpu(int index = 0);

@@ -4,6 +4,7 @@
 #include <shardgrad/backends/printing.h>
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,7 @@ struct CollectiveRecord {
 SHARDGRAD_PRINTABLE(CollectiveRecord);
 
 namespace detail {
-void log_collective(Collective kind, const std::string& mesh_axis, int64_t bytes);
+class Observer;
 }
 
 /// Records this thread's communication, backward included, while it lives. It prints as a table.
@@ -35,10 +36,8 @@ class CollectiveLog {
   [[nodiscard]] const std::vector<CollectiveRecord>& records() const { return records_; }
 
  private:
-  friend void detail::log_collective(Collective kind, const std::string& mesh_axis, int64_t bytes);
-
   std::vector<CollectiveRecord> records_;
-  CollectiveLog* outer_;
+  std::unique_ptr<detail::Observer> observer_;
 };
 SHARDGRAD_PRINTABLE(CollectiveLog);
 

@@ -52,6 +52,12 @@ DeviceMesh make_mesh(const std::vector<MeshAxis>& axes, Device (*device)(int));
   return detail::make_mesh(axes, cpu);
 }
 
+/// A mesh of meta(0), meta(1), ... Only its first position, which has the largest shards, is
+/// simulated, so an op costs no more on a larger mesh.
+[[nodiscard]] inline DeviceMesh meta_mesh(const std::vector<MeshAxis>& axes) {
+  return detail::make_mesh(axes, meta);
+}
+
 /// A mesh of gpu(0), gpu(1), ... Link with shardgrad::cuda.
 inline DeviceMesh gpu_mesh(const std::vector<MeshAxis>& axes) {
   return detail::make_mesh(axes, gpu);

@@ -3,13 +3,14 @@
 #include <shardgrad/backends/printing.h>
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
 namespace shardgrad {
 
 namespace detail {
-class ProfileScope;
+class Observer;
 }
 
 /// One step of an op: a kernel on every local shard, with the communication that it needed.
@@ -36,11 +37,8 @@ class Profiler {
   [[nodiscard]] std::string chrome_trace() const;
 
  private:
-  friend class detail::ProfileScope;
-
   std::vector<ProfileEvent> events_;
-  int64_t origin_ns_;
-  Profiler* outer_;
+  std::unique_ptr<detail::Observer> observer_;
 };
 SHARDGRAD_PRINTABLE(Profiler);
 

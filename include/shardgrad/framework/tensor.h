@@ -85,20 +85,21 @@ class Tensor {
   }
   [[nodiscard]] Tensor slice(const std::vector<TensorIndex>& indices) const;
 
-  /// Raw access, for one device only. Autograd does not see what is written through these.
+  /// Raw access, for one device only. Autograd does not record what is written through these, and
+  /// from then on saves copies of this memory. To only read, name a const T and spare it that.
   [[nodiscard]] UnsafeSlice unsafe_slice(const std::vector<TensorIndex>& indices) const&;
   UnsafeSlice unsafe_slice(const std::vector<TensorIndex>&) && = delete;
   /// Checks the type and the indices; on a CPU only.
   template <class T, std::integral... I>
   [[nodiscard]] T& at(I... indices) const {
-    return window().template at<T>(indices...);
+    return window(!std::is_const_v<T>).template at<T>(indices...);
   }
   /// The first element. If T is the type of some dtype it must be this tensor's; any other type,
   /// such as void or uint16_t, reinterprets the memory.
   template <class T>
   [[nodiscard]] T* unsafe_ptr() const {
     if constexpr (detail::Element<T>) check_dtype(detail::dtype_of<T>());
-    return static_cast<T*>(window().data());
+    return static_cast<T*>(window(!std::is_const_v<T>).data());
   }
 
   /// The only element, converted to T.
@@ -139,8 +140,8 @@ class Tensor {
   [[nodiscard]] Tensor clone() const;
   [[nodiscard]] Tensor contiguous() const;
 
-  /// Writes. One that autograd would have to record is an AutogradError. One to a value that a
-  /// graph saved makes that graph's backward an AutogradError. Overlapping operands are safe.
+  /// Writes, which autograd records. One to a leaf that requires a gradient is an AutogradError,
+  /// and so is the backward of a graph that saved the old values. Overlapping operands are safe.
   const Tensor& copy_(const Tensor& source) const;
   const Tensor& fill_(Scalar value) const;
 
@@ -158,7 +159,7 @@ class Tensor {
 
  private:
   friend struct detail::TensorImpl;
-  [[nodiscard]] UnsafeSlice window() const;
+  [[nodiscard]] UnsafeSlice window(bool may_write) const;
   void check_dtype(DType dtype) const;
   void read(void* values, DType dtype, bool only_one) const;
   /// Calls `reserve(vector, numel())`; OutOfMemory if the host has no room.

@@ -1,5 +1,4 @@
-// Views share their base's memory. On a mesh, one that needs data to move is a copy that cannot be
-// written to, and cannot be used after its base has changed.
+// A view and its base see each other's writes, on any layout.
 #pragma once
 
 #include <shardgrad/framework/tensor.h>

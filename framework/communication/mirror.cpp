@@ -1,0 +1,133 @@
+#include "framework/communication/mirror.h"
+
+#include <algorithm>
+
+#include "backends/api/backend.h"
+#include "framework/communication/lineage.h"
+#include "framework/communication/reshard.h"
+#include "framework/storage/saved_value.h"
+
+namespace shardgrad::detail {
+namespace {
+
+void link(const Value& copy, const ValuePtr& base, const std::optional<Span>& span) {
+  std::unique_ptr<MirrorLinks>& links = copy.storage->links;
+  if (!links) links = std::make_unique<MirrorLinks>();
+  links->all.push_back({base, span, copy.layout, copy.shards, base->storage->version});
+}
+
+// The base's elements in another mapping, to be read.
+ValuePtr read_base(const ValuePtr& base, const Mapping& mapping, const std::optional<Span>& span) {
+  if (base->layout.mapping == mapping && !span) return base;
+  if (!span) return reshard(base, mapping, Sharing::allowed);
+  return reshard_cropped(cropped(*base, *span), mapping, {*span, base->layout.shape[span->dim]});
+}
+
+void copy_shards(std::span<const Strided> to, std::span<const Strided> from) {
+  for (size_t i = 0; i < to.size(); ++i) copy(to[i], from[i]);
+}
+
+// Exposed memory changes unseen. Across processes one alone may know that, so none acts on it.
+bool may_have_changed(const MirrorLink& link) {
+  const Storage& base = *link.base->storage;
+  return base.version != link.version || (base.exposed && link.base->mesh().is_all_local() &&
+                                          link.layout.mapping.mesh->is_all_local());
+}
+
+bool is_linked(const Value& value) {
+  const auto covers = [&](const MirrorLink& link) {
+    return std::ranges::any_of(link.shards, [&](const Strided& linked) {
+      return std::ranges::any_of(value.shards,
+                                 [&](const Strided& s) { return linked.overlaps(s); });
+    });
+  };
+  return value.storage->links &&
+         (!value.mesh().is_all_local() || std::ranges::any_of(value.storage->links->all, covers));
+}
+
+}  // namespace
+
+std::shared_ptr<Value> make_mirror(const ValuePtr& base, const Mapping& mapping,
+                                   const std::optional<Span>& span) {
+  const ValuePtr distinct = without_repeats(base);
+  Mapping held = mapping;
+  for (size_t axis = 0; axis < kMaxMeshAxes; ++axis) {
+    const AxisUse& use = mapping.axes[axis];
+    if (use.is_sharded() && distinct->layout.shape[use.dim] != base->layout.shape[use.dim]) {
+      held.set(axis, Use::replicated);
+    }
+  }
+  ValuePtr moved = read_base(distinct, held, span);
+  if (moved->storage == base->storage) moved = compact_copy(*moved);
+  link(*moved, distinct, span);
+
+  const std::shared_ptr<Value> model = view_of(*base, base->layout);
+  if (span) model->layout.shape[span->dim] = span->count;
+  std::shared_ptr<Value> mirror = view_of(*moved, moved->layout.on(mapping));
+  mirror->shards = moved->shards;
+  repeat_like(*mirror, *model);
+  set_view_lineage(*mirror, lineage_of(*base));
+  // The copies of an element that is repeated over several shards would come apart.
+  mirror->read_only = base->read_only || distinct->repeats_elements() || held != mapping;
+  return mirror;
+}
+
+void redirect(const ValuePtr& old, const ValuePtr& now) {
+  if (old->storage == now->storage || old->layout.dtype != now->layout.dtype ||
+      !old->is_writable() || old->mesh().is_meta() != now->mesh().is_meta()) {
+    return;
+  }
+  // If the old elements already follow some others, the new ones must follow those too.
+  if (is_linked(*old)) return link(*now, old, {});
+  link(*old, now, {});
+}
+
+bool is_stale(const Value& value) {
+  MirrorLinks* links = value.storage->links.get();
+  if (links == nullptr) return false;
+  const std::lock_guard lock(links->mutex);
+  return std::ranges::any_of(links->all, [](const MirrorLink& link) {
+    return may_have_changed(link) || is_stale(*link.base);
+  });
+}
+
+void refresh(const Value& value) {
+  Storage& storage = *value.storage;
+  if (!storage.links) return;
+  const std::lock_guard lock(storage.links->mutex);
+  for (MirrorLink& link : storage.links->all) {
+    refresh(*link.base);
+    if (!may_have_changed(link)) continue;
+    const Storage& base = *link.base->storage;
+    const ValuePtr current = read_base(link.base, link.layout.mapping, link.span);
+    if (base.exposed) expose(storage);
+    copy_shards(link.shards, current->shards);
+    if (std::exchange(link.version, base.version) != link.version) {
+      mark_written(storage, base.last_writer);
+    }
+  }
+}
+
+void write_back(const Value& value) {
+  const Storage& storage = *value.storage;
+  if (!storage.links) return;
+  const std::lock_guard lock(storage.links->mutex);
+  for (MirrorLink& link : storage.links->all) {
+    const Value& base = *link.base;
+    const Mapping& mapping = base.layout.mapping;
+    const std::shared_ptr<Value> written = view_of(value, link.layout);
+    written->shards = link.shards;
+    written->strides = row_major_strides(link.layout.shape);
+    if (const std::optional<Span>& span = link.span) {
+      copy_shards(cropped(base, *span)->shards,
+                  reshard_cropped(written, mapping, {*span, base.layout.shape[span->dim]})->shards);
+    } else {
+      copy_shards(base.shards, read_base(written, mapping, {})->shards);
+    }
+    mark_written(*base.storage, storage.last_writer);
+    link.version = base.storage->version;
+    write_back(base);
+  }
+}
+
+}  // namespace shardgrad::detail

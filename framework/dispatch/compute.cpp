@@ -1,0 +1,71 @@
+// The path of an op that makes new tensors: place the inputs, allocate, run the kernel, record.
+#include "framework/communication/lineage.h"
+#include "framework/communication/reshard.h"
+#include "framework/dispatch/placement.h"
+
+namespace shardgrad::detail {
+namespace {
+
+std::shared_ptr<Value> allocate_output(const OpCall& call, size_t index) {
+  const Rule::Output& output = call.rule.outputs[index];
+  const Mapping& mapping = call.choice.outputs[index];
+  if (!output.laid_like || output.shape.size() < 2) {
+    return allocate(output.dtype, output.shape, mapping, output.memory_order,
+                    output.feeds_products);
+  }
+  const Value& model = *TensorImpl::of(*call.inputs[*output.laid_like])->value;
+  return allocate(output.dtype, output.shape, mapping, model.memory_order(),
+                  output.feeds_products || model.has_padded_rows());
+}
+
+// Only a sum can stay pending, and that of a 0-d result does not, so that reading a loss is free.
+void reduce_at_once(std::shared_ptr<Value>& result, const Choice& choice) {
+  for (size_t axis = 0; axis < result->mesh().axis_count(); ++axis) {
+    if (!result->layout.mapping.axes[axis].is_partial()) continue;
+    if (choice.combine[axis] == Combine::sum && !result->layout.shape.empty()) continue;
+    AllReduce({&result, 1}, axis, choice.combine[axis]).wait();
+  }
+}
+
+Results run_kernel(const OpCall& call, Accumulator* accumulator) {
+  Results results;
+  if (accumulator != nullptr) {
+    const Rule::Output& output = call.rule.outputs[0];
+    if (auto sum = accumulator->claim({output.dtype, output.shape, call.choice.outputs[0]})) {
+      results.push_back(std::move(sum));
+      call.run_kernel(results, true);
+      return results;
+    }
+  }
+  for (size_t i = 0; i < call.rule.outputs.size(); ++i) results.push_back(allocate_output(call, i));
+  call.run_kernel(results);
+  return results;
+}
+
+}  // namespace
+
+Outputs dispatch_compute(const AnyOp& op, Inputs inputs, Accumulator* accumulator) {
+  OpCall call(op, inputs);
+  return call.run([&] {
+    choose_layouts(call);
+    const bool was_chosen = !call.choice.inputs.empty();
+    if (was_chosen) move_operands(call);
+    Results results = run_kernel(call, accumulator);
+
+    Outputs outputs;
+    const ShardingHints hints = call.rule.keeps_hints ? hints_of(*inputs[0]) : ShardingHints();
+    const bool has_lineage = !call.mesh->is_all_local();
+    const uint64_t lineage = has_lineage ? call.lineage() : 0;
+    for (std::shared_ptr<Value>& result : results) {
+      // The kernel may have added to a gradient's running sum.
+      if (has_lineage) set_lineage(*result, lineage + lineage_of(*result));
+      if (was_chosen) reduce_at_once(result, call.choice);
+      outputs.push_back(TensorImpl::make(std::move(result), hints));
+    }
+    call.report(0, outputs, true);
+    call.record(outputs);
+    return outputs;
+  });
+}
+
+}  // namespace shardgrad::detail

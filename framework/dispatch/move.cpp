@@ -1,0 +1,39 @@
+// The path of `to`: a copy in the layout that the program asked for.
+#include "framework/communication/lineage.h"
+#include "framework/communication/reshard.h"
+#include "framework/dispatch/placement.h"
+
+namespace shardgrad::detail {
+namespace {
+
+struct Move : PassesGradient {
+  static constexpr bool keeps_values = true;
+  std::string_view name;
+};
+
+}  // namespace
+
+Tensor move(std::string_view name, const Tensor& x, const Mapping& target) {
+  const Move op{{}, name};
+  const AnyOp any = erased(op);
+  const Tensor* input = &x;
+  OpCall call(any, {&input, 1});
+  call.rule.preferred = target;
+  call.mesh = target.mesh;
+  return call.run([&] {
+    static_cast<void>(call.rule.layout(0));  // It must be defined.
+    {
+      // The result may be written to, so it is never a cached copy itself.
+      const CollectivesFor note(x);
+      const ValuePtr cached = cached_source(call, 0, target);
+      call.replace_operand(0, reshard(cached ? cached : call.operand(0), target, Sharing::never));
+    }
+    if (!target.mesh->is_all_local()) set_lineage(*call.operands[0], call.lineage());
+    Tensor result = TensorImpl::make(call.operand(0));
+    call.report(0, {&result, 1}, true);
+    call.record({&result, 1});
+    return result;
+  });
+}
+
+}  // namespace shardgrad::detail

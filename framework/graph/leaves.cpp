@@ -1,0 +1,103 @@
+// What a Tensor knows of its place in the graph: its id, its name and its gradient.
+#include "framework/graph/leaves.h"
+
+#include "framework/graph/views.h"
+
+namespace shardgrad {
+namespace detail {
+
+void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& grad,
+                  uint8_t storage_axes) {
+  TensorImpl& impl = *TensorImpl::of(leaf);
+  const std::lock_guard lock(impl.mutex);
+  const ValuePtr& value = TensorImpl::of(replacement)->value;
+  redirect(impl.value, value);
+  if (grad.defined()) redirect(TensorImpl::of(impl.grad)->value, TensorImpl::of(grad)->value);
+  if (impl.value != value) unlink_view(impl);
+  impl.value = value;
+  impl.hints = {impl.hints.is_parameter || storage_axes != 0, storage_axes};
+  impl.grad = grad;
+  impl.wide_grad.reset();
+  if (!impl.vertex) return;
+  impl.vertex->layout = value->layout;
+  impl.vertex->hints = impl.hints;
+}
+
+void mark_as_parameter(Tensor& tensor) {
+  const std::shared_ptr<Vertex>& vertex = vertex_of(tensor);
+  if (vertex->producer) {
+    fail<AutogradError>("a parameter must be a leaf, but {} is a result of {}; detach() it",
+                        describe(vertex->layout), escaped(vertex->producer->name));
+  }
+  if (is_floating_point(tensor.dtype()) && !vertex->is_frozen) tensor.set_requires_grad();
+  vertex->is_parameter = true;
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+uint64_t Tensor::id() const { return vertex_of(*this)->id; }
+std::optional<std::string> Tensor::name() const {
+  const std::shared_ptr<Vertex>& vertex = vertex_of(*this);
+  const std::lock_guard lock(impl_->mutex);
+  return vertex->name;
+}
+
+Tensor& Tensor::set_name(std::string name) {
+  const std::shared_ptr<Vertex>& vertex = vertex_of(*this);
+  const std::lock_guard lock(impl_->mutex);
+  vertex->name = std::move(name);
+  return *this;
+}
+
+bool Tensor::requires_grad() const { return with_current_history(*this)->requires_grad; }
+
+Tensor& Tensor::set_requires_grad(bool required) {
+  const OpScope scope("set_requires_grad");
+  TensorImpl& impl = *with_current_history(*this);
+  if (required == impl.requires_grad) {
+    if (!required) vertex_of(*this)->is_frozen = true;
+    return *this;
+  }
+  if (!is_floating_point(dtype())) {
+    fail<AutogradError>("only floats have gradients, not {}", describe(layout_of(*this)));
+  }
+  const std::shared_ptr<Vertex>& vertex = vertex_of(*this);
+  if (vertex->producer) {
+    fail<AutogradError>("this is a result of {}, not a leaf; use detach()",
+                        escaped(vertex->producer->name));
+  }
+  impl.requires_grad = vertex->requires_grad = required;
+  vertex->is_frozen = !required;
+  if (required) {
+    impl.hints.is_parameter = vertex->hints.is_parameter = true;
+    unlink_view(impl);
+  }
+  return *this;
+}
+
+Tensor Tensor::grad() const {
+  TensorImpl& impl = *TensorImpl::of(*this);
+  const std::lock_guard lock(impl.mutex);
+  return impl.grad;
+}
+
+void Tensor::set_grad(const Tensor& gradient) const {
+  const OpScope scope("set_grad");
+  TensorImpl& impl = *TensorImpl::of(*this);
+  Tensor placed;
+  if (gradient.defined()) {
+    if (gradient.spec() != spec()) {
+      fail<ValueError>("a tensor of {} cannot have a gradient of {}", spec(), gradient.spec());
+    }
+    placed = gradient.to(Plain::wrap(layout_of(*this).mapping.reduced()));
+    if (base_of(placed) == impl_) placed = placed.detach();  // It would keep itself alive.
+  }
+  if (thread_state.modes.dry_run) return;
+  const std::lock_guard lock(impl.mutex);
+  std::swap(impl.grad, placed);
+  impl.wide_grad.reset();
+}
+
+}  // namespace shardgrad

@@ -1,0 +1,16 @@
+// Changing a leaf in place, for modules.
+#pragma once
+
+#include <shardgrad/framework/tensor.h>
+
+namespace shardgrad::detail {
+
+/// Gives a leaf the data of `replacement`, in any layout and dtype, and `grad` as its gradient.
+/// Every handle to the leaf sees the change and, unless the dtype is new, so does every view.
+void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& grad,
+                  uint8_t storage_axes);
+
+/// Makes the tensor a module's parameter: it requires a gradient, and charts draw it as one.
+void mark_as_parameter(Tensor& tensor);
+
+}  // namespace shardgrad::detail
