@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "framework/primitives/creation.h"
 #include "framework/primitives/elementwise.h"
 #include "ops/common.h"
 
@@ -31,28 +32,80 @@ Operand autocast_operand(const Operand& operand) {
   return operand.number() ? operand : Operand(autocast_wide(operand.tensor()));
 }
 
+// -g * a / b^2
+Tensor divisor_backward(const Operand& g, const Operand& a, const Operand& b) {
+  static constexpr Elementwise op{
+      "div_backward",
+      Formula::divisor_backward,
+      Typing::floats_only,
+      {kReadsB | kReadsC, [](const Terms& t) { return divisor_backward(t.g, t.b, t.c); }},
+      {kReadsA | kReadsC, [](const Terms& t) { return divisor_backward(t.g, t.a, t.c); }},
+      {kReadsC | kReadsY, [](const Terms& t) { return t.g * (t.y / t.c) * -2; }}};
+  return map(op, g, a, b);
+}
+
 constexpr Elementwise kDiv{
     "div",
     Formula::div,
     Typing::to_float,
     {kReadsB, [](const Terms& t) { return t.g / t.b; }},
-    {kReadsA | kReadsB, [](const Terms& t) { return -t.g * (as(t.g.dtype(), t.a) / t.b / t.b); }}};
+    {kReadsA | kReadsB, [](const Terms& t) { return divisor_backward(t.g, t.a, t.b); }}};
+
+// a * b * c in float64, which holds the product of any narrower floats, and rounded once.
+struct WideProduct {
+  static constexpr std::string_view name = "mul";
+  DType result;
+
+  [[nodiscard]] auto attributes() const { return std::tie(result); }
+  void rule(Rule& rule) const { rule.element_by_element(result); }
+  static void kernel(const KernelCall& call) {
+    call.backend().map(
+        call.out(),
+        {Formula::scaled_product, DType::float64, {call.in(0), call.in(1), call.in(2)}});
+  }
+  static Saves saves(const Needs& /*needs*/) { return {Saves::kAll}; }
+  void gradient(Backward& backward) const {
+    for (size_t i = 0; i < 3; ++i) {
+      if (!backward.needs(i)) continue;
+      backward.set(i,
+                   compute(WideProduct{promote(result, backward.layout(i).dtype)}, backward.grad(),
+                           backward.input((i + 1) % 3), backward.input((i + 2) % 3)));
+    }
+  }
+};
+
+// g * a * b, where neither partial product need fit the dtype of g.
+Tensor chained(const Tensor& g, const Operand& a, const Tensor& b) {
+  const Tensor factor =
+      a.number() ? full({}, *a.number(), replicated_like(g, DType::float64)) : a.tensor();
+  return compute(WideProduct{g.dtype()}, g, factor, b);
+}
 
 Tensor pow_base_gradient(const Terms& t) {
+  const Tensor base = t.x.to(DType::float64);
   if (const std::optional<Scalar>& number = t.b.number()) {
     const auto exponent = number->as<double>();
-    return exponent == 0 ? zeros_like(t.g) : t.g * (pow(t.a, exponent - 1) * exponent);
+    return exponent == 0 ? zeros_like(t.g) : chained(t.g, exponent, pow(base, exponent - 1));
   }
-  const Operand exponent = as(t.g.dtype(), t.b);
-  return where(eq(exponent, 0), 0, t.g * (exponent * pow(t.a, exponent - 1)));
+  const Tensor exponent = t.b.tensor().to(DType::float64);
+  return where(eq(exponent, 0), 0, chained(t.g, exponent, pow(base, exponent - 1)));
 }
 
 Tensor pow_exponent_gradient(const Terms& t) {
   if (const std::optional<Scalar>& number = t.a.number()) {
-    const Tensor slope = t.y * std::log(number->as<double>());
-    return t.g * (number->as<double>() == 0 ? where(t.b >= 0, 0, slope) : slope);
+    const Tensor gradient = chained(t.g, std::log(number->as<double>()), t.y);
+    return number->as<double>() == 0 ? where(t.b >= 0, 0, gradient) : gradient;
   }
-  return t.g * where(logical_and(eq(t.a, 0), t.b >= 0), 0, t.y * log(t.x.to(t.g.dtype())));
+  return where(logical_and(eq(t.a, 0), t.b >= 0), 0, chained(t.g, log(t.x.to(t.g.dtype())), t.y));
+}
+
+Tensor cube(const Tensor& x) {
+  static constexpr Elementwise op{"pow",
+                                  Formula::scaled_product,
+                                  Typing::floats_only,
+                                  {kReadsX, [](const Terms& t) { return t.g * t.x * t.x * 3; }}};
+  const Tensor factor = x.detach();  // The first operand gets the whole gradient.
+  return map(op, x, factor, factor);
 }
 
 // g * side / (a^2 + b^2), or 0 at the origin and at infinity. Both operands are measured in the
@@ -125,7 +178,7 @@ Tensor pow(const Operand& a, const Operand& b) {
   if (is_floating_point(x.dtype())) {
     // The general formula calls libm for each element.
     if (exponent == 2) return square(x);
-    if (exponent == 3) return square(x) * x;
+    if (exponent == 3) return cube(x);
     if (exponent == 0.5) return sqrt(x);
     if (exponent == -0.5) return rsqrt(x);
     if (exponent == -1) return reciprocal(x);

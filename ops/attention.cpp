@@ -76,6 +76,8 @@ struct Settings {
       return flatten(expand(unsqueeze(widened(x), 2), {-1, -1, copies, -1, -1}), 1, 2);
     };
     Tensor scores = matmul(q, transpose(for_each_head(in[kKey]), 2, 3)) * scale;
+    // NaN for a score that has overflowed, which must not pass for a hidden one.
+    scores = multiply_add(scores.detach(), 0, scores);
     if (const Tensor& mask = in[kMask]; mask.defined()) {
       scores = mask.dtype() == DType::boolean ? where(mask, scores, -kInfinity)
                                               : scores + mask.to(q.dtype());

@@ -3,11 +3,27 @@
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
 
+#include <cfloat>
+#include <cmath>
+
+#include "framework/primitives/creation.h"
+#include "framework/primitives/elementwise.h"
 #include "framework/primitives/reduce.h"
 #include "ops/fused_sums.h"
 
 namespace shardgrad::detail {
 namespace {
+
+Expression expression_of(const KernelCall& call, Formula formula, DType compute) {
+  Expression expression{formula, compute, {}};
+  for (size_t i = 0; i < arity(formula); ++i) expression.terms[i] = call.in(i);
+  return expression;
+}
+
+// The shards' parts meet in float64, so that equal floats have exactly their value as the mean.
+Tensor center_of(const Tensor& x, DimSet dims) {
+  return mean_over(x, dims, true, DType::float64).to(wide_type(x.dtype()));
+}
 
 // A formula of tensors, whose result is rounded once, to a dtype of the caller's choice.
 struct OnePass {
@@ -18,10 +34,65 @@ struct OnePass {
   [[nodiscard]] auto attributes() const { return std::tie(formula, compute, result); }
   void rule(Rule& rule) const { rule.element_by_element(result); }
   void kernel(const KernelCall& call) const {
-    Expression expression{formula, compute, {}};
-    for (size_t i = 0; i < arity(formula); ++i) expression.terms[i] = call.in(i);
-    call.backend().map(call.out(), expression);
+    call.backend().map(call.out(), expression_of(call, formula, compute));
   }
+};
+
+// A sum with the precision of one dtype, and the range of the result's.
+struct SumAs : Reduce {
+  DType compute;
+
+  [[nodiscard]] auto attributes() const { return std::tuple(Reduce::attributes(), compute); }
+  void kernel(const KernelCall& call) const {
+    call.backend().reduce(call.out(), combine, expression_of(call, formula, compute),
+                          call.in(0).shape);
+  }
+};
+
+// a * b * c, where b is a constant.
+Tensor scaled_product(const Operand& a, const Operand& b, const Operand& c) {
+  static constexpr Elementwise op{
+      "mul",
+      Formula::scaled_product,
+      Typing::floats_only,
+      {kReadsB | kReadsC, [](const Terms& t) { return scaled_product(t.g, t.b, t.c); }},
+      kNoDerivative,
+      {kReadsA | kReadsB, [](const Terms& t) { return scaled_product(t.a, t.b, t.g); }}};
+  return map(op, a, b, c);
+}
+
+// The deviations from a center, in a unit in which neither they nor their squares overflow.
+class Deviations {
+ public:
+  Deviations(const Tensor& x, const Tensor& center, DimSet dims, double eps) {
+    // By halves, since the difference alone may overflow.
+    values_ = center.defined() ? multiply_add(x, 0.5, center * -0.5) : x;
+    unit_ = full({}, center.defined() ? 2 : 1, replicated_like(x, DType::float64));
+    if (x.dtype() == DType::float64) {  // It holds the square of any narrower float.
+      const Tensor unit =
+          unit_for_squares(maximum(peak(abs(values_.detach()), dims), std::sqrt(eps)));
+      values_ = values_ / unit;
+      unit_ = unit_ * unit;
+    }
+    const auto count = static_cast<double>(std::max<int64_t>(dims.count_in(shape_of(x)), 1));
+    variance_ = squared_differences_over(values_, 0, count, dims, true, DType::float64);
+    rstd_ = rsqrt(variance_ + eps / unit_ / unit_);
+  }
+
+  [[nodiscard]] Tensor variance() const { return variance_ * unit_ * unit_; }
+  [[nodiscard]] Tensor rstd() const { return rstd_ / unit_; }
+
+  // The values times a constant near rstd, times the rest of it, whose gradient is then a sum of
+  // ordinary sizes.
+  [[nodiscard]] Tensor standardized() const {
+    const DType dtype = values_.dtype();
+    const double largest = dtype == DType::float64 ? DBL_MAX : FLT_MAX;
+    const Tensor near = clamp(rstd_.detach(), 1 / largest, largest).to(dtype);
+    return scaled_product(values_, near, (rstd_ / near).to(dtype));
+  }
+
+ private:
+  Tensor values_, unit_, variance_, rstd_;
 };
 
 struct Batch {
@@ -29,16 +100,10 @@ struct Batch {
   double eps;
 
   [[nodiscard]] int64_t count(const Tensor& x) const { return dims.count_in(shape_of(x)); }
-  [[nodiscard]] Tensor total(const Tensor& x, DType dtype) const {
-    return sum_over(x, dims, true, dtype);
-  }
   // Sums with float64's range cost a CPU nothing, but would slow a GPU's convolutional nets.
-  [[nodiscard]] static bool is_on_cpu(const Tensor& x) {
-    return layout_of(x).mapping.mesh->backend().is_host();
-  }
   [[nodiscard]] Tensor mean(const Tensor& x) const {
-    if (is_on_cpu(x)) return mean_over(x, dims, true, wide_type(x.dtype()));
-    return total(x, wide_type(x.dtype())) / count(x);
+    if (is_on_cpu(x)) return center_of(x, dims);
+    return sum_over(x, dims, true, wide_type(x.dtype())) / count(x);
   }
   [[nodiscard]] Tensor variance(const Tensor& x, const Tensor& mean) const {
     const auto divisor = static_cast<double>(std::max<int64_t>(count(x), 1));
@@ -46,25 +111,31 @@ struct Batch {
     return sum_of_squared_differences(x, mean, dims, true) / divisor;
   }
 
+  // The sums of g, and of g * (x - mean) * rstd.
+  [[nodiscard]] std::pair<Tensor, Tensor> sums_of(const Tensor& g, const Tensor& x,
+                                                  const Tensor& mean, const Tensor& rstd) const {
+    const DType terms = rstd.dtype();
+    const DType result = is_on_cpu(x) ? DType::float64 : terms;
+    const auto sum = [&](Formula formula) {
+      return SumAs{{"sum", Combine::sum, dims, true, result, formula}, terms};
+    };
+    return {compute(sum(Formula::identity), g),
+            compute(sum(Formula::scaled_difference), x, mean, g) * rstd};
+  }
+
   // Inputs: x, the scale, the shift, the mean and rstd.
   void gradient(Backward& backward) const {
     const Tensor& g = backward.grad();
     if (Backward::is_recorded()) {
       return backward.through([&](const Tensors& in) {
-        const Tensor x = widened(in[0]);
-        const Tensor center = mean(x);
-        return standardize(x, center, variance(x, center), eps, in[1], in[2]).to(g.dtype());
+        return affine(normalize_by_steps(in[0], dims, true, eps), in[1], in[2]).to(g.dtype());
       });
     }
     const Tensor x = backward.input(0);
     const Tensor center = backward.input(3);
     const Tensor rstd = backward.input(4);
     const DType wide = rstd.dtype();
-    const Tensor shift_grad = total(g, wide);
-    const Tensor scale_grad =
-        compute(Reduce{"sum", Combine::sum, dims, true, wide, Formula::scaled_difference}, x,
-                center, g) *
-        rstd;
+    const auto [shift_grad, scale_grad] = sums_of(g, x, center, rstd);
     if (backward.needs(1)) backward.set(1, reshape(scale_grad, backward.layout(1).shape));
     if (backward.needs(2)) backward.set(2, reshape(shift_grad, backward.layout(2).shape));
     if (!backward.needs(0)) return;
@@ -72,8 +143,10 @@ struct Batch {
     // What reaches x through the mean and the variance, and then what reaches it directly.
     const Tensor scale = backward.input(1);
     const Tensor gain = scale.defined() ? rstd * scale : rstd;
-    const Tensor indirect = compute(OnePass{Formula::standardize, wide, wide}, x, center,
-                                    scale_grad / count(x) * rstd, shift_grad / count(x));
+    const double share = 1 / static_cast<double>(count(x));
+    const Tensor indirect =
+        compute(OnePass{Formula::standardize, wide, wide}, x, center,
+                scaled_product(scale_grad, share, rstd).to(wide), (shift_grad * share).to(wide));
     backward.set(0,
                  compute(OnePass{Formula::scaled_difference, wide, x.dtype()}, g, indirect, gain));
   }
@@ -88,6 +161,17 @@ Tensor standardize(const Tensor& x, const Tensor& center, const Tensor& variance
   return shift.defined() ? multiply_add(x - center, gain, shift) : (x - center) * gain;
 }
 
+Tensor affine(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (weight.defined()) return bias.defined() ? multiply_add(x, weight, bias) : x * weight;
+  return bias.defined() ? x + bias : x;
+}
+
+Tensor normalize_by_steps(const Tensor& x, DimSet dims, bool centered, double eps) {
+  const Tensor wide = widened(x);
+  const Tensor center = centered ? center_of(wide, dims) : Tensor();
+  return Deviations(wide, center, dims, eps).standardized();
+}
+
 NormalizedBatch normalize_batch(const Tensor& x, DimSet dims, double eps, const Tensor& scale,
                                 const Tensor& shift) {
   const Batch batch{dims, eps};
@@ -96,8 +180,16 @@ NormalizedBatch normalize_batch(const Tensor& x, DimSet dims, double eps, const 
   {
     const NoGradGuard unrecorded;
     result.mean = batch.mean(x);
-    result.variance = batch.variance(x, result.mean);
-    rstd = rsqrt(result.variance + eps).to(result.mean.dtype());
+    if (x.dtype() == DType::float64) {
+      const Deviations deviations(x, result.mean, dims, eps);
+      result.variance = deviations.variance();
+      rstd = deviations.rstd();
+    } else {
+      result.variance = batch.variance(x, result.mean);
+      // A GPU's sum of squares may overflow. That must give NaN, and not an rstd of 0.
+      const Operand margin = is_on_cpu(x) ? Operand(eps) : multiply_add(result.variance, 0, eps);
+      rstd = rsqrt(result.variance + margin).to(result.mean.dtype());
+    }
     result.y = compute(OnePass{Formula::standardize, rstd.dtype(), reduced_type(x.dtype())}, x,
                        result.mean, scale.defined() ? rstd * scale : rstd,
                        shift.defined() ? shift : zeros_like(rstd));

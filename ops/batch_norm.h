@@ -9,6 +9,13 @@ namespace shardgrad::detail {
 Tensor standardize(const Tensor& x, const Tensor& center, const Tensor& variance, double eps,
                    const Tensor& scale, const Tensor& shift);
 
+/// x * weight + bias. The last two may be undefined.
+Tensor affine(const Tensor& x, const Tensor& weight, const Tensor& bias);
+
+/// The composite form of every norm, for rows that are split and for second derivatives: x with a
+/// mean square of 1 over `dims`, and a mean of 0 if `centered`. 16-bit floats give float32.
+Tensor normalize_by_steps(const Tensor& x, DimSet dims, bool centered, double eps);
+
 struct NormalizedBatch {
   Tensor y;
   Tensor mean, variance;  // These keep the dimensions, and have no gradient.

@@ -144,7 +144,7 @@ class ClassLoss {
     Tensor wanted = widened(target_);
     if (smoothing > 0)
       wanted = multiply_add(wanted, 1 - smoothing, smoothing / static_cast<double>(classes()));
-    const Tensor losses = -weighted_sum(weighted(log_softmax(logits, dim_), wanted));
+    const Tensor losses = -weighted_sum(weighted(log_softmax(logits, dim_), wanted), weight_);
     return reduce(losses, [&] { return mean(losses); });
   }
 
@@ -168,23 +168,32 @@ class ClassLoss {
     return unsqueeze(target_.dtype() == DType::uint8 ? target_.to(DType::int64) : target_, dim_);
   }
 
-  [[nodiscard]] Tensor weighted_sum(const Tensor& x) const {
-    if (!weight_.defined()) return sum(x, dim_, true);
+  [[nodiscard]] Tensor weighted_sum(const Tensor& x, const Tensor& weight) const {
+    if (!weight.defined()) return sum(x, dim_, true);
     const Shape along_classes = concat({classes()}, filled(rank(shape_) - dim_ - 1, 1));
-    return sum(weighted(x, reshape(weight_, along_classes)), dim_, true);
+    return sum(weighted(x, reshape(weight, along_classes)), dim_, true);
   }
 
   // `log_p` is read only for label smoothing.
   [[nodiscard]] Tensor finish(Tensor losses, const Tensor& index, const Tensor& log_p) const {
     const Tensor counted = ne(index, options_.ignore_index);
     Tensor weights = counted;
+    Tensor by_class = weight_;
     if (weight_.defined()) {
       weights = Lookup::slices(0, index, options_.ignore_index).pick(weight_, index);
+      if (options_.reduction == Reduction::mean) {
+        // A mean needs only the ratios. Measured in the largest weight that is used, their sum and
+        // their products with the losses are in range.
+        const Tensor largest = peak(abs(weights.detach()), DimSet({}, shape_of(weights)));
+        const Tensor unit = positive_or_one(squeeze(largest));
+        weights = weights / unit;
+        if (options_.label_smoothing > 0) by_class = weight_ / unit;
+      }
       losses = weighted(losses, weights);
     }
     if (const double smoothing = options_.label_smoothing; smoothing > 0) {
       losses = losses * (1 - smoothing) -
-               weighted_sum(log_p * (smoothing / static_cast<double>(classes())));
+               weighted_sum(log_p * (smoothing / static_cast<double>(classes())), by_class);
     }
     losses = where(counted, losses, 0);
     // Each loss is divided first, since their sum may overflow. The mean of none is NaN.

@@ -39,6 +39,8 @@ inline bool parts_may_overflow(const Tensor& x, DimSet summed) {
   return x.defined() && x.dtype() == DType::float16 && is_split(x, summed);
 }
 
+inline bool is_on_cpu(const Tensor& x) { return layout_of(x).mapping.mesh->backend().is_host(); }
+
 inline void require_floats(const Tensor& x) {
   if (!is_floating_point(x.dtype())) fail<ValueError>("needs floats, but got {}", x.spec());
 }

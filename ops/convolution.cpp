@@ -1,5 +1,6 @@
 #include <shardgrad/ops/images.h>
 
+#include "ops/same_errors.h"
 #include "ops/windows.h"
 
 namespace shardgrad {
@@ -53,8 +54,13 @@ struct Convolve {
     const DimSet any({}, shapes[kX]);
     if (parts_may_overflow(x, any) || parts_may_overflow(weight, any) ||
         parts_may_overflow(y, any)) {
-      return compute(*this, widened(x), widened(weight), widened(y), widened(bias))
-          .to(DType::float16);
+      const Tensor wide = compute(*this, widened(x), widened(weight), widened(y), widened(bias));
+      Tensors saved{x, weight, y};
+      const uint32_t wanted = saves({needs_grad(x), needs_grad(weight), needs_grad(y)}).inputs;
+      for (size_t i = 0; i < saved.size(); ++i) {
+        if ((wanted & bit(i)) == 0) saved[i] = {};
+      }
+      return as_if_saved(wide.to(DType::float16), saved);
     }
     return compute(*this, x, weight, y, bias);
   }

@@ -1,5 +1,8 @@
 #include "ops/fused_sums.h"
 
+#include <bit>
+#include <numbers>
+
 #include "framework/primitives/elementwise.h"
 #include "framework/primitives/reduce.h"
 
@@ -99,8 +102,15 @@ Tensor sum_of_squared_differences(const Tensor& a, const Operand& b, DimSet dims
 }
 
 Tensor mean_over(const Tensor& x, DimSet dims, bool keepdim, DType result) {
-  const auto count = static_cast<double>(dims.count_in(shape_of(x)));
-  return compute(Mean{{{"mean", Combine::sum, dims, keepdim, result}, count}}, x);
+  const int64_t count = dims.count_in(shape_of(x));
+  // Seven sevenths, each rounded, are not 1. So parts are divided by a power of two, which is exact
+  // and keeps their sum in range, and the sum by the rest.
+  const auto divisor =
+      static_cast<double>(count > 0 && is_split(x, dims) ? std::bit_ceil<uint64_t>(count)
+                                                         : static_cast<uint64_t>(count));
+  const Tensor mean = compute(Mean{{{"mean", Combine::sum, dims, keepdim, result}, divisor}}, x);
+  return divisor == static_cast<double>(count) ? mean
+                                               : mean / (static_cast<double>(count) / divisor);
 }
 
 Tensor squared_differences_over(const Tensor& a, const Operand& b, double divisor, DimSet dims,
@@ -114,6 +124,16 @@ Tensor sum_of_quotients(const Tensor& x, const Tensor& divisor) {
   return compute(SumOfQuotients{{"sum", Combine::sum, DimSet({}, shape_of(x)), false,
                                  wide_type(x.dtype()), Formula::div}},
                  x, divisor);
+}
+
+Tensor unit_for_squares(const Tensor& size) {
+  constexpr double kSafeExponent = 440;
+  const Tensor exponent = floor(log(positive_or_one(size)) / std::numbers::ln2);
+  return pow(2, exponent - clamp(exponent, -kSafeExponent, kSafeExponent));
+}
+
+Tensor positive_or_one(const Tensor& size) {
+  return where(logical_and(size > 0, size < kInfinity), size, 1);
 }
 
 Tensor sum_of_exps(const Tensor& x, const Tensor& shift, DimSet dims) {

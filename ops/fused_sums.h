@@ -17,6 +17,13 @@ Tensor squared_differences_over(const Tensor& a, const Operand& b, double diviso
 /// The sum of all of x / divisor, which is a 0-d tensor.
 Tensor sum_of_quotients(const Tensor& x, const Tensor& divisor);
 
+/// A power of two in which the squares of float64 values up to `size`, and long sums of them, are
+/// in range. It is 1 for an ordinary size, and for 0, inf and NaN.
+Tensor unit_for_squares(const Tensor& size);
+
+/// `size` where it is positive and finite, and else 1: a unit that is safe to divide by.
+Tensor positive_or_one(const Tensor& size);
+
 /// The sum of exp(x - shift), keeping the dimensions. `shift` gets no gradient.
 Tensor sum_of_exps(const Tensor& x, const Tensor& shift, DimSet dims);
 

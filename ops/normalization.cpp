@@ -4,18 +4,13 @@
 
 #include "backends/api/staged.h"
 #include "ops/batch_norm.h"
-#include "ops/fused_sums.h"
+#include "ops/same_errors.h"
 
 namespace shardgrad {
 
 using namespace detail;
 
 namespace {
-
-Tensor affine(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  if (weight.defined()) return bias.defined() ? multiply_add(x, weight, bias) : x * weight;
-  return bias.defined() ? x + bias : x;
-}
 
 // Which rows are normalised, and how.
 struct Rows {
@@ -31,15 +26,10 @@ struct Rows {
     return dims;
   }
 
-  // The composite form: for rows that are split, and for second derivatives.
   [[nodiscard]] Tensor by_steps(const Tensor& input, const Tensor& weight,
                                 const Tensor& bias) const {
-    const DimSet dims = within(shape_of(input));
-    Tensor x = widened(input);
-    if (centered) x = x - mean(x, dims.dims(), true);
-    const auto count = static_cast<double>(dims.count_in(x.shape()));
-    const Tensor variance = squared_differences_over(x, 0, count, dims, true, DType::float64);
-    return affine(x * rsqrt(variance + eps).to(x.dtype()), weight, bias).to(result);
+    const Tensor normal = normalize_by_steps(input, within(shape_of(input)), centered, eps);
+    return affine(normal, weight, bias).to(result);
   }
 
   struct Dims {
@@ -164,7 +154,9 @@ void check_parameter(std::string_view what, const Tensor& parameter, const Shape
 
 Tensor normalize(const Rows& rows, const Tensor& x, const Tensor& weight, const Tensor& bias,
                  std::optional<DType> narrow = {}) {
-  if (is_split(x, rows.within(shape_of(x)))) return rows.by_steps(x, weight, bias);
+  if (is_split(x, rows.within(shape_of(x)))) {
+    return as_if_saved(rows.by_steps(x, weight, bias).contiguous(), {x, weight, bias});
+  }
   Outputs outputs = compute_all(Normalize{rows, narrow}, x, weight, bias);
   if (narrow) keep_narrow_copy(outputs[0], outputs[3]);
   return outputs[0].take();
@@ -199,11 +191,13 @@ Tensor per_channel(std::string_view what, const Tensor& values, const Tensor& x)
 }
 
 // The caller must not see one statistic updated without the other, so both are made first.
-void update_running(const Tensors& running, const Tensors& seen, double momentum) {
+void update_running(const Tensors& running, const NormalizedBatch& batch, double count,
+                    double momentum) {
+  const Tensors shares{batch.mean * momentum, batch.variance * (momentum * count / (count - 1))};
   Tensors updated;
   for (size_t i = 0; i < running.size(); ++i) {
-    const Tensor blend = multiply_add(widened(running[i].detach()), 1 - momentum,
-                                      flatten(seen[i].detach()) * momentum);
+    const Tensor blend =
+        multiply_add(widened(running[i].detach()), 1 - momentum, flatten(shares[i]));
     running[i].detach().copy_(running[i].detach());  // Throws now if it cannot be written to.
     updated.push_back(blend.to(running[i].dtype()));
   }
@@ -267,8 +261,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   }
   const NormalizedBatch batch = normalize_batch(x, others, eps, scale, shift);
   if (running_mean.defined() && count > 0) {
-    update_running({running_mean, running_var},
-                   {batch.mean, batch.variance * (count / (count - 1))}, momentum);
+    update_running({running_mean, running_var}, batch, count, momentum);
   }
   return batch.y;
 }

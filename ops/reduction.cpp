@@ -1,8 +1,10 @@
+#include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/ops/rearranging.h>
 #include <shardgrad/ops/reduction.h>
 
 #include <algorithm>
+#include <cfloat>
 
 #include "framework/primitives/reduce.h"
 #include "ops/fused_sums.h"
@@ -30,14 +32,65 @@ Tensor product_by_halves(const Tensor& x, DimSet dims) {
   return rest;
 }
 
+Tensor product_over(const Tensor& x, DimSet dims, bool keepdim);
+
+// For each float, the product of the others: the whole over that one, or by logarithms if the whole
+// is out of range. Zeros and infinities cannot be divided out, so they are counted instead.
+Tensor products_of_others(const Tensor& x, DimSet dims) {
+  const auto of_others = [&](const Tensor& terms) {
+    return sum_over(terms, dims, true, DType::float64) - terms.to(DType::float64);
+  };
+  const Tensor is_zero = eq(x, 0);
+  const Tensor is_infinite = isinf(x);
+  const Tensor factors = where(is_zero, 1, where(is_infinite, sign(x), x)).to(DType::float64);
+  const Tensor whole = product_over(factors, dims, true);
+  const Tensor signs = sign(factors);
+  const Tensor by_logs =
+      exp(of_others(log(abs(factors)))) * signs * product_over(signs, dims, true);
+  const Tensor finite =
+      where(logical_and(abs(whole) >= DBL_MIN, abs(whole) < kInfinity), whole / factors, by_logs);
+  const Tensor rest = where(of_others(is_zero) > 0, 0, finite);
+  return where(of_others(is_infinite) > 0, rest * kInfinity, rest);
+}
+
 struct Product : Reduce {
   static Saves saves(const Needs& /*needs*/) { return {bit(0)}; }
   void gradient(Backward& backward) const {
-    backward.through([&](const Tensors& in) {
-      return reshape(product_by_halves(in[0].to(result), dims), backward.grad().shape());
-    });
+    if (Backward::is_recorded()) {
+      return backward.through([&](const Tensors& in) {
+        return reshape(product_by_halves(in[0].to(result), dims), backward.grad().shape());
+      });
+    }
+    const Tensor x = backward.input(0);
+    backward.set(0, with_kept_dims(backward.grad(), x.shape()) * products_of_others(x, dims));
   }
 };
+
+// A CPU's kernel keeps a product in range, but a GPU's does not, and nor does the all-reduce of the
+// shards' products. A sum of logarithms has fewer digits, so it is used only where the two differ.
+Tensor checked_product(const Product& op, const Tensor& x) {
+  Tensor result;
+  {
+    const NoGradGuard unrecorded;
+    const auto reduced = [&](Combine combine, Formula formula, const Tensor& values) {
+      return compute(Reduce{op.name, combine, op.dims, op.keepdim, op.result, formula}, values);
+    };
+    const Tensor direct = compute(op, x);
+    const Tensor size = exp(reduced(Combine::sum, Formula::log, abs(x)));
+    const Tensor estimate = reduced(Combine::prod, Formula::sign, x) * size;
+    const Tensor gap = abs(direct - estimate);
+    result = where(logical_and(gap <= size * 1e-9, gap < kInfinity), direct, estimate);
+  }
+  record_as_one(op, {bit(0)}, {x}, {result});
+  return result;
+}
+
+Tensor product_over(const Tensor& x, DimSet dims, bool keepdim) {
+  // Huge and tiny factors may cancel, so what lies between needs the widest range.
+  const bool is_real = is_floating_point(x.dtype());
+  const Product op{{"prod", Combine::prod, dims, keepdim, is_real ? DType::float64 : DType::int64}};
+  return is_real && (!is_on_cpu(x) || is_split(x, dims)) ? checked_product(op, x) : compute(op, x);
+}
 
 struct Extremum : Reduce {
   static Saves saves(const Needs& /*needs*/) { return {bit(0), bit(0)}; }
@@ -109,11 +162,8 @@ Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
 
 Tensor prod(const Tensor& x, const Dims& dims, bool keepdim) {
   const OpScope scope("prod");
-  const DType dtype = total_type(x.dtype());
-  // Huge and tiny factors may cancel, so what lies between needs the widest range.
-  const DType widest = is_floating_point(dtype) ? DType::float64 : dtype;
-  const Product op{{"prod", Combine::prod, DimSet(dims, shape_of(x)), keepdim, widest}};
-  return compute(op, x).to(reduced_type(dtype));
+  return product_over(x, DimSet(dims, shape_of(x)), keepdim)
+      .to(reduced_type(total_type(x.dtype())));
 }
 
 Tensor amax(const Tensor& x, const Dims& dims, bool keepdim) {

@@ -3,6 +3,8 @@
 #include <shardgrad/ops/loss.h>
 #include <shardgrad/ops/reduction.h>
 
+#include <cmath>
+
 #include "ops/fused_sums.h"
 
 namespace shardgrad {
@@ -42,8 +44,15 @@ Tensor mse_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
   const Compared pair(x, target);
   if (reduction == Reduction::none) return pair.reduce(square(pair.x - pair.target), reduction);
   const double divisor = reduction == Reduction::mean ? static_cast<double>(x.numel()) : 1;
-  return squared_differences_over(pair.x, pair.target, divisor, DimSet({}, shape_of(x)), false,
-                                  pair.x.dtype())
+  const DimSet all({}, shape_of(x));
+  if (pair.result == DType::float64 && divisor > 1) {
+    // Nothing is wider, so the differences are scaled until their squares add up to at most the
+    // mean.
+    const double scale = std::exp2(-std::ceil(std::log2(divisor) / 2));
+    return squared_differences_over((pair.x - pair.target) * scale, 0, divisor * scale * scale, all,
+                                    false, pair.result);
+  }
+  return squared_differences_over(pair.x, pair.target, divisor, all, false, pair.x.dtype())
       .to(pair.result);
 }
 

@@ -1,5 +1,6 @@
 #include <shardgrad/ops/activation.h>
 
+#include <shardgrad/framework/autograd.h>
 #include "framework/primitives/elementwise.h"
 #include "framework/primitives/reduce.h"
 #include "ops/fused_sums.h"
@@ -46,18 +47,23 @@ struct Softmax {
 
 // Rows that are split stay where they are: only their maxima and sums travel.
 Tensor across_shards(const Tensor& x, DimSet dims, bool logarithm) {
+  const NoGradGuard unrecorded;
   const Tensor top = peak(x, dims);
   const Tensor total = sum_of_exps(x, top, dims);
   const Tensor shifted = x - top;
-  return (logarithm ? shifted - log(total) : exp(shifted) / total).to(reduced_type(x.dtype()));
+  const Tensor y = logarithm ? shifted - log(total) : exp(shifted) / total;
+  return y.to(reduced_type(x.dtype())).contiguous();  // As the kernel's result is.
 }
 
 Tensor normalize_exps(std::string_view name, const Tensor& x, int64_t dim, bool logarithm) {
   const OpScope scope(name);
   require_floats(x);
   const DimSet dims(dim, shape_of(x));
-  if (is_split(x, dims)) return across_shards(x, dims, logarithm);
-  return compute(Softmax{wrap_dim(dim, shape_of(x)), dims, logarithm}, autocast_wide(x));
+  const Softmax op{wrap_dim(dim, shape_of(x)), dims, logarithm};
+  if (!is_split(x, dims)) return compute(op, autocast_wide(x));
+  Tensor y = across_shards(x, dims, logarithm);
+  record_as_one(op, Softmax::saves({}), {x}, {y});
+  return y;
 }
 
 }  // namespace

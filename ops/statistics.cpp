@@ -2,7 +2,6 @@
 #include <shardgrad/ops/reduction.h>
 
 #include <cmath>
-#include <numbers>
 
 #include "framework/primitives/elementwise.h"
 #include "framework/primitives/reduce.h"
@@ -32,8 +31,7 @@ Tensor power_of_magnitude(const Tensor& x, double p) {
 
 // The largest magnitude, or with a sign of -1 the smallest. It has no gradient.
 Tensor extreme_size(const Tensor& x, DimSet dims, int sign) {
-  const Tensor size = peak(abs(x.detach()) * sign, dims) * sign;
-  return where(logical_and(size > 0, size < kInfinity), size, 1);
+  return positive_or_one(peak(abs(x.detach()) * sign, dims) * sign);
 }
 
 // float64 holds the square of any narrower float. Its own values are measured in a power of two,
@@ -42,9 +40,7 @@ class Squares {
  public:
   Squares(const Tensor& x, DimSet dims, bool keepdim) : x_(x), dims_(dims), keepdim_(keepdim) {
     if (x.dtype() != DType::float64) return;
-    constexpr double kSafeExponent = 440;
-    const Tensor exponent = floor(log(extreme_size(x, dims, 1)) / std::numbers::ln2);
-    const Tensor unit = pow(2, exponent - clamp(exponent, -kSafeExponent, kSafeExponent));
+    const Tensor unit = unit_for_squares(peak(abs(x.detach()), dims));
     x_ = x / unit;
     unit_ = reshape(unit, dims.reduce(shape_of(x), keepdim));
   }

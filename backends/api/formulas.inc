@@ -85,6 +85,13 @@ FORMULA(gelu_backward, 2, real, const V x = select(abs(b) > 1000, V(0), b);
 FORMULA(gelu_tanh_backward, 2, real, const V x = select(abs(b) > 1000, V(0), b);
   const V s = sigmoid(b * (kGeluLinear + kGeluCubic * b * b));
   return a * (s + s * (1 - s) * x * (kGeluLinear + 3 * kGeluCubic * x * x));)
+// -a * b / c^2, from whichever of a / c and b / c are in range.
+FORMULA(divisor_backward, 3, real, const V x = a / c; const V y = b / c;
+  constexpr auto kLeast = std::numeric_limits<typename V::Element>::min();
+  const V from_one = select((abs(x) == kInfinity) | ((abs(x) < kLeast) & (abs(y) < kInfinity)),
+                            y * a, x * b) / c;
+  return -select((abs(x) < kLeast) | (abs(y) < kLeast) | (abs(x * y) == kInfinity),
+                 from_one, x * y);)
 // a: the probabilities' gradient; b: the probabilities; c: the sum of a * b; d: a scale.
 FORMULA(softmax_backward, 4, real, return (a - c) * b * d;)
 

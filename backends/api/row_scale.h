@@ -13,6 +13,9 @@ SHARDGRAD_ANYWHERE bool is_moderate(T size) {
   return size < kLimit && size > 1 / kLimit;
 }
 
+/// Past this the rounding error of a float's mean could pass for a spread.
+inline constexpr float kFarFromZero = 1024;
+
 template <class T>
 class RowScale {
  public:
@@ -20,9 +23,8 @@ class RowScale {
   SHARDGRAD_ANYWHERE RowScale(T largest, T first, T eps) : eps_(eps) {
     constexpr auto kStep = static_cast<T>(sizeof(T) == 4 ? 0x1p78 : 0x1p600);
     const T size = std::fmax(largest, std::sqrt(eps));
-    if (is_moderate(size)) return;
-    factor_ = size > 1 ? 1 / kStep : kStep;
-    origin_ = first * factor_;
+    if (!is_moderate(size)) factor_ = size > 1 ? 1 / kStep : kStep;
+    if (factor_ != 1 || size > kFarFromZero) origin_ = first * factor_;
   }
 
   [[nodiscard]] SHARDGRAD_ANYWHERE T factor() const { return factor_; }

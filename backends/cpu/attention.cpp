@@ -3,6 +3,7 @@
 #include "backends/api/staged.h"
 #include "backends/cpu/evaluator.h"
 #include "backends/cpu/gemm.h"
+#include "backends/cpu/overflow.h"
 #include "backends/cpu/random.h"
 #include "backends/cpu/thread_pool.h"
 
@@ -56,6 +57,7 @@ class Attender {
 
   void forward() const {
     const Staged out = output(attention_.out);
+    const Staged log_sum = Staged::output(attention_.log_sum, dtype_of<T>(), Staged::Layout::any);
     const int64_t blocks = ceil_div(queries_, kBlockQueries);
     const int64_t tasks = q_->shape[0] * heads_ * blocks;
     parallel_ranges(
@@ -64,10 +66,11 @@ class Attender {
           for (int64_t task = begin; task < end; ++task) {
             const int64_t first = task % blocks * kBlockQueries;
             forward_block(block_at(task / blocks / heads_, task / blocks % heads_, first), out,
-                          *space);
+                          *log_sum, *space);
           }
         });
     out.write_back();
+    log_sum.write_back();
   }
 
   // A task has one key head to itself, and so all that is added to its gradients.
@@ -165,6 +168,10 @@ class Attender {
       const int64_t padded = padded_keys(block, row);
       std::fill(scores + std::min(block.keys, padded), scores + padded, T{0});
       kernels_.scale(scores, attention_.scale, padded);
+      if constexpr (std::is_same_v<T, double>) {
+        // Nothing is wider, and a score that has overflowed must not pass for a hidden one.
+        std::replace(scores, scores + keys, kHidden, std::numeric_limits<T>::quiet_NaN());
+      }
       if (mask_) apply_mask(*mask_, scores, block, row, keys);
       std::fill(scores + keys, scores + padded, kHidden);
       const T log_sum = kernels_.softmax(scores, scores, padded, false);
@@ -191,9 +198,9 @@ class Attender {
     }
   }
 
-  void forward_block(const QueryBlock& block, const Staged& out, const Strided& space) const {
+  void forward_block(const QueryBlock& block, const Staged& out, const Strided& log_sum,
+                     const Strided& space) const {
     const Rows<T> weights{space.as<T>(), round_up(block.keys, 16)};
-    const Strided& log_sum = attention_.log_sum;
     compute_weights(
         block, weights,
         log_sum.as<T>() + offset_of(log_sum.strides, block.batch, block.head, block.first),
@@ -259,7 +266,8 @@ void CpuBackend::attend(const Attention& attention) {
     fill(attention.out, 0);
     return fill(attention.log_sum, -kInfinity);
   }
-  with_float_type(attention.log_sum.dtype, [&]<class T>(T) { Attender<T>(attention).forward(); });
+  with_wide_enough_type(attention.log_sum.dtype,
+                        [&]<class T>(T) { Attender<T>(attention).forward(); });
 }
 
 void CpuBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
@@ -269,7 +277,7 @@ void CpuBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
     for (const Strided* grad : {&q_grad, &k_grad, &v_grad}) fill(*grad, 0);
     return;
   }
-  with_float_type(attention.log_sum.dtype, [&]<class T>(T) {
+  with_wide_enough_type(attention.log_sum.dtype, [&]<class T>(T) {
     Attender<T>(attention).backward(q_grad, k_grad, v_grad, out_grad);
   });
 }

@@ -3,6 +3,7 @@
 #include "backends/api/staged.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/gemm.h"
+#include "backends/cpu/overflow.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/cpu/windows.h"
 
@@ -245,7 +246,7 @@ void CpuBackend::convolve(const Convolution& convolution) {
     if (result != Result::y || bias == nullptr) return fill(out, 0);
     return copy(out.permuted({0, 2, 3, 1}), *bias);
   }
-  with_float_type(out.dtype, [&]<class T>(T) { convolve_as<T>(convolution); });
+  with_wide_enough_type(out.dtype, [&]<class T>(T) { convolve_as<T>(convolution); });
 }
 
 }  // namespace shardgrad::detail

@@ -3,6 +3,7 @@
 
 #include "backends/api/lane.h"
 #include "backends/cpu/evaluator.h"
+#include "backends/cpu/overflow.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/cpu/tiling.h"
 
@@ -155,6 +156,16 @@ void adam_as(const Loop::Arrays& arrays, const AdamStep& step) {
   });
 }
 
+// Whether the formula scales a difference, which alone may overflow, and leaves its operands whole.
+bool can_rescue(const Strided& out, const Expression& expression) {
+  return (expression.formula == Formula::scaled_difference ||
+          expression.formula == Formula::standardize) &&
+         is_floating_point(expression.compute) &&
+         std::ranges::none_of(expression.terms, [&](const Term& term) {
+           return term.array != nullptr && term.array->data == out.data;
+         });
+}
+
 }  // namespace
 
 void CpuBackend::copy(const Strided& out, const Strided& in) {
@@ -174,9 +185,11 @@ void CpuBackend::copy(const Strided& out, const Strided& in) {
 }
 
 void CpuBackend::map(const Strided& out, const Expression& expression) {
-  with_compute_type(expression.compute, [&]<class T>(T) {
+  const auto map_as = [&]<class T>(T) {
     if (!map_as_one_row<T>(out, expression)) map_by_walk<T>(out, expression);
-  });
+  };
+  if (can_rescue(out, expression)) return with_wide_enough_type(expression.compute, map_as);
+  with_compute_type(expression.compute, map_as);
 }
 
 void CpuBackend::iota(const Strided& out, Scalar start, Scalar step, int64_t first) {

@@ -7,6 +7,7 @@
 #include "backends/api/staged.h"
 #include "backends/base/on_host.h"
 #include "backends/cpu/cpu_backend.h"
+#include "backends/cpu/overflow.h"
 #include "backends/cpu/thread_pool.h"
 
 namespace shardgrad::detail {
@@ -207,7 +208,7 @@ void CpuBackend::gemm(const Strided& out, const Strided& a, const Strided& b,
   if (out.numel() == 0) return;
   const bool accumulate = addend == &out;
   const Strided* bias = accumulate ? nullptr : addend;
-  with_compute_type(out.dtype, [&]<class T>(T) {
+  const auto multiply_as = [&]<class T>(T) {
     using enum Staged::Layout;
     const bool transposed =
         bias == nullptr && out.dtype == dtype_of<T>() && suits_transposing(out, a);
@@ -218,7 +219,10 @@ void CpuBackend::gemm(const Strided& out, const Strided& a, const Strided& b,
                    *Staged::input(b, dtype_of<T>(), any), OptionalInput<T>(bias).data(), accumulate,
                    transposed);
     result.write_back();
-  });
+  };
+  // A product that is added in place has no start left to try again from.
+  if (accumulate || !is_floating_point(out.dtype)) return with_compute_type(out.dtype, multiply_as);
+  with_wide_enough_type(out.dtype, multiply_as);
 }
 
 }  // namespace shardgrad::detail

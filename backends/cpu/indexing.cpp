@@ -1,4 +1,6 @@
 // gather and scatter_add.
+#include <atomic>
+
 #include "backends/api/lane.h"
 #include "backends/api/loop.h"
 #include "backends/api/staged.h"
@@ -155,6 +157,24 @@ Strided held_entries(const IndexedTable& table) {
   return all;
 }
 
+// Whether adding one of the values could take a float past the largest. Less than half of that
+// one's last place is rounded away.
+bool may_overflow(const Strided& values) {
+  if (values.dtype != DType::float32) return false;
+  const Loop loop(values.shape, {&values}, 0);
+  const int64_t step = loop.inner().strides[0];
+  std::atomic<bool> found = false;
+  parallel_ranges(loop.count(), 4 * kTaskElements, [&](int64_t begin, int64_t end) {
+    loop.for_each_row(begin, end, end, [&](const Loop::Offsets& offsets, int64_t count) {
+      const float* row = values.as<float>() + offsets[0];
+      int huge = 0;
+      for (int64_t i = 0; i < count; ++i) huge += std::abs(row[i * step]) >= 0x1p103F ? 1 : 0;
+      if (huge > 0) found = true;
+    });
+  });
+  return found;
+}
+
 }  // namespace
 
 void CpuBackend::gather(const Strided& out, const IndexedTable& table, const Strided& index) {
@@ -175,12 +195,14 @@ void CpuBackend::scatter_add(const IndexedTable& table, const Strided& index, co
   if (numel(shape) == 0) return;
   IndexedTable target = table;
   target.first = table.first.broadcast_to(shape);
-  const DType dtype = is_half(table.first.dtype) ? DType::float32 : table.first.dtype;
-  const Staged values = Staged::input(in, dtype, Staged::Layout::any);
+  const DType usual = is_half(table.first.dtype) ? DType::float32 : table.first.dtype;
+  const Staged terms = Staged::input(in, usual, Staged::Layout::any);
+  const DType dtype = may_overflow(*terms) ? DType::float64 : usual;
+  const Staged values = Staged::input(*terms, dtype, Staged::Layout::any);
   if (dtype == table.first.dtype) {
     return scatter_add_in_parts(target, index.broadcast_to(shape), values->broadcast_to(shape));
   }
-  // A 16-bit sum would stop growing after a few hundred terms, so add to a float32 copy.
+  // Add to a wider copy. A 16-bit sum would stop growing after a few hundred terms.
   const Strided entries = held_entries(target);
   const Staged wide = Staged::input(entries, dtype, Staged::Layout::any);
   target.first.data = wide->data;

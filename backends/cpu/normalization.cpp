@@ -2,6 +2,7 @@
 #include "backends/api/row_scale.h"
 #include "backends/api/staged.h"
 #include "backends/cpu/cpu_backend.h"
+#include "backends/cpu/overflow.h"
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/thread_pool.h"
 
@@ -51,7 +52,9 @@ void normalize_as(const Strided& out, const Normalization& norm, const Strided* 
     for (int64_t i = begin; i < end; ++i) {
       NormRow<T> row{row_of<T>(*x, i), gains.data(), width, norm.centered};
       kernel(row_of<T>(*y, i), row, shifts.data(), eps);
-      if (width > 0 && !(is_moderate(row.rstd) && is_moderate(1 + std::abs(row.mean)))) {
+      const T offset = std::abs(row.mean);
+      const bool is_far = offset > kFarFromZero && offset * row.rstd > kFarFromZero;
+      if (width > 0 && (is_far || !is_moderate(row.rstd) || !is_moderate(1 + offset))) {
         normalize_scaled(row_of<T>(*y, i), row, shifts.data(), eps);
       }
       *row_of<T>(norm.mean, i) = row.mean;
@@ -71,6 +74,8 @@ void normalize_backward_as(const Strided& x_grad, const Strided& weight_grad,
   const Staged dy = Staged::input(out_grad, dtype_of<T>(), kUnitRows);
   const Staged dx = Staged::output(x_grad, dtype_of<T>(), kUnitRows);
   const OptionalInput<T> gains(norm.weight);
+  const Staged means = Staged::input(norm.mean, dtype_of<T>(), Staged::Layout::any);
+  const Staged rstds = Staged::input(norm.rstd, dtype_of<T>(), Staged::Layout::any);
   // Each task sums the parameters' gradients over its own rows.
   const int64_t grain = std::clamp<int64_t>(grain_for(width), 32, 256);
   const Shape partial_shape{ceil_div(rows, grain), width};
@@ -83,8 +88,8 @@ void normalize_backward_as(const Strided& x_grad, const Strided& weight_grad,
     std::fill_n(weight_sum, width, T{0});
     std::fill_n(bias_sum, width, T{0});
     for (int64_t i = begin; i < end; ++i) {
-      const T mean = norm.centered ? *row_of<T>(norm.mean, i) : 0;
-      const T rstd = *row_of<T>(norm.rstd, i);
+      const T mean = norm.centered ? *row_of<T>(*means, i) : 0;
+      const T rstd = *row_of<T>(*rstds, i);
       NormRow<T> row{row_of<T>(*x, i), gains.data(), width, norm.centered, mean, rstd};
       T* grad = row_of<T>(*dx, i);
       const bool is_extreme = !is_moderate(rstd);
@@ -105,6 +110,15 @@ void normalize_backward_as(const Strided& x_grad, const Strided& weight_grad,
   add_up(bias_grad, *bias_sums);
 }
 
+// Such a row's rstd is so large that it would bring back what has underflowed in float.
+bool has_tiny_row(const Normalization& norm) {
+  for (int64_t i = 0; norm.rstd.dtype == DType::float32 && i < norm.x.shape[0]; ++i) {
+    const float rstd = *row_of<float>(norm.rstd, i);
+    if (rstd > 1 && !is_moderate(rstd)) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 void CpuBackend::normalize(const Strided& out, const Strided* narrow, const Normalization& norm,
@@ -117,7 +131,7 @@ void CpuBackend::normalize_backward(const Strided& x_grad, const Strided& weight
                                     const Strided& bias_grad, const Normalization& norm,
                                     const Strided& out_grad) {
   if (norm.x.shape[1] == 0) return;
-  with_float_type(norm.rstd.dtype, [&]<class T>(T) {
+  with_wide_enough_type(has_tiny_row(norm) ? DType::float64 : norm.rstd.dtype, [&]<class T>(T) {
     normalize_backward_as<T>(x_grad, weight_grad, bias_grad, norm, out_grad);
   });
 }

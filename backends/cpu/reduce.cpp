@@ -1,6 +1,7 @@
 // Reductions. A few values at a time are combined in the compute type, and those results in double
 // or int64. How the work is cut up depends on sizes alone, so the threads do not change the bits.
-// A sum that leaves float32's range on the way is done again in float64.
+// A sum that leaves float32's range on the way is done again in float64, and a product that
+// leaves float64's is done again with its exponent kept apart.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -8,6 +9,7 @@
 #include "backends/api/lane.h"
 #include "backends/api/reduction.h"
 #include "backends/cpu/evaluator.h"
+#include "backends/cpu/overflow.h"
 #include "backends/cpu/thread_pool.h"
 
 namespace shardgrad::detail {
@@ -17,6 +19,8 @@ constexpr int64_t kRowsPerRun = 32;
 constexpr int64_t kEnoughTasks = 32;
 // In a smaller sum, products that underflowed in float32 might have counted.
 constexpr double kSmallestSafeSum = 1e-25;
+// Past this the mean of equal values must be exact, or a norm would take its error for a spread.
+constexpr double kLargestRoughMean = 0x1p24;
 
 // Whether to combine whole rows of outputs at a time, rather than finish each output in turn.
 bool goes_by_columns(const SplitWalk& walk, size_t leader) {
@@ -92,11 +96,12 @@ class Reduction {
   }
 
   void watch_range(const double* totals, int64_t count) const {
-    const bool minds_underflow = expression_.formula != Formula::identity &&
-                                 needs_float64_range(out_, combine_, expression_);
-    const double least = minds_underflow ? kSmallestSafeSum : 0;
+    const bool is_wide = needs_float64_range(out_, combine_, expression_);
+    const bool is_plain = expression_.formula == Formula::identity;
+    const double least = is_wide && !is_plain ? kSmallestSafeSum : 0;
+    const double most = is_wide && is_plain ? kLargestRoughMean * folded_.count() : kInfinity;
     const auto is_safe = [&](double total) {
-      return std::abs(total) >= least && std::abs(total) < kInfinity;
+      return std::abs(total) >= least && std::abs(total) < most;
     };
     if (!std::all_of(totals, totals + count, is_safe)) {
       left_range_.store(true, std::memory_order_relaxed);
@@ -171,6 +176,31 @@ class Reduction {
   mutable std::atomic<bool> left_range_ = false;
 };
 
+void multiply_with_exponents(const Strided& out, const Expression& expression,
+                             const SplitWalk& walk) {
+  const int64_t inputs = walk.folded.count();
+  parallel_ranges(walk.kept.count(), grain_for(inputs), [&](int64_t begin, int64_t end) {
+    Evaluator<double> evaluator(expression, walk.folded.inner());
+    alignas(64) std::array<double, kBlock> spare;
+    walk.kept.for_each(begin, end, [&](const Loop::Offsets& first) {
+      double fraction = 1;
+      int64_t exponent = 0;
+      const auto split = [&](double value) {
+        int power = 0;
+        const double rest = std::isfinite(value) ? std::frexp(value, &power) : value;
+        exponent += power;
+        return rest;
+      };
+      walk.folded.for_each_row(0, inputs, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
+        const double* values = evaluator.evaluate(spare.data(), first + offsets, count);
+        for (int64_t i = 0; i < count; ++i) fraction = split(fraction * split(values[i]));
+      });
+      const double product = std::scalbln(fraction, exponent);
+      converter(out.dtype, DType::float64)(out.at(first[0]), 1, &product, 1, 1);
+    });
+  });
+}
+
 template <class T>
 void find_first_as(const Strided& out, const Strided& in, const Strided& wanted,
                    const GlobalIndex& index) {
@@ -209,6 +239,11 @@ void CpuBackend::reduce(const Strided& out, Combine combine, const Expression& e
   with_compute_type(expression.compute, [&]<class T>(T) {
     const bool by_columns = goes_by_columns(walk, leader);
     const Reduction<T> reduction(out, combine, expression, walk, by_columns);
+    if (combine == Combine::prod && std::is_same_v<T, double>) {
+      const bool left_range = raises(FE_OVERFLOW | FE_UNDERFLOW, [&] { reduction.run(); });
+      if (left_range) multiply_with_exponents(out, expression, walk);
+      return;
+    }
     reduction.run();
     if (reduction.left_range()) Reduction<double>(out, combine, expression, walk, by_columns).run();
   });

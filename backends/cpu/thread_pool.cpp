@@ -24,6 +24,9 @@ namespace {
 // Long enough to bridge the gaps between the kernels of one training step.
 constexpr std::chrono::microseconds kSpinTime{200};
 
+// The flags that a worker passes back to the caller, for overflow.h.
+constexpr int kRangeFlags = FE_OVERFLOW | FE_UNDERFLOW;
+
 constinit std::atomic<int> chosen_threads = 0;  // 0 until it is first asked for.
 constinit std::atomic<bool> program_chose_threads = false;
 
@@ -86,6 +89,8 @@ class Pool {
     start_workers();
     Job job{task, current_op};
     std::fegetenv(&job.modes);
+    const int flags_before = std::fetestexcept(kRangeFlags);
+    job.flags.store(flags_before, std::memory_order_relaxed);
     job_ = &job;
     unfinished_.store(count, std::memory_order_relaxed);
     last_untaken_.store(count - 1, std::memory_order_relaxed);
@@ -95,6 +100,7 @@ class Pool {
     run_tasks([&] { return next++; });
     if (unfinished_ != 0) caller_.wait_until([&] { return unfinished_ == 0; });
     busy_.store(false, std::memory_order_release);
+    if (job.flags != flags_before) std::feraiseexcept(job.flags & ~flags_before);
     if (job.error) std::rethrow_exception(job.error);
     return true;
   }
@@ -113,6 +119,7 @@ class Pool {
     std::exception_ptr error;
     int64_t failed_task = INT64_MAX;
     std::fenv_t modes{};  // The caller's rounding and flush-to-zero, which are each thread's own.
+    std::atomic<int> flags = 0;
   };
 
   void start_workers() noexcept {
@@ -164,6 +171,7 @@ class Pool {
     try {
       const Scoped op(current_op, job.op);
       job.task(index);
+      if (const int fresh = std::fetestexcept(kRangeFlags) & ~job.flags) job.flags |= fresh;
     } catch (...) {
       const std::lock_guard lock(mutex_);
       if (index > job.failed_task) return;

@@ -53,7 +53,11 @@ class ScoreRow {
   // Scaled and masked.
   __device__ Pack<T> operator()(int64_t first, int count) const {
     Pack<T> scores = block_.scores.template load<T>(run(first, count));
-    for_each_lane<T>([&](int i) { scores[i] *= block_.scale; });
+    for_each_lane<T>([&](int i) {
+      scores[i] *= block_.scale;
+      // A score that has overflowed must not pass for a hidden one.
+      if (scores[i] == kHidden) scores[i] = std::numeric_limits<T>::quiet_NaN();
+    });
     if (block_.mask.exists()) {
       const Pack<T> mask = block_.mask.template load<T>(
           Run{at_[kMask] + first * block_.mask_step, block_.mask_step, count});

@@ -56,6 +56,11 @@ std::optional<Attention> simplified(Attention attention, Strided& mask) {
              .sliced(3, 0, keys)
              .without_repeats();
   attention.mask = &mask;
+  // A float row is shifted by the largest entry that its query sees, so causal queries share none.
+  if (attention.first_query && mask.dtype != DType::boolean && mask.shape[2] == 1) {
+    mask = mask.broadcast_to({mask.shape[0], mask.shape[1], q[2], mask.shape[3]});
+    if (mask.numel() > kSliceScores) return std::nullopt;
+  }
   // The bias would round a wider mask, and would be quadratic for one that is the same for all
   // keys.
   const bool exact = mask.dtype == DType::boolean || mask.dtype == attention.q.dtype;
@@ -137,9 +142,9 @@ bool masked_backward(Attention attention, const Gradients& grads) {
   // NaN.
   if (attention.k.shape[2] % 128 == 64) return false;
   LocalDevice& device = *attention.q.device;
-  const MaskBias bias(*attention.mask, attention.q.dtype);
+  const MaskBias bias(*attention.mask, attention.q.dtype, attention.first_query);
   const Scratch log_sum(device, DType::float32, attention.log_sum.shape);
-  // The bias bounds a float mask's entries, and our own forward does not. Backward needs the
+  // The bias shifts a float mask's entries, and our own forward does not. Backward needs the
   // logsumexp of its very own scores, and cannot tell which forward ran.
   std::optional<Scratch> out;
   if (attention.mask->dtype != DType::boolean) {
@@ -164,7 +169,7 @@ bool attend(const Attention& attention) {
   const std::optional<Attention> simple = simplified(attention, mask);
   if (!simple) return false;
   if (simple->mask == nullptr) return forward(*simple, nullptr);
-  const MaskBias bias(mask, attention.q.dtype);
+  const MaskBias bias(mask, attention.q.dtype, simple->first_query);
   return forward(*simple, &bias);
 }
 

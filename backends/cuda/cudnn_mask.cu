@@ -10,32 +10,50 @@ constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 // The lowest float16. Beside it a float32 score, or a logsumexp, still has 7 bits of fraction.
 constexpr float kHidden = -65504;
 // A finite entry stays far above a hidden one.
-constexpr float kLargestEntry = 32768;
+constexpr float kLowestEntry = -49152;
+// A row whose largest entry is further from 0 is shifted by it, which leaves its softmax as it is.
+// That is exact for every entry that is near enough to the largest to have any weight.
+constexpr float kLargestPeak = 8192;
 
 struct MaskRows {
-  Walk rows;  // Over the bias, the mask and `first_seen`.
+  Walk rows;  // Over the bias, the mask, `first_seen` and the queries' numbers.
   Floats bias;
   Array mask;
   int64_t* first_seen;
   int64_t mask_step, keys, padded_keys;
+  int64_t last_visible;  // To the first row.
   int team;
 };
 
 __global__ void __launch_bounds__(kBlockThreads) write_bias(MaskRows job) {
   const Team team(job.team, job.rows.count());
   const Loop::Offsets at = job.rows.offsets(team.task);
+  const bool is_boolean = job.mask.dtype() == DType::boolean;
+  const int64_t visible = team.active ? std::min(job.keys, job.last_visible + at[3] + 1) : 0;
+  const auto entry_at = [&](int64_t key) {
+    return job.mask.load<float>(at[1] + key * job.mask_step);
+  };
+  float shift = 0;
+  if (!is_boolean) {
+    float peak = kMinusInfinity;
+    for (int64_t key = team.member; key < visible; key += team.size) {
+      peak = fmaxf(peak, entry_at(key));
+    }
+    peak = team.combine(Combine::max, peak);
+    if (std::isfinite(peak) && std::abs(peak) > kLargestPeak) shift = peak;
+  }
   int64_t first_seen = INT64_MAX;
   for (int64_t key = team.member; team.active && key < job.padded_keys; key += team.size) {
     float entry = kMinusInfinity;
-    if (key < job.keys) {
-      entry = job.mask.load<float>(at[1] + key * job.mask_step);
-      if (job.mask.dtype() == DType::boolean) entry = entry != 0 ? 0 : float{kMinusInfinity};
+    if (key < visible) {
+      entry = entry_at(key);
+      if (is_boolean) entry = entry != 0 ? 0 : float{kMinusInfinity};
     }
     if (entry == kMinusInfinity) {
       entry = kHidden;
     } else {
       first_seen = std::min(first_seen, key);
-      if (std::isfinite(entry)) entry = fminf(fmaxf(entry, -kLargestEntry), kLargestEntry);
+      if (std::isfinite(entry)) entry = fmaxf(entry - shift, kLowestEntry);
     }
     job.bias.store(at[0] + key, entry);
   }
@@ -65,19 +83,23 @@ Shape with_width(const Shape& shape, int64_t width) {
 
 }  // namespace
 
-MaskBias::MaskBias(const Strided& mask, DType dtype)
+MaskBias::MaskBias(const Strided& mask, DType dtype, std::optional<int64_t> first_query)
     : padded_(*mask.device, dtype,
               with_width(mask.shape, round_up(mask.shape[3], kAlignment / element_size(dtype)))),
       first_seen_(*mask.device, DType::int64, with_width(mask.shape, 1)),
       bias_(padded_->sliced(3, 0, mask.shape[3])) {
-  const MaskRows job{.rows = Walk(Loop(first_seen_->shape, {&bias_, &mask, &*first_seen_}, 0)),
-                     .bias = bias_,
-                     .mask = mask,
-                     .first_seen = operand<int64_t>(*first_seen_),
-                     .mask_step = mask.strides[3],
-                     .keys = mask.shape[3],
-                     .padded_keys = padded_->shape[3],
-                     .team = Team::size_for(padded_->shape[3])};
+  const Strided queries = counter(first_seen_->shape, 2);
+  const bool is_causal = first_query && mask.shape[2] > 1;
+  const MaskRows job{
+      .rows = Walk(Loop(first_seen_->shape, {&bias_, &mask, &*first_seen_, &queries}, 0)),
+      .bias = bias_,
+      .mask = mask,
+      .first_seen = operand<int64_t>(*first_seen_),
+      .mask_step = mask.strides[3],
+      .keys = mask.shape[3],
+      .padded_keys = padded_->shape[3],
+      .last_visible = is_causal ? *first_query : mask.shape[3],
+      .team = Team::size_for(padded_->shape[3])};
   run_threads(mask, job.rows.count() * job.team, write_bias, job);
 }
 

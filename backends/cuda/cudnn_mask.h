@@ -5,11 +5,13 @@
 namespace shardgrad::detail::cuda::cudnn {
 
 /// Attention's mask as the bias that cuDNN adds to the scores. cuDNN promises nothing for scores of
-/// -inf, so the bias is finite, and the rows that see no key are put right afterwards.
+/// -inf, so the bias is finite, and the rows that see no key are put right afterwards. A row
+/// of huge entries is shifted, and so is the logsumexp that cuDNN finds for it.
 class MaskBias {
  public:
-  /// `mask` has four dimensions, and is broadcast along any of the first three that has size 1.
-  MaskBias(const Strided& mask, DType dtype);
+  /// `mask` has four dimensions, and is broadcast along any of the first three that has size 1. In
+  /// causal attention a float mask needs a row for each query.
+  MaskBias(const Strided& mask, DType dtype, std::optional<int64_t> first_query);
 
   /// It has the mask's shape, and aligned rows.
   const Strided& operator*() const { return bias_; }

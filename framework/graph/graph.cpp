@@ -17,7 +17,7 @@ const std::shared_ptr<Vertex>& attach(const Tensor& output, const std::shared_pt
   TensorImpl& impl = *TensorImpl::of(output);
   impl.requires_grad = true;
   std::shared_ptr<Vertex> vertex = make_recycled<Vertex>(impl);
-  if (impl.vertex) vertex->id = impl.vertex->id;  // An observer may have seen it.
+  if (impl.vertex) std::swap(vertex->id, impl.vertex->id);  // An observer may have seen it.
   impl.set_vertex(std::move(vertex));
   impl.vertex->producer = node;
   return impl.vertex;

@@ -106,6 +106,23 @@ TEST_CASE("a mask's huge entries leave every result finite") {
   }
 }
 
+TEST_CASE("a mask's huge entries keep their differences") {
+  const Tensors inputs = some_inputs(4, 4, DType::bfloat16);
+  // One row for all the queries, each of which has another largest entry if they are causal.
+  for (const Numbers& row : {Numbers{-2e9, -1e9, -3e9, -4e4}, Numbers{4e4, 1e9, 5e4, 2e9},
+                             Numbers{-7e4, -6e4, 0, 1e5}, Numbers{kHidden, -5e4, -4e4, kHidden}}) {
+    for (const bool causal : {false, true}) {
+      INFO("a row from ", row[0], ", causal: ", causal);
+      const Function op = [&](const Tensors& x) {
+        const Tensor mask = floats(row).to(DType::bfloat16).to(x[0].dtype()).to(x[0].device());
+        return attention(x, {.mask = mask, .causal = causal});
+      };
+      check_same(evaluate(op, inputs, to_gpu), evaluate(op, inputs, to_floats_of(DType::float64)),
+                 4e-2);
+    }
+  }
+}
+
 TEST_CASE("gradients have the same bits on every run") {
   const auto twice = [](const Function& op, const Tensors& inputs, Dice&) {
     const Tensors rounded = changed(inputs, to_floats_of(DType::bfloat16));

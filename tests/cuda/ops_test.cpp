@@ -147,6 +147,25 @@ TEST_CASE("huge and tiny inputs give the CPU's answers") {
   CHECK_VALUES(logits.grad(), {0.6, 0, 0, 0.8});
 }
 
+TEST_CASE("what leaves its range on a GPU gives the answer, inf or NaN") {
+  const auto is_loud = [](const Tensor& x) {
+    return all(logical_or(isnan(x), isinf(x))).item<bool>();
+  };
+  const Tensor column = to_gpu(floats({-1e30, -2e30, -3e30}, Shape{3, 1}));
+  CHECK(is_loud(batch_norm(column, {}, {}, {}, {}, true)));
+  CHECK_VALUES(batch_norm(column.to(DType::float64) * 1e200, {}, {}, {}, {}, true),
+               {1.224745, 0, -1.224745});
+  for (const int64_t width : {77, 776}) {
+    CHECK_VALUES(layer_norm(to_gpu(full({width}, 1.7e9)), {width}), Numbers(width, 0));
+  }
+  const Tensor keys = unsqueeze(column, 0);
+  CHECK(is_loud(attention({-keys, keys, ones_like(keys)}, {})));
+  CHECK_VALUES(prod(to_gpu(cat({full({600}, 0x1p-100), full({600}, 0x1p100), floats({-3})}))),
+               Numbers{-3});
+  const Tensor divisor = leaf(to_gpu(floats({1e10})));
+  CHECK_VALUES(grad({1e-30 / divisor}, {divisor}, {to_gpu(floats({1e30}))})[0] * 1e20, Numbers{-1});
+}
+
 TEST_CASE("integers and booleans are exact") {
   const Tensor counts = Dice(1).uniform({5, 67}, 0, 100).to(DType::int64);
   for (const DType dtype : {DType::boolean, DType::uint8, DType::int32, DType::int64}) {

@@ -17,10 +17,11 @@ TEST_CASE("every op gives float64's answers for huge and tiny inputs") {
   for (const double scale : {1e-40, 1e-25, 1e19, 1e30}) {
     check_at_scale(scale, std::identity(), {});
   }
-  // A product's partial sums overflow here, and so does the loss of a single row.
-  check_at_scale(
-      3e38, std::identity(),
-      {"matmul", "linear", "einsum", "conv", "attention", "cross_entropy", "binary_cross"});
+  // Here the loss of a single row overflows, as does the first of two products, and the scores that
+  // a float mask's gradient is made from.
+  check_at_scale(3e38, std::identity(),
+                 {"cross_entropy", "binary_cross", "einsum(\"bij",
+                  "attention(x, {.mask = x[3], .scale", "attention(x, {.mask = x[3], .key"});
 }
 
 TEST_CASE("means, variances and norms keep huge and tiny values, on any layout") {
