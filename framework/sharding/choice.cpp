@@ -102,7 +102,12 @@ class Chooser {
   }
 
   [[nodiscard]] bool can_split(Factor factor, const AxisList& axes) const {
-    if (factor == kWhole) return false;
+    // A split of a factor that no operand has would pass for a sum, and make the result Partial.
+    const auto has_it = [&](const auto& each) { return dim_of(each.factors, factor).has_value(); };
+    if (factor == kWhole || (std::ranges::none_of(rule_.inputs, has_it) &&
+                             std::ranges::none_of(rule_.outputs, has_it))) {
+      return false;
+    }
     const auto fits = [&](const Factors& dims, const Shape& shape) {
       const std::optional<int8_t> dim = dim_of(dims, factor);
       return !dim || cuts_agree(rule_.factors[factor].size, shape[*dim], mesh_, axes);
