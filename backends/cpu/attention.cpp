@@ -1,5 +1,6 @@
 // Attention, a block of queries at a time. Each block's scores against all the keys that it may see
 // are made, used and forgotten, so working memory is linear in the number of keys.
+#include "backends/api/dtypes.h"
 #include "backends/api/staged.h"
 #include "backends/cpu/evaluator.h"
 #include "backends/cpu/gemm.h"
@@ -40,8 +41,9 @@ Matrix<T> matrix_of(Rows<T> rows) {
 template <class T>
 class Attender {
  public:
-  explicit Attender(const Attention& attention)
+  Attender(const Attention& attention, int64_t block_queries)
       : attention_(attention),
+        block_queries_(block_queries),
         q_(input(attention.q)),
         k_(input(attention.k)),
         v_(input(attention.v)),
@@ -58,13 +60,13 @@ class Attender {
   void forward() const {
     const Staged out = output(attention_.out);
     const Staged log_sum = Staged::output(attention_.log_sum, dtype_of<T>(), Staged::Layout::any);
-    const int64_t blocks = ceil_div(queries_, kBlockQueries);
+    const int64_t blocks = ceil_div(queries_, block_queries_);
     const int64_t tasks = q_->shape[0] * heads_ * blocks;
     parallel_ranges(
-        tasks, grain(std::min(queries_, kBlockQueries)), [&](int64_t begin, int64_t end) {
+        tasks, grain(std::min(queries_, block_queries_)), [&](int64_t begin, int64_t end) {
           const Scratch space = score_space();
           for (int64_t task = begin; task < end; ++task) {
-            const int64_t first = task % blocks * kBlockQueries;
+            const int64_t first = task % blocks * block_queries_;
             forward_block(block_at(task / blocks / heads_, task / blocks % heads_, first), out,
                           *log_sum, *space);
           }
@@ -88,7 +90,7 @@ class Attender {
         clear(rows_of<T>(grads.k, batch, key_head, 0), depth_);
         clear(rows_of<T>(grads.v, batch, key_head, 0), value_depth_);
         for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
-          for (int64_t first = 0; first < queries_; first += kBlockQueries) {
+          for (int64_t first = 0; first < queries_; first += block_queries_) {
             backward_block(block_at(batch, head, first), grads, *weights, *score_grads);
           }
         }
@@ -116,7 +118,7 @@ class Attender {
   }
 
   [[nodiscard]] Scratch score_space() const {
-    return {*q_->device, dtype_of<T>(), {std::min(queries_, kBlockQueries), round_up(keys_, 16)}};
+    return {*q_->device, dtype_of<T>(), {std::min(queries_, block_queries_), round_up(keys_, 16)}};
   }
 
   [[nodiscard]] int64_t visible_keys(int64_t query) const {
@@ -125,7 +127,7 @@ class Attender {
   }
 
   [[nodiscard]] QueryBlock block_at(int64_t batch, int64_t head, int64_t first) const {
-    const int64_t rows = std::min(kBlockQueries, queries_ - first);
+    const int64_t rows = std::min(block_queries_, queries_ - first);
     return {batch, head, head / (heads_ / key_heads_), first, rows, visible_keys(first + rows - 1)};
   }
 
@@ -253,10 +255,33 @@ class Attender {
 
   const RowKernels<T>& kernels_ = row_kernels<T>();
   const Attention& attention_;
+  int64_t block_queries_;
   Staged q_, k_, v_;
   std::optional<Strided> mask_;
   int64_t heads_, key_heads_, queries_, keys_, depth_, value_depth_;
 };
+
+bool has_nan(const Strided* array) {
+  const Scratch total(*array->device, DType::float32, filled(array->rank(), 1));
+  array->backend().reduce(*total, Combine::sum,
+                          {Formula::identity, compute_type(array->dtype), {*array}}, array->shape);
+  return std::isnan(*total->as<float>());
+}
+
+// In a block's products a key has weight 0 for the queries before it, and 0 * inf is NaN. Which
+// queries share a block depends on the layout, so after a NaN each gets a block of its own.
+template <class Pass>
+void run_in_blocks(const Attention& attention, std::initializer_list<const Strided*> results,
+                   const Pass& pass) {
+  const auto run = [&](int64_t block_queries) {
+    with_wide_enough_type(attention.log_sum.dtype,
+                          [&]<class T>(T) { pass(Attender<T>(attention, block_queries)); });
+  };
+  run(kBlockQueries);
+  if (attention.first_query && attention.q.shape[2] > 1 && std::ranges::any_of(results, has_nan)) {
+    run(1);
+  }
+}
 
 }  // namespace
 
@@ -266,8 +291,7 @@ void CpuBackend::attend(const Attention& attention) {
     fill(attention.out, 0);
     return fill(attention.log_sum, -kInfinity);
   }
-  with_wide_enough_type(attention.log_sum.dtype,
-                        [&]<class T>(T) { Attender<T>(attention).forward(); });
+  run_in_blocks(attention, {&attention.out}, [](const auto& attender) { attender.forward(); });
 }
 
 void CpuBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
@@ -277,9 +301,8 @@ void CpuBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
     for (const Strided* grad : {&q_grad, &k_grad, &v_grad}) fill(*grad, 0);
     return;
   }
-  with_wide_enough_type(attention.log_sum.dtype, [&]<class T>(T) {
-    Attender<T>(attention).backward(q_grad, k_grad, v_grad, out_grad);
-  });
+  run_in_blocks(attention, {&q_grad, &k_grad, &v_grad},
+                [&](const auto& attender) { attender.backward(q_grad, k_grad, v_grad, out_grad); });
 }
 
 }  // namespace shardgrad::detail
