@@ -137,7 +137,11 @@ class Pass {
     thread_state.modes.grad_enabled = options_.create_graph;
     thread_state.modes.autocast.reset();
     thread_state.modes.reshard_mode = ReshardMode::silent;
-    for (size_t i = 0; i < roots_.size(); ++i) receive(slot_of(*roots_[i]), output_grads[i]);
+    for (size_t i = 0; i < roots_.size(); ++i) {
+      // Else the layout would decide whether the new graph saves the caller's tensor or a copy.
+      const Tensor& seed = output_grads[i];
+      receive(slot_of(*roots_[i]), options_.create_graph ? seed.clone() : seed);
+    }
     for (size_t i = steps_.size(); i-- > 0;) run_step(steps_[i]);
     const OpScope scope("backward");
     buckets_.finish(

@@ -17,7 +17,7 @@ uint64_t contents_of(const Value& value) {
 }
 
 uint64_t address_of(const Value& value) {
-  Digest digest(value.root().get(), value.root()->version.load(), value.layout.shape);
+  Digest digest(value.storage.get(), value.root()->version.load(), value.layout.shape);
   for (const Strided& shard : value.shards) digest.add(std::tie(shard.data, shard.strides));
   return digest.value();
 }

@@ -26,12 +26,12 @@ struct SavedKey {
 
 struct Dropped final : DeferredValue {
   Dropped(std::shared_ptr<Recomputation> source, Saved& saved)
-      : owner(std::move(source)), value(std::move(saved.value)), stamp(saved.stamp) {}
+      : owner(std::move(source)), value(std::move(saved.value)), watch(saved.watch) {}
   ValuePtr get() override;
 
   std::shared_ptr<Recomputation> owner;
   SavedValue value;
-  VersionStamp stamp;
+  WriteWatch watch;
 };
 
 struct Entry {
@@ -119,7 +119,7 @@ class SecondRun final : public Run {
     if (is_complete() || trace.entries[entries_].key != key) fail_differed();
     if (const std::shared_ptr<Dropped> target = trace.entries[entries_++].dropped.lock()) {
       target->value = SavedValue(saved.value.get());
-      target->stamp = saved.stamp;
+      target->watch = saved.watch;
     }
   }
 
@@ -171,7 +171,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
 
 ValuePtr Dropped::get() {
   if (!value) owner->run_again();
-  if (const char* writer = stamp.writer()) {
+  if (const char* writer = watch.writer()) {
     fail<AutogradError>(
         "a tensor that recompute needs has been written to since it was read, by {}", writer);
   }

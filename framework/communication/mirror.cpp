@@ -79,6 +79,9 @@ void redirect(const ValuePtr& old, const ValuePtr& now) {
   }
   // If the old elements already follow some others, the new ones must follow those too.
   if (is_linked(*old)) return link(*now, old, {});
+  // The new storage becomes the root, so it carries on the old one's record of writes.
+  now->storage->version = old->root()->version.load();
+  WriteWatch(*old).extend_to(*now->storage);
   link(*old, now, {});
 }
 

@@ -88,7 +88,7 @@ void Node::check_saved() const {
           "{{.retain_graph = true}} the first time",
           escaped(name));
     }
-    if (const char* writer = entry.stamp.writer()) {
+    if (const char* writer = entry.watch.writer()) {
       const std::string what =
           entry.is_output ? "its result" : describe(inputs[entry.index].vertex->layout);
       fail<AutogradError>(
@@ -101,6 +101,7 @@ void Node::check_saved() const {
 
 void Node::free_saved() {
   for (Saved& entry : saved) {
+    entry.watch = {};
     entry.value = {};
     entry.deferred.reset();
   }
@@ -122,7 +123,7 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
     if (!has_bit(saves.inputs, i)) continue;
     // The moved copy spares backward the same move, but a fully sharded parameter stays small.
     const ValuePtr& value = input.hints.storage_axes != 0 ? input.value : operand(i);
-    node->saved.push_back({false, i, VersionStamp(*input.value), SavedValue(value), nullptr});
+    node->saved.push_back({false, i, WriteWatch(*input.value), SavedValue(value), nullptr});
   }
   node->sequence = next_sequence();  // Only now, since a view's vertex may just have been renewed.
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -130,7 +131,7 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
     if (differentiable[i]) link = attach(outputs[i], node);
     if (!has_bit(saves.outputs, i)) continue;
     const ValuePtr& value = TensorImpl::of(outputs[i])->value;
-    node->saved.push_back({true, i, VersionStamp(*value), SavedValue(value), nullptr});
+    node->saved.push_back({true, i, WriteWatch(*value), SavedValue(value), nullptr});
   }
   for_each_observer([&](Observer& each) { each.on_record(*node, inputs, outputs); });
 }
@@ -147,9 +148,11 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs, const
 
 ValuePtr Backward::saved(bool is_output, size_t index) const {
   for (const Saved& entry : node_->saved) {
-    if (entry.is_output == is_output && entry.index == index) {
-      return entry.deferred ? entry.deferred->get() : entry.value.get();
-    }
+    if (entry.is_output != is_output || entry.index != index) continue;
+    ValuePtr value = entry.deferred ? entry.deferred->get() : entry.value.get();
+    // It may be a moved copy, and the gradient's own graph must watch the original.
+    if (is_recorded()) entry.watch.extend_to(*value->root());
+    return value;
   }
   return nullptr;
 }

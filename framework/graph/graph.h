@@ -79,7 +79,7 @@ class DeferredValue {
 struct Saved {
   bool is_output;
   size_t index;
-  VersionStamp stamp;
+  WriteWatch watch;
   SavedValue value;  // One of these two, until backward frees it.
   std::shared_ptr<DeferredValue> deferred;
 };

@@ -5,6 +5,7 @@
 
 #include "backends/api/backend.h"
 #include "framework/storage/copy_cache.h"
+#include "framework/storage/recycled.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -48,6 +49,8 @@ ValuePtr snapshot_of(const ValuePtr& value) {
   add_copy(*value, snapshot, Keep::while_used);
   return snapshot;
 }
+
+bool is_pending(const std::shared_ptr<NextWrite>& next) { return next && next->load() == nullptr; }
 
 }  // namespace
 
@@ -111,9 +114,26 @@ bool SavedValue::was_overwritten() const {
          !same_bits(old, value_);
 }
 
-const char* VersionStamp::writer() const {
-  const std::shared_ptr<const Storage> storage = storage_.lock();
-  return storage && storage->version != version_ ? storage->last_writer.load() : nullptr;
+WriteWatch::WriteWatch(const Value& value) {
+  Storage& storage = *value.root();
+  const SpinLock::Hold hold(storage.next_write_lock);
+  if (!is_pending(storage.next_write)) storage.next_write = make_recycled<NextWrite>(nullptr);
+  next_ = storage.next_write;
+}
+
+void WriteWatch::extend_to(Storage& copy) const {
+  const SpinLock::Hold hold(copy.next_write_lock);
+  copy.next_write = next_;
+}
+
+void WriteWatch::notify(Storage& written, const char* writer) {
+  const SpinLock::Hold hold(written.next_write_lock);
+  if (is_pending(written.next_write)) written.next_write->store(writer, std::memory_order_release);
+}
+
+bool WriteWatch::is_on(Storage& storage) {
+  const SpinLock::Hold hold(storage.next_write_lock);
+  return is_pending(storage.next_write) && storage.next_write.use_count() > 1;
 }
 
 }  // namespace shardgrad::detail

@@ -1,5 +1,5 @@
-// Backward must see the values that forward saw. A write through the library changes a version,
-// which is checked. One through a raw pointer leaves no trace, so such memory is copied instead.
+// Backward must see the values that forward saw. A write through the library is noticed, and is an
+// error. One through a raw pointer leaves no trace, so such memory is copied instead.
 #pragma once
 
 #include "framework/storage/value.h"
@@ -31,18 +31,24 @@ class SavedValue {
   ValuePtr value_;
 };
 
-/// Notices writes through the library to a value or its base, without keeping its memory alive.
-class VersionStamp {
+/// Notices a write through the library to a value or its base. It does not keep that memory alive,
+/// and still knows of the write once the memory is gone: a graph may have saved only a moved copy.
+class WriteWatch {
  public:
-  explicit VersionStamp(const Value& value)
-      : storage_(value.root()), version_(value.root()->version) {}
+  WriteWatch() = default;
+  explicit WriteWatch(const Value& value);
 
-  /// The op that wrote last, or null if none has written since the stamp was made.
-  [[nodiscard]] const char* writer() const;
+  /// The first op that has written since the watch was made, or null.
+  [[nodiscard]] const char* writer() const { return next_ ? next_->load() : nullptr; }
+  /// Joins a copy to the watched memory: a watch on either will notice the next write to either.
+  void extend_to(Storage& copy) const;
+
+  static void notify(Storage& written, const char* writer);
+  /// Whether any watch would notice a write to this storage.
+  static bool is_on(Storage& storage);
 
  private:
-  std::weak_ptr<const Storage> storage_;
-  uint64_t version_;
+  std::shared_ptr<NextWrite> next_;
 };
 
 }  // namespace shardgrad::detail

@@ -7,6 +7,7 @@
 #include "backends/base/fail.h"
 #include "framework/storage/copy_cache.h"
 #include "framework/storage/recycled.h"
+#include "framework/storage/saved_value.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -203,6 +204,7 @@ std::shared_ptr<Value> compact_copy(const Value& value) {
 void mark_written(Storage& storage, const char* writer) {
   ++storage.version;
   storage.last_writer.store(writer, std::memory_order_relaxed);
+  WriteWatch::notify(storage, writer);
   if (storage.has_copies.load(std::memory_order_relaxed)) forget_copies(storage);
 }
 

@@ -7,6 +7,7 @@
 
 #include "backends/api/strided.h"
 #include "backends/base/function_ref.h"
+#include "backends/base/spin_lock.h"
 #include "framework/sharding/mapping.h"
 
 namespace shardgrad::detail {
@@ -29,6 +30,9 @@ struct MirrorLinks {
   std::vector<MirrorLink> all;
 };
 
+/// Null until the next write to some memory, and then the name of the op that wrote.
+using NextWrite = std::atomic<const char*>;
+
 /// The memory that a tensor and its views share.
 struct Storage {
   Storage() {}  // NOLINT(modernize-use-equals-default): allocate_shared would zero it first.
@@ -43,7 +47,9 @@ struct Storage {
   std::atomic<uint64_t> lineage = 0;          // See lineage.h.
   std::unique_ptr<MirrorLinks> links;         // Null unless it is a mirror.
 
-  // These three belong to saved_value.h.
+  // These five belong to saved_value.h.
+  SpinLock next_write_lock;
+  std::shared_ptr<NextWrite> next_write;  // Made when it is first asked for.
   /// A raw pointer to it is about, so it may change without a new version.
   std::atomic<bool> exposed = false;
   std::atomic<uint32_t> times_saved = 0;

@@ -3,6 +3,7 @@
 #include "framework/communication/transfer.h"
 #include "framework/context/observer.h"
 #include "framework/storage/recycled.h"
+#include "framework/storage/saved_value.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad {
@@ -36,7 +37,8 @@ bool is_exclusive(const Tensor& tensor) {
   if (value.storage.use_count() > (impl->base ? 2 : 1)) return false;
   // Processes could answer differently, and then record different graphs.
   if (thread_state.modes.grad_enabled && !value.mesh().is_all_local()) return false;
-  return !value.storage->lender && !value.storage->links && !value.read_only && is_dense(value);
+  return !value.storage->lender && !value.storage->links && !value.read_only && is_dense(value) &&
+         !WriteWatch::is_on(*value.storage);
 }
 
 bool is_split(const Tensor& tensor, DimSet dims) {

@@ -1,0 +1,100 @@
+// Small programs whose values or errors once depended on the layout.
+#include "tests/support/tensors.h"
+
+using namespace testing;
+
+namespace {
+
+struct OneWeight : nn::Module {
+  Tensor& weight = add_parameter("weight", floats({1, 2, 3, 4}));
+};
+
+// By rows and by columns, so that an op on the two must move one.
+std::vector<std::pair<DeviceMapping, DeviceMapping>> unlike_mappings() {
+  const DeviceMesh mesh = line(2);
+  return {{cpu(), cpu()},
+          {split_on(mesh, 0), split_on(mesh, 1)},
+          {split_on(mesh, 1), split_on(mesh, 0)}};
+}
+
+Tensor square_on(const DeviceMapping& mapping) {
+  return floats({1, 2, 3, 4}, {{2, 2}}).to(mapping);
+}
+
+}  // namespace
+
+TEST_CASE("expanding a split dimension of size 1 repeats its elements") {
+  const Tensor x = floats({5}, {{1, 1}}).to(split_on(line(2), 0));
+  CHECK_VALUES(expand(x, {3, 1}), {5, 5, 5});
+}
+
+TEST_CASE("backward refuses a saved tensor that was written to and then freed") {
+  for (const auto& [first, second] : unlike_mappings()) {
+    const Tensor weight = leaf(square_on(first));
+    Tensor x = square_on(second);
+    const Tensor loss = sum(weight * x);
+    x += 1;
+    x = Tensor();
+    CHECK_ERROR(AutogradError, loss.backward(), "mul saved", "operator+=");
+  }
+}
+
+TEST_CASE("a second derivative refuses a written tensor that the first one read") {
+  for (const auto& [first, second] : unlike_mappings()) {
+    const Tensor weight = leaf(square_on(first));
+    const Tensor x = square_on(second);
+    const Tensor seed = leaf(square_on(first));
+    const Tensor slope = grad({weight * x}, {weight}, {seed}, {.create_graph = true})[0];
+    x += 1;
+    CHECK_ERROR(AutogradError, sum(slope).backward(), "mul backward saved", "operator+=");
+  }
+}
+
+TEST_CASE("a second derivative does not see a write to the gradient that the first was given") {
+  for (const auto& [first, second] : unlike_mappings()) {
+    const Tensor a = leaf(square_on(first));
+    const Tensor b = leaf(square_on(first));
+    const Tensor seed = square_on(second);
+    const Tensor slope = grad({a * b}, {a}, {seed}, {.create_graph = true})[0];
+    seed.fill_(0);
+    sum(slope).backward();
+    CHECK_VALUES(b.grad(), {1, 2, 3, 4});
+  }
+}
+
+TEST_CASE("backward refuses a saved parameter that was moved and then written to") {
+  OneWeight module;
+  const Tensor loss = sum(square(module.weight));
+  module.to(split_on(line(2), 0));
+  module.weight.detach() += 1;
+  CHECK_ERROR(AutogradError, loss.backward(), "square saved", "operator+=");
+}
+
+TEST_CASE("recompute accepts an input that was moved after the first run") {
+  OneWeight module;
+  module.weight.detach() += 1;
+  const auto cube = [](const Tensors& in) { return Tensors{square(in[0]) * in[0]}; };
+  const Tensor loss = sum(recompute(cube, {module.weight})[0]);
+  module.to(split_on(line(2), 0));
+  loss.backward();
+  CHECK_VALUES(module.weight.grad(), {12, 27, 48, 75});
+}
+
+TEST_CASE("in causal attention an infinite value does not reach the queries before it") {
+  for (const DeviceMapping& mapping : {DeviceMapping(cpu()), split_on(line(2), 0)}) {
+    const Tensor q = zeros({4, 1}, {.on = mapping});
+    const Tensor v = floats({2, 4, 6, INFINITY}, {{4, 1}});
+    const Tensor k = floats({0, 1, 2, 3}, {{4, 1}});
+    const Tensor out = scaled_dot_product_attention(q, k, v, {.causal = true});
+    CHECK_VALUES(out, {2, 3, 4, INFINITY});
+  }
+}
+
+TEST_CASE("in causal attention an infinite gradient does not reach the values after it") {
+  for (const DeviceMapping& mapping : {DeviceMapping(cpu()), split_on(line(2), 0)}) {
+    const Tensor v = leaf(ones({4, 1}));
+    scaled_dot_product_attention(zeros({4, 1}, {.on = mapping}), zeros({4, 1}), v, {.causal = true})
+        .backward(floats({INFINITY, 2, 3, 4}, {{4, 1}}));
+    CHECK_VALUES(v.grad(), {INFINITY, 3, 2, 1});
+  }
+}
