@@ -1,7 +1,8 @@
 # The sweeps of the other rooms run here again, on meshes that span processes.
 add_executable(test_mpi main.cpp collectives_test.cpp training_test.cpp
                ../framework/reshard_test.cpp ../ops/op_cases.cpp ../ops/random_programs_test.cpp
-               ../ops/sweep.cpp ../ops/sweep_test.cpp)
+               ../ops/random_programs/lockstep.cpp ../ops/random_programs/program.cpp
+               ../ops/random_programs/steps.cpp ../ops/sweep.cpp ../ops/sweep_test.cpp)
 shardgrad_configure(test_mpi)
 shardgrad_use_internals(test_mpi)
 target_link_libraries(test_mpi PRIVATE test_support shardgrad::mpi)

@@ -1,5 +1,7 @@
 #include "tests/support/tensors.h"
 
+#include <algorithm>
+
 #include "backends/api/shapes.h"
 #include "backends/base/format.h"
 #include "tests/support/test_mesh.h"
@@ -113,9 +115,15 @@ Tensor Dice::place(const Tensor& x, const DeviceMapping& mapping) {
     }
     return part;
   };
+  // Whole numbers get whole parts, whose sum is exact even in 16 bits.
+  const bool is_whole =
+      part_at(mesh.size() - 1) > 0 && std::ranges::all_of(x.to_vector<double>(), [](double value) {
+        return value == std::floor(value);
+      });
   Tensors parts{x.detach()};
   while (std::ssize(parts) <= part_at(mesh.size() - 1)) {
-    parts.push_back(uniform(x.shape()).to(x.dtype()));
+    const Tensor part = uniform(x.shape());
+    parts.push_back((is_whole ? round(4 * part) : part).to(x.dtype()));
     parts[0] = parts[0] - parts.back();
   }
   const TensorLayout layout(x.dtype(), x.shape(), mapping);
