@@ -42,6 +42,15 @@ void check_strides(const Shape& shape, const Shape& strides, DType dtype) {
   checked_mul(reach, element_size(dtype));
 }
 
+// Nothing would tell a mirror to pass such a write on.
+void check_pointer_may_write(const Value& value) {
+  if (value.read_only || !value.storage->links) return;
+  fail<ValueError>(
+      "{} is a view of elements that lie elsewhere, which a write through a pointer would not "
+      "reach; write with copy_ or fill_, and read with a const type, as in at<const float>",
+      describe(value.layout));
+}
+
 }  // namespace
 
 Tensor borrow(std::string_view caller, const SharedArray& array, std::function<void()> release) {
@@ -73,9 +82,10 @@ Tensor borrow(const void* data, DType dtype, bool writable, const Shape& shape,
 
 SharedArray lend(std::string_view caller, const Tensor& tensor) {
   const OpScope scope(caller);
-  void* data = tensor.unsafe_ptr<void>();
-  synchronize(tensor.device());
+  void* data = const_cast<void*>(tensor.unsafe_ptr<const void>());
   const Value& value = *value_of(tensor);
+  expose(*value.storage);
+  synchronize(tensor.device());
   return {.data = data,
           .device = tensor.device(),
           .dtype = tensor.dtype(),
@@ -128,7 +138,10 @@ UnsafeSlice Tensor::window(bool may_write) const {
   const Value& value = *value_of(*this);
   check_has_values(value.layout.on(Mapping{&value.mesh()}));
   static_cast<void>(value.mesh().shard_at(0));
-  if (may_write) expose(*value.storage);
+  if (may_write) {
+    check_pointer_may_write(value);
+    expose(*value.storage);
+  }
   const Strided& shard = value.shards[0];
   return {{shard.dtype, shard.shape}, shard.strides, shard.data, where};
 }
@@ -136,6 +149,7 @@ UnsafeSlice Tensor::window(bool may_write) const {
 UnsafeSlice Tensor::unsafe_slice(const std::vector<TensorIndex>& indices) const& {
   const OpScope scope("unsafe_slice");
   static_cast<void>(device());
+  check_pointer_may_write(*value_of(*this));
   // A mesh of one device can still have placements, and a slice must not be a moved copy.
   return local(0).slice(indices).window(true);
 }
