@@ -12,17 +12,17 @@ set_source_files_properties(ops/checkpoint_test.cpp viz/samples_test.cpp PROPERT
 # Tests are many and run briefly, so they are compiled for build time.
 target_compile_options(test_support PUBLIC -O0)
 
-# One program for each room: tests/<room>/*.cpp. Those of `threads` use all the rooms at once.
-foreach(room backends framework ops threads viz)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${room}/*.cpp)
-  add_executable(test_${room} ${sources})
-  shardgrad_configure(test_${room})
-  shardgrad_use_internals(test_${room})
-  target_link_libraries(test_${room} PRIVATE test_support)
-  add_test(NAME ${room} COMMAND test_${room})
+# One program for each suite: tests/<suite>/*.cpp. Those of `threads` use the whole library.
+foreach(suite backends framework ops threads viz)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${suite}/*.cpp)
+  add_executable(test_${suite} ${sources})
+  shardgrad_configure(test_${suite})
+  shardgrad_use_internals(test_${suite})
+  target_link_libraries(test_${suite} PRIVATE test_support)
+  add_test(NAME ${suite} COMMAND test_${suite})
 endforeach()
-foreach(room backends framework ops)
-  shardgrad_precompile(test_${room})
+foreach(suite backends framework ops)
+  shardgrad_precompile(test_${suite})
 endforeach()
 
 # A program of its own, so that the others load no CUDA library.

@@ -38,9 +38,11 @@ TEST_CASE("from_dlpack shares memory, and returns it once, after the last user")
   CHECK(producer.data[4] == 14);
 
   const Tensor weight = leaf(ones({3}));
-  Tensor loss = sum(weight * row.take());
-  CHECK(producer.deletions == 0);  // The graph has saved it.
-  loss.take().backward();
+  CHECK(producer.deletions == 0);
+  const Tensor loss = sum(weight * row.take());
+  CHECK(producer.deletions == 1);  // The graph has saved a copy, so the producer may reuse it.
+  producer.data[4] = 0;
+  loss.backward();
   CHECK(producer.deletions == 1);
   CHECK_VALUES(weight.grad(), Numbers{-1, 14, 15});
 }

@@ -133,8 +133,10 @@ TEST_CASE("mpi: what one process alone sees does not change the collectives") {
   SUBCASE("a raw pointer") {
     const Tensor x = partial_of(ones({2}), mesh);
     CHECK_VALUES(relu(x), Numbers(2, session().size()));
-    if (session().rank() == 0) x.local(0).at<float>(0) = 2;
-    CHECK_VALUES(relu(x), {session().size() + 1.0, session().size() + 0.0});
+    if (session().rank() == 0) CHECK_EQ(x.local(0).at<float>(0), 1);
+    CHECK_VALUES(relu(x), Numbers(2, session().size()));
+    x += 1;
+    CHECK_VALUES(relu(x), Numbers(2, session().size() + 1));
   }
   SUBCASE("an empty shard, which is always contiguous") {
     const Tensor base = ones({1, 2, 3}, {.on = split_on(mesh, 0)});
@@ -142,6 +144,22 @@ TEST_CASE("mpi: what one process alone sees does not change the collectives") {
     const Tensor packed = x.contiguous(), flat = flatten(x, 1);
     CHECK(value_of(packed)->storage != value_of(base)->storage);
     CHECK(value_of(flat)->storage != value_of(base)->storage);
+  }
+}
+
+TEST_CASE("mpi: a process may hold no shard of a mesh") {
+  const DeviceMesh world = job_line();
+  const DeviceMesh first({world.devices().front()}, {1}, {"x"});
+  const DeviceMesh last({world.devices().back()}, {1}, {"x"});
+  const Tensor w = full({4}, 3.0, {.on = last, .requires_grad = true});
+  const Tensor h = square(w) * 2;
+  h(Slice{0, 2}) += 1;
+  const Tensor loss = sum(h.to(first) * 10).to(world);
+  CHECK_VALUES(loss, {740});
+  loss.backward();
+  CHECK_VALUES(w.grad().to(world), Numbers(4, 120));
+  if (session().rank() != session().size() - 1) {
+    CHECK_ERROR(ShardingError, w.to_vector<float>(), "holds no shard");
   }
 }
 

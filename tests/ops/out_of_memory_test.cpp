@@ -1,4 +1,8 @@
 // Running out of memory: at each allocation of a training step in turn, and on the host.
+#include <sys/resource.h>
+
+#include <fstream>
+
 #include "backends/api/local_device.h"
 #include "backends/base/sanitizers.h"
 #include "tests/support/training_run.h"
@@ -112,4 +116,22 @@ TEST_CASE("the host's memory runs out with the same error" *
     CHECK_ERROR(OutOfMemory, data::Loader(rows, fetch, {.shuffle = true}).begin(), "Loader: ");
     CHECK_ERROR(OutOfMemory, data::Loader(rows, fetch, {.batch_size = rows}).begin(), "Loader: ");
   }
+}
+
+TEST_CASE("a graph that has used up the host's memory can still be freed" *
+          doctest::skip(detail::kAddressSanitizer || detail::kThreadSanitizer)) {
+  CHECK(holds_in_a_child([] {
+    set_num_threads(1);
+    const nn::Linear model(2, 2);
+    rlim_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    const rlim_t bytes = pages * getpagesize() + (16 << 20);
+    const rlimit limit{bytes, bytes};
+    if (pages == 0 || setrlimit(RLIMIT_AS, &limit) != 0) return false;
+    try {
+      for (Tensor total = zeros({});;) total = sum(model(ones({2}))) + total;
+    } catch (const std::exception&) {
+      return sum(ones({2})).item<float>() == 2;
+    }
+  }));
 }

@@ -1,0 +1,117 @@
+// Which tensors share their elements does not depend on the layout.
+#include "tests/support/layouts.h"
+
+using namespace testing;
+
+namespace {
+
+// Whether a write to each shows in the other. It must be both or neither.
+bool aliases(const Tensor& view, const Tensor& base) {
+  base.fill_(0);
+  view.fill_(-1);
+  const bool reaches_base = amin(base).item<float>() == -1;
+  base.fill_(-2);
+  CHECK_EQ(amax(view).item<float>() == -2, reaches_base);
+  return reaches_base;
+}
+
+int64_t bytes_moved(const CollectiveLog& log) {
+  int64_t bytes = 0;
+  for (const CollectiveRecord& record : log.records()) bytes += record.bytes;
+  return bytes;
+}
+
+}  // namespace
+
+TEST_CASE("a view aliases its base on every layout, and a copy on none") {
+  on_each_layout([](const Tensor& x) {
+    CHECK(aliases(x(1), x));
+    CHECK(aliases(x(Slice{}, Slice{1, 3}), x));
+    CHECK(aliases(x(1, 2), x));
+    CHECK(aliases(flatten(x), x));
+    CHECK(aliases(reshape(x, {3, 2})(2), x));
+    CHECK(aliases(x.contiguous(), x));
+    CHECK(aliases(x(0).contiguous(), x));
+    CHECK(aliases(x(0).detach(), x));
+    CHECK_FALSE(aliases(flatten(transpose(x, 0, 1)), x));
+    CHECK_FALSE(aliases(x(Slice{}, 1).contiguous(), x));
+    CHECK_FALSE(aliases(x(0).clone(), x));
+  });
+}
+
+TEST_CASE("a result has the memory order that it has on one device") {
+  on_each_layout([](const Tensor& x) {
+    const Tensor rows = softmax(transpose(x, 0, 1), 1), columns = transpose(x, 0, 1) + 1;
+    const Tensor plain = softmax(transpose(x.to(cpu()), 0, 1), 1);
+    CHECK_EQ(aliases(rows.contiguous(), rows), aliases(plain.contiguous(), plain));
+    CHECK_FALSE(aliases(columns.contiguous(), columns));
+  });
+}
+
+TEST_CASE("views that overlap see each other's writes") {
+  on_each_layout([](const Tensor& x) {
+    const Tensor row = x(0), column = x(Slice{}, 1), flat = flatten(x);
+    row += 10;
+    column *= 2;
+    flat(Slice{1, 6}).copy_(flat(Slice{0, 5}));
+    CHECK_VALUES(x, {11, 11, 24, 13, 4, 10});
+    CHECK_VALUES(row, {11, 11, 24});
+    CHECK_VALUES(column, {11, 4});
+  });
+}
+
+TEST_CASE("an expanded tensor refuses a write on every layout") {
+  on_each_layout([](const Tensor& x) {
+    const Tensor repeated = expand(x(0), {4, 3});
+    CHECK_ERROR(ValueError, repeated += 1, "share memory");
+    repeated(2) += 1;
+    CHECK_VALUES(x, {2, 3, 4, 4, 5, 6});
+    CHECK_VALUES(repeated(0), {2, 3, 4});
+  });
+}
+
+TEST_CASE("reading or writing one row of a split tensor moves one row") {
+  const Tensor x = zeros({1, 256, 32}, {.on = split_on(line(4), 1)});
+  constexpr int64_t kRow = 32 * sizeof(float);
+  const CollectiveLog log;
+  CHECK_EQ((x(Slice{}, -1) + 1).shape(), Shape{1, 32});
+  CHECK_LE(bytes_moved(log), kRow);
+  x(0, 100) += 1;
+  CHECK_LE(bytes_moved(log), 2 * kRow);
+  CHECK_EQ(x(0, 100, 7).item<float>(), 1);
+  CHECK_LE(bytes_moved(log), 3 * kRow);
+}
+
+TEST_CASE("an op that needs a split dimension whole leaves no device idle") {
+  const Tensor x = randn({1, 8, 64, 16}, {.on = split_on(line(4), 2)});
+  for (const Tensor& y : {scaled_dot_product_attention(x, x, x, {.causal = true}), roll(x, 1, 2),
+                          x(0, Slice{}, Slice{0, -1}), cumsum(x, 2), flip(x, {2})}) {
+    INFO(to_string(y.layout()));
+    CHECK_EQ(y.local(0).numel(), y.numel() / 4);
+  }
+}
+
+TEST_CASE("views of a parameter follow it to a mesh") {
+  nn::Linear layer(2, 2);
+  const StateDict state = layer.state_dict();
+  const Tensor row = layer.weight.detach()(1);
+  nn::shard(layer, line(2), {{"weight", {Sharded{0}}}});
+  layer.weight.detach().fill_(7);
+  CHECK_VALUES(state.at("weight"), {7, 7, 7, 7});
+  row.fill_(1);
+  CHECK_VALUES(layer.weight, {7, 7, 1, 1});
+
+  CHECK_EQ(row.at<const float>(0), 1);
+  CHECK_ERROR(ValueError, row.at<float>(0), "elsewhere", "const");
+  CHECK_ERROR(ValueError, row.unsafe_slice({0}), "elsewhere");
+}
+
+TEST_CASE("an alias that requires a gradient does not change how the original is moved") {
+  const DeviceMapping rows = split_on(line(2), 0);
+  const Tensor h = randn({64, 32}, {.on = rows});
+  const Tensor w = randn({32, 32}, {.on = rows, .requires_grad = true});
+  h.detach().set_requires_grad();
+  const CollectiveLog log;
+  const Tensors qkv{linear(h, w), linear(h, w), linear(h, w)};
+  CHECK_EQ(log.records().size(), 1);
+}

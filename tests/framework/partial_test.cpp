@@ -1,0 +1,57 @@
+// A Partial is summed before any arithmetic, so it acts as its value does on one device.
+#include "tests/support/layouts.h"
+
+using namespace testing;
+
+TEST_CASE("a running total of Partials does not drift") {
+  const Tensor x = full({2, 1}, 1000.125, {.on = split_on(line(2), 0)}), target = full({1}, 1000.0);
+  Tensor total = zeros({1});
+  const Tensor in_place = sum(x, 0) * 0;
+  for (int step = 0; step < 5000; ++step) {
+    total = total + (mean(x, 0) - target);
+    in_place += mean(x, 0) - target;
+  }
+  CHECK_EQ(total.item<float>(), 625);
+  CHECK_EQ(in_place.item<float>(), 625);
+}
+
+TEST_CASE("the parts of a Partial never meet an infinity or a zero divisor") {
+  const auto number = [](const Tensor& x) { return x.item<float>(); };
+  const Tensor three = from_parts({floats({4}), floats({-1})});
+  CHECK_EQ(number(three / 0.0), INFINITY);
+  CHECK_EQ(number(three * -INFINITY), -INFINITY);
+  CHECK_EQ(number(matmul(three, floats({INFINITY}))), INFINITY);
+  CHECK_EQ(number((ones({1}) - from_parts({zeros({1}), zeros({1})})) * -INFINITY), -INFINITY);
+  CHECK_EQ(number(from_parts({floats({3e38}), floats({-3e38})}) * 10), 0);
+  CHECK_EQ(number(from_parts({floats({1e5}), floats({-99999})}).to(DType::float16)), 1);
+}
+
+TEST_CASE("a view of a Partial is still Partial, and moves nothing") {
+  const Tensor x = from_parts({ones({2, 3}), ones({2, 3})});
+  const CollectiveLog log;
+  const Tensor y = transpose(reshape(x, {3, 2}), 0, 1)(1);
+  CHECK(log.records().empty());
+  CHECK_VALUES(y, {2, 2, 2});
+}
+
+TEST_CASE("a Partial can be written to") {
+  on_each_layout([](const Tensor& x) {
+    const Tensor total = sum(x, 0), first = total(Slice{0, 1});
+    total += sum(x, 0);
+    total(2).fill_(0);
+    CHECK_VALUES(total, {10, 14, 0});
+    CHECK_VALUES(first, {10});
+    total.copy_(floats({-0.0, 1, 2}));
+    CHECK(std::signbit(first.item<float>()));
+  });
+}
+
+TEST_CASE("recompute takes a pure function of a Partial") {
+  const Tensor w = randn({4, 4}, {.on = split_on(line(2), 1), .requires_grad = true});
+  const Tensor x = randn({3, 4});
+  const auto gated = [&](const Tensors& in) {
+    return Tensors{softmax(in[0] / 2, -1) * linear(in[0], w)};
+  };
+  CHECK_VALUES(grad({sum(recompute(gated, {linear(x, w)})[0])}, {w})[0],
+               grad({sum(gated({linear(x, w)})[0])}, {w})[0]);
+}
