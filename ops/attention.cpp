@@ -249,9 +249,9 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   const Shape& ks = shape_of(key);
   const Shape& vs = shape_of(value);
   check_shapes(qs, ks, vs);
-  const Tensor q = autocast_narrow(query);
-  const Tensor k = autocast_narrow(key);
-  const Tensor v = autocast_narrow(value);
+  const Tensor q = autocast_operand(query);
+  const Tensor k = autocast_operand(key);
+  const Tensor v = autocast_operand(value);
   require_floats(q);
   require_same_dtype(q, k);
   require_same_dtype(q, v);

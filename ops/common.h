@@ -7,7 +7,6 @@
 #include "backends/api/dtypes.h"
 #include "framework/dispatch/dispatch.h"
 #include "framework/primitives/autocast.h"
-#include "framework/primitives/basic_ops.h"
 
 namespace shardgrad::detail {
 
@@ -18,7 +17,8 @@ inline DType wide_type(DType dtype) { return is_half(dtype) ? DType::float32 : d
 inline Tensor widened(const Tensor& x) { return x.defined() ? x.to(wide_type(x.dtype())) : x; }
 
 /// Under autocast, an operand of a product in the narrow type. autocast.h has the ways to cast.
-inline Tensor autocast_narrow(const Tensor& x, Tensor (*cast)(const Tensor&, DType) = shared_cast) {
+inline Tensor autocast_operand(const Tensor& x,
+                               Tensor (*cast)(const Tensor&, DType) = shared_cast) {
   const std::optional<DType> narrow = thread_state.modes.autocast;
   return narrow && x.defined() && wide_type(x.dtype()) == DType::float32 ? cast(x, *narrow) : x;
 }

@@ -154,9 +154,9 @@ DimSet summed_dims(const Shape& operand, const Shape& result) {
 }  // namespace
 
 Tensor contract(const Contraction& labels, const Tensor& a, const Tensor& b, const Tensor& bias) {
-  const Tensor left = autocast_narrow(a, cast_in_place_of);
-  const Tensor right = autocast_narrow(b, cast_in_place_of);
-  const Tensor addend = autocast_narrow(bias, cast_in_place_of);
+  const Tensor left = autocast_operand(a, cast_at_same_vertex);
+  const Tensor right = autocast_operand(b, cast_at_same_vertex);
+  const Tensor addend = autocast_operand(bias, cast_at_same_vertex);
   if (left.dtype() == DType::boolean) fail<ValueError>("needs numbers, but got {}", a.spec());
   require_same_dtype(left, right);
   require_same_dtype(left, addend);

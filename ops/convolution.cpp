@@ -91,7 +91,9 @@ struct Convolve {
 
 struct Operands {
   Operands(const Tensor& image, const Tensor& filters, const Tensor& addend, int64_t spatial)
-      : x(autocast_narrow(image)), weight(autocast_narrow(filters)), bias(autocast_narrow(addend)) {
+      : x(autocast_operand(image)),
+        weight(autocast_operand(filters)),
+        bias(autocast_operand(addend)) {
     if (weight.dim() != spatial + 2 || weight.numel() == 0) {
       fail<ValueError>("the weight needs {} dimensions, none empty, but has shape {}", spatial + 2,
                        weight.shape());

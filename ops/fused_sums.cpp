@@ -5,6 +5,7 @@
 
 #include "framework/primitives/elementwise.h"
 #include "framework/primitives/reduce.h"
+#include "framework/primitives/reshaping.h"
 
 namespace shardgrad::detail {
 namespace {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "framework/primitives/creation.h"
+#include "framework/primitives/slicing.h"
 #include "ops/common.h"
 
 namespace shardgrad {

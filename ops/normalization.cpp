@@ -158,7 +158,7 @@ Tensor normalize(const Rows& rows, const Tensor& x, const Tensor& weight, const 
     return as_if_saved(rows.by_steps(x, weight, bias).contiguous(), {x, weight, bias});
   }
   Outputs outputs = compute_all(Normalize{rows, narrow}, x, weight, bias);
-  if (narrow) keep_narrow_copy(outputs[0], outputs[3]);
+  if (narrow) keep_autocast_copy(outputs[0], outputs[3]);
   return outputs[0].take();
 }
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "framework/primitives/basic_ops.h"
 #include "framework/primitives/creation.h"
+#include "framework/primitives/slicing.h"
 #include "ops/common.h"
 
 namespace shardgrad {

@@ -163,7 +163,7 @@ class ChartBuilder {
 
   [[nodiscard]] Role role_of(const Vertex& vertex) const {
     if (vertex.id == start_id_) return Role::start;
-    if (vertex.is_parameter) return Role::param;
+    if (vertex.is_in_module) return Role::param;
     if (&vertex == root_.get()) return Role::result;
     return vertex.requires_grad ? Role::grad : Role::leaf;
   }

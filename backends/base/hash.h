@@ -9,8 +9,9 @@ namespace shardgrad::detail {
 
 /// The hash of a sequence, from the hash of what came before and its next word.
 constexpr uint64_t hash_next(uint64_t hash, uint64_t word) {
-  constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;  // 2^64 divided by the golden ratio.
-  const uint64_t product = ((hash + kOdd) ^ (word * kOdd) ^ (word >> 32U)) * kOdd;
+  constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;     // 2^64 divided by the golden ratio.
+  constexpr uint64_t kOffset = 0x243F6A8885A308D3;  // From pi. With kOdd, (0, 1) would give 0.
+  const uint64_t product = ((hash + kOffset) ^ (word * kOdd) ^ (word >> 32U)) * kOdd;
   return product ^ (product >> 29U);
 }
 

@@ -46,7 +46,7 @@ int Team::index_of(int rank) const {
 }
 
 int64_t Team::key() const {
-  uint64_t hash = ranks.size();
+  uint64_t hash = 0;
   for (const int rank : ranks) hash = hash_next(hash, rank);
   return static_cast<int64_t>(hash);
 }

@@ -2,7 +2,7 @@
 #include <shardgrad/framework/autograd.h>
 
 #include "framework/graph/graph.h"
-#include "framework/primitives/basic_ops.h"
+#include "framework/primitives/copies.h"
 
 namespace shardgrad::detail {
 

@@ -1,3 +1,4 @@
+// An op whose forward and backward are the user's own functions.
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
 

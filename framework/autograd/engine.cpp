@@ -11,7 +11,8 @@
 #include "backends/base/scoped.h"
 #include "framework/autograd/gradient_buckets.h"
 #include "framework/graph/accumulator.h"
-#include "framework/primitives/basic_ops.h"
+#include "framework/primitives/copies.h"
+#include "framework/primitives/gradient_sums.h"
 
 namespace shardgrad {
 namespace detail {
@@ -79,7 +80,7 @@ Mapping destination(const Vertex& vertex, const Mapping& arrived, bool may_stay_
   for (size_t axis = 0; may_stay_partial && arrived.mesh == forward.mesh && axis < kMaxMeshAxes;
        ++axis) {
     if (arrived.axes[axis].is_partial() &&
-        (forward.axes[axis].is_replicated() || vertex.hints.is_storage_axis(axis))) {
+        (forward.axes[axis].is_replicated() || vertex.hints.is_fully_sharded(axis))) {
       target.set(axis, Use::partial);
     }
   }
@@ -110,8 +111,9 @@ Tensor total_of(Slot& slot, const Node* next) {
   return slot.is_widened && total.defined() ? total.to(vertex.layout.dtype) : total;
 }
 
-// Two parts are rounded only once in any case. An activation may have four, so that what
-// attention's three projections send between devices stays small.
+// Whether to add up a 16-bit gradient's parts in float32. A sum of two is rounded only once either
+// way. An activation may have four in 16 bits, because the input of attention's projections has
+// three, and float32 would double what they send between devices.
 bool needs_wide_sum(const Vertex& vertex, int64_t parts) {
   return is_half(vertex.layout.dtype) && parts > (vertex.producer ? 4 : 2);
 }

@@ -1,3 +1,4 @@
+// How backward all-reduces the gradients of data parallelism.
 #pragma once
 
 #include <list>

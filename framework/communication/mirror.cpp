@@ -27,7 +27,7 @@ void copy_shards(std::span<const Strided> to, std::span<const Strided> from) {
   for (size_t i = 0; i < to.size(); ++i) copy(to[i], from[i]);
 }
 
-// Exposed memory changes unseen. Across processes one alone may know that, so none acts on it.
+// Exposed memory changes unseen. Across processes that is ignored, since all must decide alike.
 bool may_have_changed(const MirrorLink& link) {
   const Storage& base = *link.base->storage;
   return base.version != link.version || (base.exposed && link.base->mesh().is_all_local() &&

@@ -1,7 +1,7 @@
 // Sometimes a view cannot point into its base's shards: row 3 of a tensor that is split by rows
 // lies on one device, but must be on all. Such a view is a *mirror*: a copy that is linked to its
-// base. It is refreshed before it is read, and written back after it is written to, so a program
-// cannot tell it from a view.
+// base. It is refreshed before it is read, and written back after it is written to, so it acts as a
+// view does. A write through a raw pointer could not be written back, and is refused.
 #pragma once
 
 #include "framework/storage/value.h"
@@ -13,7 +13,8 @@ namespace shardgrad::detail {
 std::shared_ptr<Value> make_mirror(const ValuePtr& base, const Mapping& mapping,
                                    const std::optional<Span>& span = {});
 
-/// For a tensor whose data has moved: views that were taken earlier follow it to `now`.
+/// For a parameter whose data has moved: the old memory becomes a mirror of `now`, so that views
+/// which were taken earlier follow it.
 void redirect(const ValuePtr& old, const ValuePtr& now);
 
 /// Brings a mirror up to date with its base. This may communicate.

@@ -1,4 +1,4 @@
-// Moves values between layouts. Every op's collectives are issued here.
+// Moves values between the layouts of one mesh by collectives, and leaves the rest to transfer.h.
 #pragma once
 
 #include <span>

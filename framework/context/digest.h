@@ -1,5 +1,5 @@
-// A hash of an op and its attributes. By it, processes tell whether they did the same, and so do
-// the two runs of `recompute`.
+// A hash of one op and its attributes. Two chains of such hashes tell how a value was made: its
+// lineage, which processes compare, and its provenance, which the two runs of `recompute` compare.
 #pragma once
 
 #include <bit>

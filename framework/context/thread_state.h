@@ -1,4 +1,5 @@
-// All that the framework keeps for each thread: its modes, its observers and its current op.
+// The state of a thread that can change what an op does: its modes, its observers and its current
+// op. The other thread-locals in the framework only make things faster, or free a graph.
 #pragma once
 
 #include <shardgrad/framework/communication.h>

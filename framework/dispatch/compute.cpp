@@ -1,7 +1,8 @@
-// The path of an op that makes new tensors: place the inputs, allocate, run the kernel, record.
+// The path of an op that makes new tensors. `OpCall::run` applies its rule. Then: choose layouts,
+// reshard the operands, run the kernel on each shard, and record the op for backward.
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
-#include "framework/dispatch/placement.h"
+#include "framework/dispatch/operands.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -27,7 +28,7 @@ void reduce_at_once(std::shared_ptr<Value>& result, const Choice& choice) {
   }
 }
 
-Results run_kernel(const OpCall& call, Accumulator* accumulator) {
+Results allocate_and_run(const OpCall& call, Accumulator* accumulator) {
   Results results;
   if (accumulator != nullptr) {
     const Rule::Output& output = call.rule.outputs[0];
@@ -48,9 +49,9 @@ Outputs dispatch_compute(const AnyOp& op, Inputs inputs, Accumulator* accumulato
   OpCall call(op, inputs);
   return call.run([&] {
     choose_layouts(call);
-    const bool was_chosen = !call.choice.inputs.empty();
-    if (was_chosen) move_operands(call);
-    Results results = run_kernel(call, accumulator);
+    const bool is_fast_path = call.choice.keeps_inputs();
+    if (!is_fast_path) reshard_operands(call);
+    Results results = allocate_and_run(call, accumulator);
 
     Outputs outputs;
     const ShardingHints hints = call.rule.keeps_hints ? hints_of(*inputs[0]) : ShardingHints();
@@ -59,7 +60,7 @@ Outputs dispatch_compute(const AnyOp& op, Inputs inputs, Accumulator* accumulato
     for (std::shared_ptr<Value>& result : results) {
       // The kernel may have added to a gradient's running sum.
       if (has_lineage) set_lineage(*result, lineage + lineage_of(*result));
-      if (was_chosen) reduce_at_once(result, call.choice);
+      if (!is_fast_path) reduce_at_once(result, call.choice);
       outputs.push_back(TensorImpl::make(std::move(result), hints));
     }
     call.report(0, outputs, true);

@@ -1,3 +1,4 @@
+// The argument of an op's kernel.
 #pragma once
 
 #include <span>

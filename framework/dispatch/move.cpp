@@ -1,7 +1,7 @@
 // The path of `to`: a copy in the layout that the program asked for.
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
-#include "framework/dispatch/placement.h"
+#include "framework/dispatch/operands.h"
 
 namespace shardgrad::detail {
 namespace {

@@ -49,9 +49,9 @@ class OpCall {
   /// What the kernel reads: each input's value, or a moved copy. Null for one that was left out.
   SmallVector<const Value*, 4> operands;
 
-  // These two are set by placement.h.
+  // These two are set by operands.h.
   const Mesh* mesh = nullptr;
-  Choice choice;  // It lists no inputs if they all stay as they are.
+  Choice choice;
 
  private:
   void begin();

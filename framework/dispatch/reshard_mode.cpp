@@ -28,7 +28,7 @@ void report_implicit_collectives(const OpCall& call, std::span<const InputShardi
   for (size_t i = 0; i < found.size(); ++i) {
     // A single number, and a view of a fully sharded parameter, count as asked for.
     if (!rule.has(i) || numel(rule.shape(i)) == 1) continue;
-    if (rule.keeps_hints && hints_of(*call.inputs[i]).storage_axes != 0) continue;
+    if (rule.keeps_hints && hints_of(*call.inputs[i]).fully_sharded_axes != 0) continue;
     const ReshardPlan plan = plan_reshard(rule.layout(i).on(found[i].mapping), choice.inputs[i]);
     for (const ReshardStep& step : plan.steps) {
       if (step.communicates()) report(rule, i, step, choice.inputs[i]);

@@ -1,6 +1,6 @@
 // The path of a view: point into the input's shards or, where that cannot be, into a mirror's.
 #include "framework/communication/lineage.h"
-#include "framework/dispatch/placement.h"
+#include "framework/dispatch/operands.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -62,7 +62,7 @@ std::shared_ptr<Value> make_view(OpCall& call) {
   choose_layouts(call);
 
   const Mapping& has = base.layout.mapping;
-  const Mapping& needs = call.choice.inputs.empty() ? has : call.choice.inputs[0];
+  const Mapping& needs = call.choice.keeps_inputs() ? has : call.choice.inputs[0];
   const Layout layout{output.dtype, output.shape, call.choice.outputs[0]};
   std::shared_ptr<Value> view;
   if (has == needs || have_same_shards(has, needs)) view = view_shards(call.op, base, layout);

@@ -1,7 +1,7 @@
 // The path of an op that changes its first inputs in place.
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
-#include "framework/dispatch/placement.h"
+#include "framework/dispatch/operands.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -18,7 +18,7 @@ void check_writable(const Value& target, bool is_fill) {
 bool would_clobber(const Value& target, const Value& source) {
   const Storage& written = *target.storage;
   const Storage& read = *source.storage;
-  if (&written != &read && !written.may_borrow() && !read.may_borrow()) return false;
+  if (&written != &read && !written.is_shared_outside() && !read.is_shared_outside()) return false;
   for (size_t i = 0; i < target.shards.size(); ++i) {
     const Strided& to = target.shards[i];
     const Strided& from = source.shards[i];
@@ -47,7 +47,7 @@ void place_for_write(OpCall& call) {
     call.replace_operand(0, make_mirror(call.operand(0), target.mapping.reduced()));
   }
   follow_target(call);
-  if (!call.choice.inputs.empty()) move_operands(call);
+  if (!call.choice.keeps_inputs()) reshard_operands(call);
 }
 
 }  // namespace

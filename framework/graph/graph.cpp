@@ -122,7 +122,7 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
     edge.needs_grad = input.requires_grad;
     if (!has_bit(saves.inputs, i)) continue;
     // The moved copy spares backward the same move, but a fully sharded parameter stays small.
-    const ValuePtr& value = input.hints.storage_axes != 0 ? input.value : operand(i);
+    const ValuePtr& value = input.hints.fully_sharded_axes != 0 ? input.value : operand(i);
     node->saved.push_back({false, i, WriteWatch(*input.value), SavedValue(value), nullptr});
   }
   node->sequence = next_sequence();  // Only now, since a view's vertex may just have been renewed.

@@ -35,7 +35,7 @@ struct Vertex {
   Layout layout;
   ShardingHints hints;
   bool requires_grad = true;
-  bool is_parameter = false;  // Of a module.
+  bool is_in_module = false;  // As a parameter.
   uint64_t made_in_call = 0;  // If it is a node's `call` too, the op made it for its own use.
 
   std::shared_ptr<Node> producer;  // Null for a leaf or a constant.

@@ -1,4 +1,4 @@
-// What a Tensor knows of its place in the graph: its id, its name and its gradient.
+// Reading and changing a tensor's place in the graph: its id, name, gradient and data.
 #include "framework/graph/leaves.h"
 
 #include "framework/graph/views.h"
@@ -7,7 +7,7 @@ namespace shardgrad {
 namespace detail {
 
 void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& grad,
-                  uint8_t storage_axes) {
+                  uint8_t fully_sharded_axes) {
   TensorImpl& impl = *TensorImpl::of(leaf);
   const std::lock_guard lock(impl.mutex);
   const ValuePtr& value = TensorImpl::of(replacement)->value;
@@ -15,7 +15,7 @@ void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& g
   if (grad.defined()) redirect(TensorImpl::of(impl.grad)->value, TensorImpl::of(grad)->value);
   if (impl.value != value) unlink_view(impl);
   impl.value = value;
-  impl.hints = {impl.hints.is_parameter || storage_axes != 0, storage_axes};
+  impl.hints = {impl.hints.is_parameter || fully_sharded_axes != 0, fully_sharded_axes};
   impl.grad = grad;
   impl.wide_grad.reset();
   if (!impl.vertex) return;
@@ -30,7 +30,7 @@ void mark_as_parameter(Tensor& tensor) {
                         describe(vertex->layout), escaped(vertex->producer->name));
   }
   if (is_floating_point(tensor.dtype()) && !vertex->is_frozen) tensor.set_requires_grad();
-  vertex->is_parameter = true;
+  vertex->is_in_module = true;
 }
 
 }  // namespace detail

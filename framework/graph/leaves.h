@@ -1,4 +1,4 @@
-// Changing a leaf in place, for modules.
+// What modules do to a leaf, beyond Tensor's own members.
 #pragma once
 
 #include <shardgrad/framework/tensor.h>
@@ -8,7 +8,7 @@ namespace shardgrad::detail {
 /// Gives a leaf the data of `replacement`, in any layout and dtype, and `grad` as its gradient.
 /// Every handle to the leaf sees the change and, unless the dtype is new, so does every view.
 void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& grad,
-                  uint8_t storage_axes);
+                  uint8_t fully_sharded_axes);
 
 /// Makes the tensor a module's parameter: it requires a gradient, and charts draw it as one.
 void mark_as_parameter(Tensor& tensor);

@@ -85,7 +85,7 @@ bool must_record_write(const Tensor& target, const Tensor& source) {
   }
   const Vertex* vertex = base.has_vertex ? base.vertex.get() : nullptr;
   if (matters && vertex != nullptr && !vertex->producer &&
-      (base.requires_grad || vertex->is_parameter)) {
+      (base.requires_grad || vertex->is_in_module)) {
     fail<AutogradError>(
         "cannot record a write to {}: it is {}{}; use a NoGradGuard, or write to a clone()",
         describe(layout), TensorImpl::of(target)->base ? "a view of " : "",

@@ -1,3 +1,4 @@
+// What a ShardingPlan holds.
 #pragma once
 
 #include <shardgrad/framework/plan.h>

@@ -30,7 +30,8 @@ Tensor copy_of(const Tensor& x, DType dtype) {
   // The copy of a split activation may be gathered in turn, so its readers must all find it.
   const bool may_move = !mapping.is_replicated() && !hints_of(x).is_parameter;
   const Keep keep = may_move ? Keep::briefly : Keep::while_used;
-  const bool is_cached = !value.storage->may_borrow() || (may_move && !value.mesh().is_all_local());
+  const bool is_cached =
+      !value.storage->is_shared_outside() || (may_move && !value.mesh().is_all_local());
 
   Tensor copy;
   if (ValuePtr found = is_cached ? find_copy(value, dtype, mapping.reduced(), keep) : nullptr) {
@@ -62,7 +63,7 @@ Tensor shared_cast(const Tensor& x, DType dtype) {
   return copy;
 }
 
-Tensor cast_in_place_of(const Tensor& x, DType dtype) {
+Tensor cast_at_same_vertex(const Tensor& x, DType dtype) {
   if (is_plain_cast(x, dtype)) return x.to(dtype);
   Tensor copy = copy_of(x, dtype);
   if (!thread_state.modes.grad_enabled) return copy;
@@ -73,10 +74,10 @@ std::optional<DType> autocast_copy_type(const Tensor& x) {
   return is_on_tensor_cores(*TensorImpl::of(x)->value) ? thread_state.modes.autocast : std::nullopt;
 }
 
-Tensor next_narrow_copy(const Tensor& parameter) {
+Tensor next_autocast_copy(const Tensor& parameter) {
   const Value& value = *value_of(parameter);
   // A copy of a 16-bit parameter is of its rounded value, which the kernel never holds.
-  if (value.layout.dtype != DType::float32 || value.storage->may_borrow()) return {};
+  if (value.layout.dtype != DType::float32 || value.storage->is_shared_outside()) return {};
   const std::optional<DType> dtype = expected_copy(value);
   if (!dtype) return {};
   forget_copies(value);  // So that the pool can give the last one's memory to the next.
@@ -88,7 +89,7 @@ Tensor next_narrow_copy(const Tensor& parameter) {
   }
 }
 
-void keep_narrow_copy(const Tensor& x, const Tensor& copy) {
+void keep_autocast_copy(const Tensor& x, const Tensor& copy) {
   const Value& value = *value_of(x);
   if (!value.mesh().is_all_local()) {
     // Another process may have to make its copy anew, and the two must count as the same.

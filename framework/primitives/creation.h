@@ -1,3 +1,4 @@
+// Ops that make a tensor from no other, such as zeros and arange.
 #pragma once
 
 #include <shardgrad/framework/creation.h>

@@ -1,3 +1,4 @@
+// How a random op gets its numbers: each takes one draw, which is a seed and a count.
 #pragma once
 
 #include <shardgrad/framework/random.h>

@@ -3,7 +3,7 @@
 #include <shardgrad/framework/views.h>
 
 #include "backends/api/dtypes.h"
-#include "framework/primitives/basic_ops.h"
+#include "framework/primitives/reshaping.h"
 
 namespace shardgrad::detail {
 namespace {

@@ -1,3 +1,4 @@
+// The op under every sum, maximum and product.
 #pragma once
 
 #include "framework/dispatch/dispatch.h"

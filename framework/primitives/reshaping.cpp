@@ -4,7 +4,8 @@
 #include <algorithm>
 
 #include "framework/dispatch/dispatch.h"
-#include "framework/primitives/basic_ops.h"
+#include "framework/primitives/copies.h"
+#include "framework/primitives/reshaping.h"
 
 namespace shardgrad {
 namespace detail {

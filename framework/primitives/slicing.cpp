@@ -6,7 +6,8 @@
 
 #include "framework/communication/reshard.h"
 #include "framework/dispatch/dispatch.h"
-#include "framework/primitives/basic_ops.h"
+#include "framework/primitives/copies.h"
+#include "framework/primitives/slicing.h"
 
 namespace shardgrad {
 namespace detail {

@@ -1,3 +1,4 @@
+// Spreads annotations along a graph of tensors' dimensions, for plan_sharding.
 #include <shardgrad/framework/axis_group_graph.h>
 
 #include <algorithm>

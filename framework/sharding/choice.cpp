@@ -210,7 +210,8 @@ class Chooser {
       if (!rule_.has(i)) continue;
       const ReshardPlan plan =
           plan_reshard(rule_.layout(i).on(inputs_[i].mapping), choice.inputs[i]);
-      if (candidate.has(Use::partial) && plan.communicates()) return;  // It passes only for free.
+      // If data must move anyway, the Partial may as well be summed.
+      if (candidate.has(Use::partial) && plan.communicates()) return;
       score.bytes += plan.cost();
       work += bytes_of(rule_.dtype(i), rule_.shape(i));
       if (inputs_[i].is_parameter) score.parameter_bytes += plan.cost();

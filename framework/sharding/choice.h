@@ -18,6 +18,9 @@ struct Choice {
   SmallVector<Mapping, 1> outputs;
   /// Per mesh axis, how Partial outputs combine. Only a sum may stay pending.
   std::array<Combine, kMaxMeshAxes> combine{};
+
+  /// On the fast path no mappings are listed for the inputs, which all stay as they are.
+  [[nodiscard]] bool keeps_inputs() const { return inputs.empty(); }
 };
 
 /// `inputs` has an entry for each of the rule's, those left out included.

@@ -1,3 +1,4 @@
+// The public DeviceMapping and TensorLayout, which check and wrap the values of mapping.h.
 #include <shardgrad/framework/layout.h>
 
 #include "backends/api/dtypes.h"

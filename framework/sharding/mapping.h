@@ -1,3 +1,5 @@
+// Where the shards of a tensor lie. `Mapping` and `Layout` are the plain values inside the public
+// `DeviceMapping` and `TensorLayout`, and `Plain` converts between the two.
 #pragma once
 
 #include <shardgrad/framework/layout.h>

@@ -1,3 +1,4 @@
+// A grid of devices with named axes.
 #pragma once
 
 #include <shardgrad/framework/detail/mapping.h>
@@ -18,7 +19,7 @@ class Mesh {
   static const Mesh& intern(std::vector<Device> devices, Shape shape,
                             std::vector<std::string> names);
   static const Mesh& of(const DeviceMesh& mesh) { return *mesh.mesh_; }
-  /// The mesh that a bare device stands for.
+  /// The mesh of a *bare* device, which the program has named without making a mesh of it.
   static const Mesh& of(Device device);
 
   [[nodiscard]] const DeviceMesh& handle() const { return handle_; }
@@ -50,7 +51,8 @@ class Mesh {
   }
   void check_position(int64_t position) const;
 
-  /// A twin of this mesh that runs on a meta device. Users never see it: its handle is this one's.
+  /// A twin of this mesh for plan_sharding. It runs on a hidden meta device, so that a plan touches
+  /// neither real memory nor the program's own meta devices. Its handle is this one's.
   [[nodiscard]] const Mesh& for_dry_run() const;
   [[nodiscard]] bool is_dry_run() const { return handle_.mesh_ != this; }
 

@@ -1,3 +1,4 @@
+// Which collectives take a tensor from one layout to another, and what they cost.
 #pragma once
 
 #include <shardgrad/framework/communication.h>

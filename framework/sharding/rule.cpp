@@ -83,6 +83,12 @@ Rule::Output& Rule::output(DType dtype, const Factors& dims, const Shape& shape)
   return output;
 }
 
+Rule::Output& Rule::same_shapes(DType dtype) {
+  const Factors dims = factors_of(shape(0));
+  for (size_t i = 0; i < inputs.size(); ++i) input(i, dims);
+  return output(dtype, dims);
+}
+
 Rule::Output& Rule::element_by_element(DType dtype) {
   Output& output = outputs.emplace_back(dtype);
   const Shape* widest = nullptr;

@@ -1,6 +1,6 @@
 // An op's rule says how the dimensions of its inputs and outputs relate, as an einsum does:
 //
-//   linear: (b, k), (n, k), (n) -> (b, n)
+//   Contract, as linear calls it: (b, k), (n, k), (n) -> (b, n)
 //
 // Each letter is a factor. Output shapes, shape errors and every layout decision derive from it.
 #pragma once
@@ -80,6 +80,8 @@ class Rule {
   Output& output(DType dtype, const Factors& dims, const Shape& shape);
   /// The whole rule of an op that broadcasts its inputs together.
   Output& element_by_element(DType dtype);
+  /// The same, for inputs of one shape. The output is row-major.
+  Output& same_shapes(DType dtype);
 
   SmallVector<FactorInfo, 8> factors;
   SmallVector<Input, 4> inputs;

@@ -34,7 +34,7 @@ std::vector<std::weak_ptr<CachedCopy>>& ageing() {
 }
 
 // Holds the lock. Freeing a copy may come back to the cache, so that waits until afterwards.
-class Access {
+class LockedCache {
  public:
   void release(CachedCopy& entry) {
     if (entry.held) freed_.push_back(std::move(entry.held));
@@ -80,7 +80,7 @@ CachedCopy* entry_for(const Value& source, DType dtype, const Mapping& mapping) 
 
 ValuePtr find_copy(const Value& source, DType dtype, const Mapping& mapping, Keep keep) {
   if (!source.storage->has_copies.load(std::memory_order_relaxed)) return nullptr;
-  const Access access;
+  const LockedCache cache;
   CachedCopy* entry = entry_for(source, dtype, mapping);
   if (entry == nullptr) return nullptr;
   entry->idle_ops = entry->idle_bytes = 0;
@@ -94,13 +94,13 @@ void add_copy(const Value& source, const ValuePtr& copy, Keep keep) {
   const auto entry = std::make_shared<CachedCopy>(CachedCopy{
       &source, layout.dtype, layout.mapping, keep, copy, keep == Keep::while_used ? nullptr : copy,
       std::max(numel(layout.local_shape(0)) * element_size(layout.dtype), kLeastBytes)});
-  Access access;
+  LockedCache cache;
   const CachedCopy* old = entry_for(source, layout.dtype, layout.mapping);
-  access.erase_if(*source.storage, [&](const CachedCopy& each) { return &each == old; });
+  cache.erase_if(*source.storage, [&](const CachedCopy& each) { return &each == old; });
   source.storage->copies.push_back(entry);
   source.storage->has_copies = true;
   if (keep != Keep::briefly && keep != Keep::as_upload) return;
-  access.release_if([&](CachedCopy& other) {
+  cache.release_if([&](CachedCopy& other) {
     if (other.keep != keep || other.mapping.mesh != layout.mapping.mesh) return false;
     other.idle_bytes += entry->bytes;
     return other.idle_bytes > std::max(kMostIdleBytes, 2 * other.bytes);
@@ -110,14 +110,14 @@ void add_copy(const Value& source, const ValuePtr& copy, Keep keep) {
 }
 
 void expect_next_copy(const Value& source, const Value& copy) {
-  const Access access;
+  const LockedCache cache;
   CachedCopy* entry = entry_for(source, copy.layout.dtype, copy.layout.mapping);
   if (entry != nullptr) entry->is_expected_again = true;
 }
 
 std::optional<DType> expected_copy(const Value& source) {
   if (!source.storage->has_copies.load(std::memory_order_relaxed)) return std::nullopt;
-  const Access access;
+  const LockedCache cache;
   for (const std::shared_ptr<CachedCopy>& entry : source.storage->copies) {
     if (entry->source == &source && entry->is_expected_again) return entry->dtype;
   }
@@ -127,23 +127,23 @@ std::optional<DType> expected_copy(const Value& source) {
 void age_copies(const Mesh& mesh) {
   // One process may run ops that the others do not, so they cannot keep time by ops.
   if (!any_ageing.load(std::memory_order_relaxed) || !mesh.is_all_local()) return;
-  Access().release_if([&](CachedCopy& entry) {
+  LockedCache().release_if([&](CachedCopy& entry) {
     return entry.keep == Keep::briefly && entry.mapping.mesh == &mesh &&
            ++entry.idle_ops > kMostIdleOps;
   });
 }
 
 void forget_copies(const Value& source) {
-  Access().erase_if(*source.storage,
-                    [&](const CachedCopy& each) { return each.source == &source; });
+  LockedCache().erase_if(*source.storage,
+                         [&](const CachedCopy& each) { return each.source == &source; });
 }
 
 void forget_copies(Storage& storage) {
-  Access().erase_if(storage, [](const CachedCopy& /*each*/) { return true; });
+  LockedCache().erase_if(storage, [](const CachedCopy& /*each*/) { return true; });
 }
 
 bool release_copies(const LocalDevice& device) {
-  return Access().release_if([&](const CachedCopy& entry) {
+  return LockedCache().release_if([&](const CachedCopy& entry) {
     return (entry.keep == Keep::as_upload || entry.mapping.mesh->is_all_local()) &&
            std::ranges::count(entry.held->shards, &device, &Strided::device) > 0;
   });

@@ -1,3 +1,4 @@
+// Free lists that make a small op cheap.
 #pragma once
 
 #include <memory>
@@ -19,17 +20,17 @@ class Recycler {
   Recycler(const Recycler<U>& /*other*/) {}
 
   T* allocate(size_t count) {
-    Spare* first = shelf_.first;
+    FreeSlot* first = list_.first;
     if (first == nullptr) return std::allocator<T>().allocate(count);
-    shelf_.first = first->next;
-    ++shelf_.capacity;
+    list_.first = first->next;
+    ++list_.capacity;
     return reinterpret_cast<T*>(first);
   }
 
   void deallocate(T* memory, size_t count) {
-    if (shelf_.capacity == 0 && !open_shelf()) return std::allocator<T>().deallocate(memory, count);
-    shelf_.first = new (static_cast<void*>(memory)) Spare{shelf_.first};
-    --shelf_.capacity;
+    if (list_.capacity == 0 && !open_list()) return std::allocator<T>().deallocate(memory, count);
+    list_.first = new (static_cast<void*>(memory)) FreeSlot{list_.first};
+    --list_.capacity;
   }
 
   bool operator==(const Recycler&) const = default;
@@ -37,30 +38,30 @@ class Recycler {
  private:
   static constexpr int kKept = kAddressSanitizer ? 0 : 64;  // So that a use after free is seen.
 
-  struct Spare {
-    Spare* next;
+  struct FreeSlot {
+    FreeSlot* next;
   };
   // It has no destructor, so that tensors can still be freed after this thread's have run.
-  struct Shelf {
-    Spare* first = nullptr;
+  struct FreeList {
+    FreeSlot* first = nullptr;
     int capacity = 0;
     bool opened = false;
   };
-  struct Closer {
-    ~Closer() {
-      while (shelf_.first != nullptr) std::allocator<T>().deallocate(Recycler().allocate(1), 1);
-      shelf_.capacity = 0;
+  struct FreeAtExit {
+    ~FreeAtExit() {
+      while (list_.first != nullptr) std::allocator<T>().deallocate(Recycler().allocate(1), 1);
+      list_.capacity = 0;
     }
   };
 
-  static bool open_shelf() {
-    if (std::exchange(shelf_.opened, true)) return false;
-    static thread_local const Closer closer;
-    shelf_.capacity = kKept;
+  static bool open_list() {
+    if (std::exchange(list_.opened, true)) return false;
+    static thread_local const FreeAtExit at_exit;
+    list_.capacity = kKept;
     return kKept > 0;
   }
 
-  static constinit inline thread_local Shelf shelf_;
+  static constinit inline thread_local FreeList list_;
 };
 
 /// std::make_shared, from this thread's spare objects.

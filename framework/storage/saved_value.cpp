@@ -93,7 +93,7 @@ ValuePtr SavedValue::get() const {
 
   const std::shared_ptr<Value> old = view_of(*value_, value_->layout);
   old->storage = std::make_shared<Storage>();
-  old->storage->lender = before;
+  old->storage->owner = before;
   old->storage->version = before->version.load();
   old->storage->lineage = value_->root()->lineage.load();
   old->shards = value_->shards;

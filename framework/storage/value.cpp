@@ -155,12 +155,12 @@ std::shared_ptr<Value> allocate(const Layout& layout, FunctionRef<Shape(int64_t)
   return value;
 }
 
-std::shared_ptr<Value> value_over(const Strided& array, std::shared_ptr<const void> lender) {
+std::shared_ptr<Value> value_over(const Strided& array, std::shared_ptr<const void> owner) {
   std::shared_ptr<Value> value =
       with_new_storage(array.dtype, array.shape, Mapping{&Mesh::of(array.device->handle())});
   value->strides = array.strides;
   value->shards.push_back(array);
-  value->storage->lender = std::move(lender);
+  value->storage->owner = std::move(owner);
   return value;
 }
 

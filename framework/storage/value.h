@@ -26,8 +26,8 @@ struct MirrorLink {
 };
 
 struct MirrorLinks {
-  std::mutex mutex;  // Several threads may read a stale mirror at once.
-  std::vector<MirrorLink> all;
+  std::mutex mutex;             // Several threads may read a stale mirror at once.
+  std::vector<MirrorLink> all;  // One, unless several parameters in one buffer have moved.
 };
 
 /// Null until the next write to some memory, and then the name of the op that wrote.
@@ -38,7 +38,7 @@ struct Storage {
   Storage() {}  // NOLINT(modernize-use-equals-default): allocate_shared would zero it first.
 
   SmallVector<Block, 2> blocks;
-  std::shared_ptr<const void> lender;  // Keeps alive memory that is not in `blocks`.
+  std::shared_ptr<const void> owner;  // Keeps alive memory that is not in `blocks`.
   /// If `allocate` padded its rows, their length in the whole tensor. It is so in every process.
   std::optional<int64_t> padded_row;
 
@@ -60,7 +60,7 @@ struct Storage {
   std::vector<std::shared_ptr<CachedCopy>> copies;
 
   /// Whether its memory may be another storage's.
-  [[nodiscard]] bool may_borrow() const { return lender || exposed; }
+  [[nodiscard]] bool is_shared_outside() const { return owner || exposed; }
 };
 
 /// Its description never changes once it is shared, though its elements may.
@@ -117,8 +117,8 @@ inline std::shared_ptr<Value> allocate(const Layout& layout) {
 /// Row-major, with a shard of the caller's shape at each position.
 std::shared_ptr<Value> allocate(const Layout& layout, FunctionRef<Shape(int64_t)> shape_at);
 
-/// A value on one device, in memory that `lender` keeps alive.
-std::shared_ptr<Value> value_over(const Strided& array, std::shared_ptr<const void> lender);
+/// A value on one device, in memory that `owner` keeps alive.
+std::shared_ptr<Value> value_over(const Strided& array, std::shared_ptr<const void> owner);
 
 /// A value with the base's strides and no shards yet, which will point into the base's memory.
 std::shared_ptr<Value> view_of(const Value& base, const Layout& layout);

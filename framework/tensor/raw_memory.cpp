@@ -14,7 +14,7 @@ namespace shardgrad {
 namespace detail {
 namespace {
 
-// Runs the lender's callback, once it has been armed.
+// Runs the owner's callback, once it has been armed.
 struct BorrowedMemory {
   explicit BorrowedMemory(Device where) : device(where) {}
   ~BorrowedMemory() {
@@ -133,7 +133,7 @@ DeviceTensor Tensor::to_device_tensor() && {
   return memory;
 }
 
-UnsafeSlice Tensor::window(bool may_write) const {
+UnsafeSlice Tensor::raw_slice(bool may_write) const {
   const Device where = device();
   const Value& value = *value_of(*this);
   check_has_values(value.layout.on(Mapping{&value.mesh()}));
@@ -151,7 +151,7 @@ UnsafeSlice Tensor::unsafe_slice(const std::vector<TensorIndex>& indices) const&
   static_cast<void>(device());
   check_pointer_may_write(*value_of(*this));
   // A mesh of one device can still have placements, and a slice must not be a moved copy.
-  return local(0).slice(indices).window(true);
+  return local(0).slice(indices).raw_slice(true);
 }
 
 void Tensor::check_dtype(DType dtype) const {

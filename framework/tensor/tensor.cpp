@@ -37,7 +37,7 @@ bool is_exclusive(const Tensor& tensor) {
   if (value.storage.use_count() > (impl->base ? 2 : 1)) return false;
   // Processes could answer differently, and then record different graphs.
   if (thread_state.modes.grad_enabled && !value.mesh().is_all_local()) return false;
-  return !value.storage->lender && !value.storage->links && !value.read_only && is_dense(value) &&
+  return !value.storage->owner && !value.storage->links && !value.read_only && is_dense(value) &&
          !WriteWatch::is_on(*value.storage);
 }
 
@@ -45,7 +45,7 @@ bool is_split(const Tensor& tensor, DimSet dims) {
   const Mapping& mapping = layout_of(tensor).mapping;
   for (size_t axis = 0; axis < mapping.mesh->axis_count(); ++axis) {
     const AxisUse& use = mapping.axes[axis];
-    if (hints_of(tensor).is_storage_axis(axis)) continue;
+    if (hints_of(tensor).is_fully_sharded(axis)) continue;
     if (use.is_sharded() && dims.has(use.dim) && mapping.mesh->axis_size(axis) > 1) return true;
   }
   return false;

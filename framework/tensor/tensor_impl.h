@@ -1,4 +1,5 @@
-// What a Tensor handle points to.
+// What a Tensor handle points to. Tensor's members are defined where their work is done: here,
+// in graph/leaves.cpp, in primitives (views, copies and writes) and in autograd/engine.cpp.
 #pragma once
 
 #include <shardgrad/framework/tensor.h>
@@ -15,11 +16,13 @@ class ViewStep;
 
 /// What the choice of layouts should know of a tensor. Its views and casts inherit them.
 struct ShardingHints {
-  bool is_parameter = false;  // So other operands move, rather than it.
+  bool is_parameter = false;  // It has required a gradient as a leaf, so other operands move.
   /// A bit for each mesh axis that splits it only to save memory, as `fully_shard` asks.
-  uint8_t storage_axes = 0;
+  uint8_t fully_sharded_axes = 0;
 
-  [[nodiscard]] bool is_storage_axis(size_t axis) const { return (storage_axes >> axis & 1U) != 0; }
+  [[nodiscard]] bool is_fully_sharded(size_t axis) const {
+    return (fully_sharded_axes >> axis & 1U) != 0;
+  }
 };
 
 /// The float32 sum that a 16-bit grad() was rounded from, at this version of it.

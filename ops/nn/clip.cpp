@@ -9,7 +9,7 @@
 
 #include "backends/api/dtypes.h"
 #include "framework/dispatch/dispatch.h"
-#include "framework/primitives/basic_ops.h"
+#include "framework/primitives/gradient_sums.h"
 
 namespace shardgrad::nn {
 namespace {

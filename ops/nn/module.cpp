@@ -19,7 +19,7 @@ void ModuleMembers::register_parameter(Member& member) {
   const std::shared_ptr<Vertex>& vertex = vertex_of(member.tensor);
   if (vertex == member.registered) return;
   if (member.is_frozen()) member.tensor.set_requires_grad(false);
-  if (!vertex->is_parameter) mark_as_parameter(member.tensor);
+  if (!vertex->is_in_module) mark_as_parameter(member.tensor);
   member.registered = vertex;
 
   const std::lock_guard lock(TensorImpl::of(member.tensor)->mutex);

@@ -13,7 +13,7 @@
 #include "framework/inspection/plan.h"
 #include "framework/io/shared_file.h"
 #include "framework/sharding/mapping.h"
-#include "framework/tensor/shared_memory.h"
+#include "framework/tensor/aliasing.h"
 #include "framework/tensor/tensor_impl.h"
 #include "ops/nn/members.h"
 
@@ -25,7 +25,7 @@ namespace {
 struct Destination {
   Tensor tensor;
   Mapping mapping;
-  uint8_t storage_axes = 0;         // See ShardingHints.
+  uint8_t fully_sharded_axes = 0;   // See ShardingHints.
   std::optional<DType> dtype = {};  // If that changes too.
 };
 
@@ -184,7 +184,7 @@ void place_all(const nn::Module& module, std::span<const Destination> destinatio
   }
   for (size_t i = 0; i < destinations.size(); ++i) {
     replace_data(destinations[i].tensor, moved[i].first, moved[i].second,
-                 destinations[i].storage_axes);
+                 destinations[i].fully_sharded_axes);
   }
 }
 
@@ -217,7 +217,7 @@ void Module::to(DType dtype) {
     const Value& value = *value_of(member.tensor);
     if (!is_floating_point(value.layout.dtype)) continue;
     destinations.push_back(
-        {member.tensor, value.layout.mapping, hints_of(member.tensor).storage_axes, dtype});
+        {member.tensor, value.layout.mapping, hints_of(member.tensor).fully_sharded_axes, dtype});
   }
   place_all(*this, destinations);
 }
@@ -278,7 +278,7 @@ void fully_shard(Module& module, std::string_view mesh_axis) {
     if (layout.shape.empty() || layout.mapping.axes[axis].is_sharded()) continue;
     destinations.push_back(
         {member.tensor, split_further(layout, axis),
-         static_cast<uint8_t>(hints_of(member.tensor).storage_axes | 1U << axis)});
+         static_cast<uint8_t>(hints_of(member.tensor).fully_sharded_axes | 1U << axis)});
   }
   place_all(module, destinations);
 }

@@ -25,7 +25,7 @@ void AssignmentWatch::add(const Tensors& parameters) {
   for (const Tensor& parameter : parameters) {
     const Vertex& vertex = *vertex_of(parameter);
     if (!parameters_.emplace(vertex.id, Trained::of(parameter)).second) continue;
-    may_be_assigned |= !vertex.requires_grad && !vertex.is_frozen && !vertex.is_parameter;
+    may_be_assigned |= !vertex.requires_grad && !vertex.is_frozen && !vertex.is_in_module;
     watch_modules_of(parameter);
   }
   if (may_be_assigned) register_assigned();

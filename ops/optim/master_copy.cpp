@@ -4,7 +4,7 @@
 
 #include "backends/api/dtypes.h"
 #include "framework/communication/lineage.h"
-#include "framework/tensor/shared_memory.h"
+#include "framework/tensor/aliasing.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -59,7 +59,7 @@ bool MasterCopy::is_replaced(const Tensor& parameter) const {
 
 void MasterCopy::refresh(const Tensor& parameter) {
   const std::shared_ptr<Storage>& storage = value_of(parameter)->storage;
-  if (agreed_ && version_ == storage->version && !storage->may_borrow() &&
+  if (agreed_ && version_ == storage->version && !storage->is_shared_outside() &&
       storage_.lock() == storage) {
     return;
   }

@@ -8,7 +8,7 @@
 #include <cmath>
 
 #include "framework/context/thread_state.h"
-#include "framework/tensor/shared_memory.h"
+#include "framework/tensor/aliasing.h"
 
 namespace shardgrad::detail {
 namespace {

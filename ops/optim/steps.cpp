@@ -85,10 +85,10 @@ void step_adam(Optimizer& optimizer, const AdamOptions& options, bool decoupled)
     if (MasterCopy& master = state->master; master.tensor.defined()) {
       write(AdamUpdate{step, true}, 4, master.tensor, moments[0], moments[1], parameter, grad);
       master.mark_current(parameter);
-    } else if (const Tensor copy = next_narrow_copy(parameter); copy.defined()) {
+    } else if (const Tensor copy = next_autocast_copy(parameter); copy.defined()) {
       // Writing autocast's next copy now spares the next forward pass from reading the parameter.
       write(AdamUpdate{step, true}, 4, parameter, moments[0], moments[1], copy, grad);
-      keep_narrow_copy(parameter, copy);
+      keep_autocast_copy(parameter, copy);
     } else {
       write(AdamUpdate{step, false}, 3, parameter, moments[0], moments[1], grad);
     }

@@ -1,9 +1,23 @@
-// SmallVector, Strided and the conversions between dtypes.
+// SmallVector, Strided, hashes and the conversions between dtypes.
 #include <cmath>
+#include <set>
 
+#include "backends/base/hash.h"
 #include "tests/backends/arrays.h"
 
 namespace shardgrad::detail::test {
+
+TEST_CASE("each set of the first 12 ranks has a hash of its own") {
+  std::set<uint64_t> hashes;
+  for (int members = 0; members < 4096; ++members) {
+    uint64_t hash = 0;
+    for (int rank = 0; rank < 12; ++rank) {
+      if ((members >> rank & 1) != 0) hash = hash_next(hash, rank);
+    }
+    hashes.insert(hash);
+  }
+  CHECK(hashes.size() == 4096);
+}
 
 TEST_CASE("a SmallVector keeps and destroys its elements, on the heap and off it") {
   const auto token = std::make_shared<int>();

@@ -92,14 +92,14 @@ class Tensor {
   /// Checks the type and the indices; on a CPU only.
   template <class T, std::integral... I>
   [[nodiscard]] T& at(I... indices) const {
-    return window(!std::is_const_v<T>).template at<T>(indices...);
+    return raw_slice(!std::is_const_v<T>).template at<T>(indices...);
   }
   /// The first element. If T is the type of some dtype it must be this tensor's; any other type,
   /// such as void or uint16_t, reinterprets the memory.
   template <class T>
   [[nodiscard]] T* unsafe_ptr() const {
     if constexpr (detail::Element<T>) check_dtype(detail::dtype_of<T>());
-    return static_cast<T*>(window(!std::is_const_v<T>).data());
+    return static_cast<T*>(raw_slice(!std::is_const_v<T>).data());
   }
 
   /// The only element, converted to T.
@@ -159,7 +159,7 @@ class Tensor {
 
  private:
   friend struct detail::TensorImpl;
-  [[nodiscard]] UnsafeSlice window(bool may_write) const;
+  [[nodiscard]] UnsafeSlice raw_slice(bool may_write) const;
   void check_dtype(DType dtype) const;
   void read(void* values, DType dtype, bool only_one) const;
   /// Calls `reserve(vector, numel())`; OutOfMemory if the host has no room.

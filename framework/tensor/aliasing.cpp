@@ -1,4 +1,4 @@
-#include "framework/tensor/shared_memory.h"
+#include "framework/tensor/aliasing.h"
 
 #include <algorithm>
 #include <numeric>

@@ -5,13 +5,13 @@
 
 namespace shardgrad::detail {
 
-/// Sets the call's mesh and choice. It moves nothing, and asks no cache of tensors.
+/// Sets the call's mesh and choice. It moves nothing, and no cached copy affects the choice.
 void choose_layouts(OpCall& call);
 /// The same for a write: the other operands must come to the layout of the first.
 void follow_target(OpCall& call);
 
 /// Replaces each operand that is not in its chosen layout with a copy that is.
-void move_operands(OpCall& call);
+void reshard_operands(OpCall& call);
 
 /// A cached copy of an operand that gets to the mapping with no communication, or null.
 ValuePtr cached_source(const OpCall& call, size_t input, const Mapping& target);

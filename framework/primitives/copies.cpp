@@ -1,26 +1,18 @@
-#include "framework/primitives/basic_ops.h"
-
-#include <shardgrad/framework/views.h>
+#include "framework/primitives/copies.h"
 
 #include <shardgrad/framework/autograd.h>
+
 #include "backends/api/dtypes.h"
-#include "framework/primitives/reduce.h"
+#include "framework/dispatch/dispatch.h"
 
 namespace shardgrad {
 namespace detail {
 namespace {
 
-// Inputs and an output that correspond element by element.
-Rule::Output& same_shape(Rule& rule, DType dtype) {
-  const Factors dims = rule.factors_of(rule.shape(0));
-  for (size_t i = 0; i < rule.inputs.size(); ++i) rule.input(i, dims);
-  return rule.output(dtype, dims);
-}
-
 struct Alias : PassesGradient {
   static constexpr std::string_view name = "alias";
 
-  static void rule(Rule& rule) { same_shape(rule, rule.dtype(0)); }
+  static void rule(Rule& rule) { rule.same_shapes(rule.dtype(0)); }
   static Strided view(const Strided& base, const Shape& /*result*/) { return base; }
 };
 
@@ -38,7 +30,7 @@ struct Clone : PassesGradient {
   static constexpr bool keeps_values = true;
 
   static void rule(Rule& rule) {
-    same_shape(rule, rule.dtype(0));
+    rule.same_shapes(rule.dtype(0));
     rule.keeps_partial = true;
   }
   static void kernel(const KernelCall& call) { copy(call.out(), call.in(0)); }
@@ -51,37 +43,11 @@ struct Cast : PassesGradient {
 
   [[nodiscard]] auto attributes() const { return std::tie(dtype); }
   void rule(Rule& rule) const {
-    same_shape(rule, dtype).laid_like = 0;
+    rule.same_shapes(dtype).laid_like = 0;
     rule.keeps_hints = true;
     rule.keeps_partial = keeps_partial;
   }
   static void kernel(const KernelCall& call) { copy(call.out(), call.in(0)); }
-};
-
-Expression sum_of_inputs(const KernelCall& call) {
-  return {Formula::add, compute_type(call.in(0).dtype), {call.in(0), call.in(1)}};
-}
-
-struct AddGradients : PassesGradient {
-  static constexpr std::string_view name = "add";
-
-  static void rule(Rule& rule) {
-    same_shape(rule, rule.dtype(0)).laid_like = 0;
-    // A whole value that joined one part could overflow float16 where the sum would not.
-    rule.keeps_partial =
-        rule.dtype(0) != DType::float16 || rule.layout(0).mapping == rule.layout(1).mapping;
-  }
-  static void kernel(const KernelCall& call) {
-    call.backend().map(call.out(), sum_of_inputs(call));
-  }
-};
-
-struct AddGradientInPlace {
-  static constexpr std::string_view name = "add";
-
-  static void kernel(const KernelCall& call) {
-    call.backend().map(call.in(0), sum_of_inputs(call));
-  }
 };
 
 // So that `w = w.to(gpu())` does not thaw a module's weight.
@@ -100,38 +66,6 @@ Tensor cast_gradient(const Tensor& gradient, DType dtype) {
   if (gradient.dtype() == dtype) return gradient;
   // Parts that cancel must not be rounded before they are added.
   return compute(Cast{{}, dtype, converts_exactly(gradient.dtype(), dtype)}, gradient);
-}
-
-bool add_in_place(const Tensor& total, const Tensor& part) {
-  if (total.requires_grad() || part.requires_grad() || layout_of(total) != layout_of(part) ||
-      !value_of(total)->is_writable()) {
-    return false;
-  }
-  write(AddGradientInPlace{}, 1, total, part);
-  return true;
-}
-
-void accumulate(Tensor& total, const Tensor& part) {
-  if (!is_exclusive(total) || !add_in_place(total, part))
-    total = compute(AddGradients{}, total, part);
-}
-
-Tensor sum_to(const Tensor& gradient, const Shape& shape, DType dtype) {
-  const Shape& given = shape_of(gradient);
-  if (given == shape) return cast_gradient(gradient, dtype);
-  const int64_t extra = rank(given) - rank(shape);
-  DimSet dims;
-  bool fits = extra >= 0;
-  for (int64_t dim = 0; fits && dim < rank(given); ++dim) {
-    if (dim >= extra && shape[dim - extra] == given[dim]) continue;
-    fits = dim < extra || shape[dim - extra] == 1;
-    dims.add(dim);
-  }
-  if (!fits) fail<AutogradError>("gave a gradient of shape {} for an input of {}", given, shape);
-  // Parts on different devices could overflow float16 where their sum would not.
-  const DType wide = dtype == DType::float16 ? DType::float32 : dtype;
-  const Tensor total = cast_gradient(sum_gradient(gradient, dims, extra == 0, wide), dtype);
-  return shape_of(total) == shape ? total : reshape(total, shape);
 }
 
 }  // namespace detail

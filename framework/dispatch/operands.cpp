@@ -1,4 +1,4 @@
-#include "framework/dispatch/placement.h"
+#include "framework/dispatch/operands.h"
 
 #include "framework/communication/agreement.h"
 #include "framework/communication/reshard.h"
@@ -51,7 +51,7 @@ void keep_all_on(OpCall& call, const Mapping& mapping) {
 
 // Outside a graph, arithmetic on tensors that lie alike, such as an optimizer's on a fully sharded
 // parameter and its gradient, has no reason to gather anything.
-bool is_update(const Rule& rule) {
+bool is_optimizer_step(const Rule& rule) {
   if (thread_state.modes.grad_enabled) return false;
   const Rule::Input* first = nullptr;
   for (const Rule::Input& input : rule.inputs) {
@@ -66,8 +66,8 @@ bool is_update(const Rule& rule) {
 }
 
 // Whether the op needs a fully sharded parameter whole.
-bool gathers_storage(const Rule& rule) {
-  return !rule.keeps_partial && !rule.keeps_hints && !is_update(rule);
+bool gathers_parameters(const Rule& rule) {
+  return !rule.keeps_partial && !rule.keeps_hints && !is_optimizer_step(rule);
 }
 
 // Operands that match element by element, and all have this mapping, have nothing to choose.
@@ -79,15 +79,15 @@ bool is_element_by_element(const OpCall& call, const Mapping& mapping) {
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     if (!rule.has(i)) continue;
     if (rule.shape(i) != output.shape || rule.inputs[i].factors != output.factors ||
-        (hints_of(*call.inputs[i]).storage_axes != 0 && gathers_storage(rule))) {
+        (hints_of(*call.inputs[i]).fully_sharded_axes != 0 && gathers_parameters(rule))) {
       return false;
     }
   }
   return std::ranges::count(output.factors, kWhole) == 0;
 }
 
-// Where the chooser should take the inputs to be. Uploads count as replicated, and so may
-// storage-only axes.
+// Where the chooser should take the inputs to be. A tensor from a bare CPU counts as
+// replicated. So does a fully sharded axis, if the op `gathers` it.
 SmallVector<InputSharding, 4> input_shardings(const OpCall& call, bool gathers) {
   SmallVector<InputSharding, 4> all;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
@@ -98,8 +98,8 @@ SmallVector<InputSharding, 4> input_shardings(const OpCall& call, bool gathers) 
     const ShardingHints hints = hints_of(*call.inputs[i]);
     found.is_parameter = hints.is_parameter;
     if (&value->mesh() == call.mesh) found.mapping = value->layout.mapping;
-    for (size_t axis = 0; gathers && hints.storage_axes >> axis != 0; ++axis) {
-      if (hints.is_storage_axis(axis) && found.mapping.axes[axis].is_sharded()) {
+    for (size_t axis = 0; gathers && hints.fully_sharded_axes >> axis != 0; ++axis) {
+      if (hints.is_fully_sharded(axis) && found.mapping.axes[axis].is_sharded()) {
         found.mapping.set(axis, Use::replicated);
       }
     }
@@ -115,22 +115,23 @@ SmallVector<InputSharding, 4> input_shardings(const OpCall& call, bool gathers) 
   if (call.inputs.empty() || (wish.is_replicated() && all_have(call, wish))) {
     return keep_all_on(call, wish);
   }
-  const SmallVector<InputSharding, 4> found = input_shardings(call, gathers_storage(rule));
+  const SmallVector<InputSharding, 4> found = input_shardings(call, gathers_parameters(rule));
   call.choice = choose(rule, mesh, found);
   if (thread_state.modes.reshard_mode != ReshardMode::silent)
     report_implicit_collectives(call, found);
 }
 
 // A parameter's copy would undo the saving of splitting it, and exposed memory changes unseen.
-// Across processes one alone may know of that, so none acts on it: local() is read-only.
+// On a mesh that spans processes all must decide alike, but only one may have taken a pointer. So
+// there pointers are ignored: they come from local(), which is read-only.
 bool may_cache(const OpCall& call, size_t input) {
   const Value& value = *call.operands[input];
   return !hints_of(*call.inputs[input]).is_parameter &&
-         !(value.storage->may_borrow() && value.mesh().is_all_local());
+         !(value.storage->is_shared_outside() && value.mesh().is_all_local());
 }
 
 ValuePtr upload(const ValuePtr& value, const Mapping& target) {
-  const bool is_cached = value->mesh().is_bare_cpu() && !value->storage->may_borrow();
+  const bool is_cached = value->mesh().is_bare_cpu() && !value->storage->is_shared_outside();
   if (ValuePtr copy =
           is_cached ? find_copy(*value, value->layout.dtype, target, Keep::as_upload) : nullptr) {
     check_same_data(*target.mesh, value);  // Other processes may be uploading theirs anew.
@@ -141,7 +142,7 @@ ValuePtr upload(const ValuePtr& value, const Mapping& target) {
   return copy;
 }
 
-ValuePtr moved_operand(const OpCall& call, size_t input, const Mapping& target) {
+ValuePtr resharded_operand(const OpCall& call, size_t input, const Mapping& target) {
   const ValuePtr& value = call.operand(input);
   const bool changes_mesh = &value->mesh() != target.mesh;
   if (!changes_mesh && !plan_reshard(value->layout, target).communicates()) {
@@ -182,11 +183,11 @@ void follow_target(OpCall& call) {
     report_implicit_collectives(call, found);
 }
 
-void move_operands(OpCall& call) {
+void reshard_operands(OpCall& call) {
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const Mapping& target = call.choice.inputs[i];
     if (call.operands[i] == nullptr || call.operands[i]->layout.mapping == target) continue;
-    call.replace_operand(i, moved_operand(call, i, target));
+    call.replace_operand(i, resharded_operand(call, i, target));
   }
 }
 
