@@ -76,10 +76,10 @@ TEST_CASE("reading or writing one row of a split tensor moves one row") {
   const CollectiveLog log;
   CHECK_EQ((x(Slice{}, -1) + 1).shape(), Shape{1, 32});
   CHECK_LE(bytes_moved(log), kRow);
-  x(0, 100) += 1;
-  CHECK_LE(bytes_moved(log), 2 * kRow);
-  CHECK_EQ(x(0, 100, 7).item<float>(), 1);
+  x(0, 100) += 1;  // There and back.
   CHECK_LE(bytes_moved(log), 3 * kRow);
+  CHECK_EQ(x(0, 100, 7).item<float>(), 1);
+  CHECK_LE(bytes_moved(log), 4 * kRow);
 }
 
 TEST_CASE("an op that needs a split dimension whole leaves no device idle") {

@@ -59,8 +59,10 @@ TEST_CASE("two: processes agree that rows are padded, though only one has a larg
   const DeviceMesh mesh = session.gpu_mesh({{"x", 2}});
   const Tensor y = linear(ones({3, 54, 16}, {.dtype = DType::bfloat16, .on = split_on(mesh, 0)}),
                           ones({41, 16}, {.dtype = DType::bfloat16}));
-  CHECK_ERROR(ShardingError, flatten(y, 1).fill_(0), "cannot write to the view");
-  CHECK_ERROR(ShardingError, flatten(y * 2, 1).fill_(0), "cannot write to the view");
+  for (const Tensor& padded : {y, y * 2}) {
+    flatten(padded, 1).fill_(5);
+    CHECK_VALUES(padded, Numbers(y.numel(), 5));
+  }
 }
 
 TEST_CASE("two: all hear of a GPU that cannot start") {
