@@ -128,7 +128,8 @@ struct Batch {
     const Tensor& g = backward.grad();
     if (Backward::is_recorded()) {
       return backward.through([&](const Tensors& in) {
-        return affine(normalize_by_steps(in[0], dims, true, eps), in[1], in[2]).to(g.dtype());
+        return affine(normalize_by_steps(in[0], dims, true, eps).values, in[1], in[2])
+            .to(g.dtype());
       });
     }
     const Tensor x = backward.input(0);
@@ -166,10 +167,13 @@ Tensor affine(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   return bias.defined() ? x + bias : x;
 }
 
-Tensor normalize_by_steps(const Tensor& x, DimSet dims, bool centered, double eps) {
+Standardized normalize_by_steps(const Tensor& x, DimSet dims, bool centered, double eps) {
   const Tensor wide = widened(x);
   const Tensor center = centered ? center_of(wide, dims) : Tensor();
-  return Deviations(wide, center, dims, eps).standardized();
+  const Deviations deviations(wide, center, dims, eps);
+  const Tensor values = deviations.standardized();
+  const NoGradGuard unrecorded;
+  return {values, deviations.rstd().to(wide.dtype())};
 }
 
 NormalizedBatch normalize_batch(const Tensor& x, DimSet dims, double eps, const Tensor& scale,

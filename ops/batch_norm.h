@@ -12,9 +12,14 @@ Tensor standardize(const Tensor& x, const Tensor& center, const Tensor& variance
 /// x * weight + bias. The last two may be undefined.
 Tensor affine(const Tensor& x, const Tensor& weight, const Tensor& bias);
 
+struct Standardized {
+  Tensor values;
+  Tensor rstd;  // It keeps the dimensions, and has no gradient.
+};
+
 /// The composite form of every norm, for rows that are split and for second derivatives: x with a
 /// mean square of 1 over `dims`, and a mean of 0 if `centered`. 16-bit floats give float32.
-Tensor normalize_by_steps(const Tensor& x, DimSet dims, bool centered, double eps);
+Standardized normalize_by_steps(const Tensor& x, DimSet dims, bool centered, double eps);
 
 struct NormalizedBatch {
   Tensor y;

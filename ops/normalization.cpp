@@ -4,7 +4,7 @@
 
 #include "backends/api/staged.h"
 #include "ops/batch_norm.h"
-#include "ops/same_errors.h"
+#include "ops/fused_sums.h"
 
 namespace shardgrad {
 
@@ -28,7 +28,7 @@ struct Rows {
 
   [[nodiscard]] Tensor by_steps(const Tensor& input, const Tensor& weight,
                                 const Tensor& bias) const {
-    const Tensor normal = normalize_by_steps(input, within(shape_of(input)), centered, eps);
+    const Tensor normal = normalize_by_steps(input, within(shape_of(input)), centered, eps).values;
     return affine(normal, weight, bias).to(result);
   }
 
@@ -142,6 +142,47 @@ struct Normalize {
   }
 };
 
+// For rows that are split, and stay where they are. The gradient is the kernel's formula, so that
+// both give the same infinities. Inputs: x, the weight, the bias, x normalised, and rstd.
+struct NormalizeAcrossShards {
+  Rows rows;
+
+  void gradient(Backward& backward) const {
+    if (Backward::is_recorded()) {
+      return backward.through(
+          [&](const Tensors& in) { return rows.by_steps(in[0], in[1], in[2]); });
+    }
+    const Tensor g = widened(backward.grad());
+    const Tensor normal = backward.input(3);
+    if (backward.needs(1)) backward.set(1, g * normal);
+    if (backward.needs(2)) backward.set(2, g);
+    if (!backward.needs(0)) return;
+    const auto row_mean = [&](const Tensor& x) {
+      return mean_over(x, rows.within(shape_of(x)), true, x.dtype());
+    };
+    const Tensor weighted = affine(g, backward.input(1), {});
+    const Tensor centered = rows.centered ? weighted - row_mean(weighted) : weighted;
+    backward.set(0,
+                 multiply_add(normal, -row_mean(weighted * normal), centered) * backward.input(4));
+  }
+};
+
+Tensor normalize_across_shards(const Rows& rows, const Tensor& x, const Tensor& weight,
+                               const Tensor& bias) {
+  Standardized normal;
+  Tensor y;
+  {
+    const NoGradGuard unrecorded;
+    normal = normalize_by_steps(x, rows.within(shape_of(x)), rows.centered, rows.eps);
+    // Row-major as the kernel's result is, and never the tensor that is saved.
+    y = affine(normal.values, weight, bias).to(rows.result);
+    y = TensorImpl::of(y) == TensorImpl::of(normal.values) ? y.clone() : y.contiguous();
+  }
+  record_as_one(NormalizeAcrossShards{rows}, {Saves::kAll},
+                {x, weight, bias, normal.values, normal.rstd}, {y});
+  return y;
+}
+
 void check_parameter(std::string_view what, const Tensor& parameter, const Shape& shape,
                      const Tensor& x) {
   if (!parameter.defined()) return;
@@ -154,9 +195,7 @@ void check_parameter(std::string_view what, const Tensor& parameter, const Shape
 
 Tensor normalize(const Rows& rows, const Tensor& x, const Tensor& weight, const Tensor& bias,
                  std::optional<DType> narrow = {}) {
-  if (is_split(x, rows.within(shape_of(x)))) {
-    return as_if_saved(rows.by_steps(x, weight, bias).contiguous(), {x, weight, bias});
-  }
+  if (is_split(x, rows.within(shape_of(x)))) return normalize_across_shards(rows, x, weight, bias);
   Outputs outputs = compute_all(Normalize{rows, narrow}, x, weight, bias);
   if (narrow) keep_autocast_copy(outputs[0], outputs[3]);
   return outputs[0].take();
