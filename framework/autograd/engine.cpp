@@ -71,6 +71,14 @@ void add_to_grad(Vertex& leaf, Tensor gradient) {
   tensor->wide_grad.reset();
 }
 
+// Whether a node that is still to run could read the leaf's present grad().
+bool may_read_grad(const Vertex& leaf) {
+  const std::shared_ptr<TensorImpl> tensor = leaf.leaf.lock();
+  if (!tensor) return false;
+  const std::lock_guard lock(tensor->mutex);
+  return tensor->grad.defined() && !is_exclusive(tensor->grad);
+}
+
 // Each gradient goes to its value's layout. But a Partial one may stay so where the output was
 // Replicated or fully sharded, if the node's one input is no larger: a tied weight is then reduced
 // only once.
@@ -148,6 +156,7 @@ class Pass {
     const OpScope scope("backward");
     buckets_.finish(
         [&](Vertex& leaf, Tensor gradient) { deliver(slot_of(leaf), std::move(gradient)); });
+    for (Slot* slot : postponed_) add_to_grad(*slot->vertex, slot->result.take());
   }
 
   [[nodiscard]] const Tensor& result(size_t input) { return slot_of(*inputs_[input]).result; }
@@ -275,12 +284,13 @@ class Pass {
     deliver(slot, owned(std::move(total)));
   }
 
-  static void deliver(Slot& slot, Tensor gradient) {
-    if (slot.to_leaf) {
-      add_to_grad(*slot.vertex, std::move(gradient));
-    } else {
-      slot.result = std::move(gradient);
+  // When a gradient is ready depends on the layout, so no node may see a grad() change.
+  void deliver(Slot& slot, Tensor gradient) {
+    if (slot.to_leaf && !may_read_grad(*slot.vertex)) {
+      return add_to_grad(*slot.vertex, std::move(gradient));
     }
+    slot.result = std::move(gradient);
+    if (slot.to_leaf) postponed_.push_back(&slot);
   }
 
   BackwardOptions options_;
@@ -290,6 +300,7 @@ class Pass {
   std::pmr::monotonic_buffer_resource memory_{buffer_.data(), buffer_.size()};
   std::pmr::unordered_map<const Vertex*, Slot> slots_{kSmallGraph, &memory_};
   std::pmr::vector<Step> steps_{&memory_};
+  std::pmr::vector<Slot*> postponed_{&memory_};
   std::string name_;  // Of the step that is running.
   GradientBuckets buckets_;
 };

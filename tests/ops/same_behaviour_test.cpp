@@ -98,3 +98,24 @@ TEST_CASE("in causal attention an infinite gradient does not reach the values af
     CHECK_VALUES(v.grad(), {INFINITY, 3, 2, 1});
   }
 }
+
+TEST_CASE("layer_norm's gradient has the same infinities when its rows are split") {
+  for (const DeviceMapping& mapping : {DeviceMapping(cpu()), split_on(line(2), 0)}) {
+    const Tensor x = leaf(floats({-1, -1, 1, 1}).to(mapping));
+    layer_norm(x, {4}).backward(floats({INFINITY, 0, 0, 0}));
+    CHECK_VALUES(x.grad(), {NAN, -INFINITY, NAN, NAN});
+  }
+}
+
+TEST_CASE("backward may read a grad() that it also adds to") {
+  const DeviceMesh mesh = line(2);
+  for (const DeviceMapping& mapping : {DeviceMapping(cpu()), split_on(mesh, 0)}) {
+    const Tensor a = leaf(floats({1, 1}).to(mapping.mesh()));
+    const Tensor b = leaf(floats({1, 1}).to(mapping.mesh()));
+    a.set_grad(floats({2, 3}));
+    const Tensor first = sum(b * a.grad());
+    (first + sum(a * ones({2, 2}, {.on = mapping}))).backward();
+    CHECK_VALUES(a.grad(), {4, 5});
+    CHECK_VALUES(b.grad(), {2, 3});
+  }
+}
