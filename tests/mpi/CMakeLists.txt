@@ -2,7 +2,8 @@
 add_executable(test_mpi main.cpp collectives_test.cpp training_test.cpp
                ../framework/reshard_test.cpp ../ops/op_cases.cpp ../ops/random_programs_test.cpp
                ../ops/random_programs/lockstep.cpp ../ops/random_programs/program.cpp
-               ../ops/random_programs/steps.cpp ../ops/sweep.cpp ../ops/sweep_test.cpp)
+               ../ops/random_programs/op_steps.cpp ../ops/random_programs/runtime_steps.cpp
+               ../ops/sweep.cpp ../ops/sweep_test.cpp)
 shardgrad_configure(test_mpi)
 shardgrad_use_internals(test_mpi)
 target_link_libraries(test_mpi PRIVATE test_support shardgrad::mpi)

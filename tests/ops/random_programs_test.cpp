@@ -34,7 +34,7 @@ TEST_CASE("random programs behave as on one device") {
   CHECK_GT(share(seen.writes), 1);
   CHECK_GT(share(seen.refused_steps), 0.1);
   CHECK_GT(share(seen.running_totals), 0.01);
-  CHECK_GT(share(seen.recorded_gradients), 0.2);
+  CHECK_GT(share(seen.recorded_gradients), 0.1);
   CHECK_GT(share(seen.backwards), 0.6);
   CHECK_GT(share(seen.refused_backwards), 0.03);
   CHECK_GT(share(seen.finite_differences), 0.2);

@@ -49,7 +49,7 @@ void compare_kinds(const std::string& name, const Tensor& got, const Tensor& wan
 
 bool is_close(double got, double wanted, Tolerance tolerance) {
   if (got == wanted || (std::isnan(got) && std::isnan(wanted))) return true;
-  return std::isfinite(wanted) && std::abs(wanted) >= tolerance.exact_below &&
+  return std::isfinite(got) && std::isfinite(wanted) && std::abs(wanted) >= tolerance.exact_below &&
          std::abs(got - wanted) <= tolerance.relative * (1 + std::abs(wanted));
 }
 

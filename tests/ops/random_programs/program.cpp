@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/api/dtypes.h"
 #include "backends/base/format.h"
 
 namespace testing {
@@ -35,7 +36,7 @@ void Program::run() {
   Shape shape;
   for (int64_t rank = 1 + dice_.below(3); rank > 0; --rank) shape.push_back(draw_size());
   input(shape, dtype_);
-  const int64_t spread = dice_.below(8) == 0 ? 24 : 7;
+  const int64_t spread = dice_.below(8) == 0 ? 24 : 6;
   for (int64_t length = 2 + dice_.below(spread); length > 0; --length) add_step();
   const size_t loss = add_loss();
   both_.compare_values(tolerance());
@@ -49,15 +50,16 @@ Tensor Program::draw_values(const Shape& shape) {
   return kind_ == ProgramKind::whole ? floor(dice_.uniform(shape, 0.2, 2.4)) : dice_.uniform(shape);
 }
 
-size_t Program::input(const Tensor& values, bool is_leaf) {
-  const Tensor placed = dice_.below(16) == 0 ? values.clone()  // It stays on the host.
-                                             : dice_.place(values, draw_mapping(values.dim()));
+size_t Program::input(const Tensor& values, bool is_leaf, std::optional<DeviceMapping> mapping) {
+  if (!mapping && dice_.below(16) > 0) mapping = draw_mapping(values.dim());
+  const Tensor placed = mapping ? dice_.place(values, *mapping) : values.clone();  // On the host.
   const auto finished = [is_leaf](const Tensor& x) { return Tensors{is_leaf ? leaf(x) : x}; };
   both_.run({is_leaf ? "leaf" : "constant",
              {},
              [=](const Tensors&) { return finished(values.clone()); },
              [=](const Tensors&) { return finished(placed); }});
-  (is_leaf ? leaves_ : constants_).push_back(both_.last());
+  inputs_.push_back(both_.last());
+  if (is_leaf) leaves_.push_back(both_.last());
   return both_.last();
 }
 
@@ -99,6 +101,10 @@ size_t Program::partner(size_t i, bool may_broadcast) {
   return input(shape, dtype_);
 }
 
+bool Program::may_refuse_backward(size_t output) const {
+  return may_have_written_to_saved_ || !both_.plain(output).requires_grad();
+}
+
 Tolerance Program::tolerance() const {
   if (kind_ != ProgramKind::whole) return {1e-9};
   return dtype_ == DType::float64 ? Tolerance{0} : Tolerance{1.0 / 32, 256};
@@ -126,8 +132,9 @@ void Program::add_step() {
   const int64_t roll = dice_.below(400);
   if (roll < 1) return add_running_total(i);
   if (roll < 6) return add_mistake(i);
-  if (roll < 26) return add_gradient(i);
-  if (roll < 46) return add_recompute(i);
+  if (roll < 16 && kind_ != ProgramKind::smooth) return add_backward(i);
+  if (roll < 28) return add_gradient(i);
+  if (roll < 50) return add_custom_graph(i);
   if (roll < 66) return add_move(i);
   if (roll < 78) return add_move_in_place();
   if (roll < 146) return add_write(i);
@@ -136,6 +143,26 @@ void Program::add_step() {
   if (roll < 291 && has_dims) return add_sum(i);
   if (roll < 326 && has_dims && both_.plain(i).numel() > 0) return add_normalization(i);
   return kind_ == ProgramKind::whole ? add_whole_arithmetic(i) : add_real_arithmetic(i);
+}
+
+void Program::add_normalization(size_t i) {
+  Step step = draw_normalization(i);
+  if (kind_ != ProgramKind::whole) return static_cast<void>(add(std::move(step)));
+  // The result is not whole, so the program cannot go on from it. But its inputs are equal on both
+  // sides, so each may be off by only a rounding of 16 bits, or a few dozen of 32.
+  step.function = maybe_autocast(step.text, std::move(step.function));
+  const bool is_wide = !autocast_ && !detail::is_half(both_.plain(i).dtype());
+  both_.probe(step, {is_wide ? 1e-5 : 1.0 / 128});
+  if (!has_infinities_) return;
+  // Its gradients may cancel, so only their infinities and NaNs are compared.
+  step.text = "the gradients of " + step.text;
+  step.function = [function = step.function](const Tensors& v) {
+    Tensors leaves;
+    for (const Tensor& x : v) leaves.push_back(leaf(x));
+    const Tensor result = function(leaves)[0];
+    return grad({result}, leaves, {ones_like(result)});
+  };
+  both_.probe(step, {INFINITY});
 }
 
 // A weighted sum of the last tensor and some others.
@@ -164,23 +191,24 @@ void Program::check_backward(size_t loss) {
     kept.push_back(loss);
     both_.keep_only(kept);
   }
-  const auto backward = [&](bool retain_graph) {
+  const auto backward = [&](bool retain_graph, bool may_fail) {
     const auto function = [=](const Tensors& v) {
       v[0].backward({}, {.retain_graph = retain_graph});
       return Tensors();
     };
-    if (!both_.run({"backward", {loss}, function, {}, true})) return false;
+    if (!both_.run({"backward", {loss}, function, {}, may_fail})) return false;
     both_.compare_gradients(leaves_, tolerance());
     return true;
   };
   const bool runs_twice = dice_.below(8) == 0;
-  if (!backward(runs_twice && dice_.below(4) > 0)) {
+  const bool retains = runs_twice && dice_.below(4) > 0;
+  if (!backward(retains, may_refuse_backward(loss))) {
     ++coverage_.refused_backwards;
     return;
   }
   ++coverage_.backwards;
   if (kind_ == ProgramKind::smooth) check_finite_differences(loss);
-  if (runs_twice) backward(false);
+  if (runs_twice) backward(false, !retains || may_refuse_backward(loss));
   if (dice_.below(4) == 0) both_.compare_values(tolerance());  // Backward must write to none.
 }
 

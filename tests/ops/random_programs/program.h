@@ -35,35 +35,39 @@ class Program {
   int64_t draw_size();
   Tensor draw_values(const Shape& shape);
   DeviceMapping draw_mapping(int64_t rank) { return dice_.mapping(mesh_, rank, true); }
-  size_t input(const Tensor& values, bool is_leaf);
+  size_t input(const Tensor& values, bool is_leaf, std::optional<DeviceMapping> mapping = {});
   size_t input(const Shape& shape, DType dtype);
   size_t operand();
   size_t partner(size_t i, bool may_broadcast = true);
   [[nodiscard]] bool is_large(size_t i) const;
+  [[nodiscard]] bool may_refuse_backward(size_t output) const;
   [[nodiscard]] Tolerance tolerance() const;
   StepFunction maybe_autocast(std::string& text, StepFunction function);
   bool add(Step step);
   void add_step();
+  void add_normalization(size_t i);
   size_t add_loss();
   void check_backward(size_t loss);
   void check_aliasing();
   void check_finite_differences(size_t loss);
 
-  // steps.cpp: what a program can do to tensor `i`.
+  // op_steps.cpp and runtime_steps.cpp: what a program can do to tensor `i`.
   void add_real_arithmetic(size_t i);
   void add_whole_arithmetic(size_t i);
   void add_view(size_t i);
   void add_rearrangement(size_t i);
   void add_sum(size_t i);
-  void add_normalization(size_t i);
-  void add_move(size_t i);
-  void add_move_in_place();
+  Step draw_normalization(size_t i);
+  void add_mistake(size_t i);
+
+  void add_custom_graph(size_t i);
   void add_write(size_t i);
   void add_write(size_t target, size_t source);
-  void add_recompute(size_t i);
+  void add_move(size_t i);
+  void add_move_in_place();
   void add_gradient(size_t i);
+  void add_backward(size_t i);
   void add_running_total(size_t i);
-  void add_mistake(size_t i);
 
   Coverage& coverage_;
   Dice dice_;
@@ -74,8 +78,10 @@ class Program {
   bool has_infinities_ = false;
   /// Reading brings a tensor up to date, which could hide a fault, so some programs read only last.
   bool reads_after_writes_;
+  /// Until then backward must succeed: both sides could refuse it wrongly, and still agree.
+  bool may_have_written_to_saved_ = false;
   Lockstep both_;
-  Indices leaves_, constants_;  // The inputs, as they were made.
+  Indices inputs_, leaves_;
 };
 
 }  // namespace testing
