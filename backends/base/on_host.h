@@ -19,4 +19,11 @@ auto on_host(int64_t count, const Allocate& allocate) {
   fail<OutOfMemory>("the host has no room for {} elements", count);
 }
 
+/// Call this before a thread first uses a thread-local that has a destructor. glibc ends the
+/// process if it has no memory to note one, and this throws bad_alloc instead.
+inline void check_room_for_thread_local() {
+  void* volatile room = ::operator new(4096);
+  ::operator delete(room);
+}
+
 }  // namespace shardgrad::detail

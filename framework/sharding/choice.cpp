@@ -4,6 +4,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "backends/base/on_host.h"
 #include "framework/sharding/reshard_plan.h"
 
 namespace shardgrad::detail {
@@ -288,10 +289,11 @@ class Key {
 };
 
 // A thread's cache is destroyed before the program's statics, whose destructors may still run ops.
-constinit thread_local bool cache_is_gone = false;
+constinit thread_local enum class Life : uint8_t { unborn, alive, gone } cache_life = Life::unborn;
 
 struct Cache {
-  ~Cache() { cache_is_gone = true; }
+  Cache() { cache_life = Life::alive; }
+  ~Cache() { cache_life = Life::gone; }
 
   static constexpr size_t kMaxBytes = size_t{1} << 20;  // Of keys.
   std::string key;
@@ -306,7 +308,8 @@ Choice follow_first_input(const Rule& rule, const Mapping& first) {
 }
 
 Choice choose(const Rule& rule, const Mesh& mesh, std::span<const InputSharding> inputs) {
-  if (cache_is_gone) return Chooser(rule, mesh, inputs).choose();
+  if (cache_life == Life::gone) return Chooser(rule, mesh, inputs).choose();
+  if (cache_life == Life::unborn) check_room_for_thread_local();
   thread_local Cache cache;
   const Key key(cache.key, rule, inputs);
   if (const auto found = cache.choices.find(cache.key); found != cache.choices.end()) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include "backends/base/on_host.h"
 #include "backends/base/sanitizers.h"
 
 namespace shardgrad::detail {
@@ -21,14 +22,17 @@ class Recycler {
 
   T* allocate(size_t count) {
     FreeSlot* first = list_.first;
-    if (first == nullptr) return std::allocator<T>().allocate(count);
+    if (first == nullptr) {
+      if (!list_.opened) open_list();
+      return std::allocator<T>().allocate(count);
+    }
     list_.first = first->next;
     ++list_.capacity;
     return reinterpret_cast<T*>(first);
   }
 
   void deallocate(T* memory, size_t count) {
-    if (list_.capacity == 0 && !open_list()) return std::allocator<T>().deallocate(memory, count);
+    if (list_.capacity == 0) return std::allocator<T>().deallocate(memory, count);
     list_.first = new (static_cast<void*>(memory)) FreeSlot{list_.first};
     --list_.capacity;
   }
@@ -54,11 +58,11 @@ class Recycler {
     }
   };
 
-  static bool open_list() {
-    if (std::exchange(list_.opened, true)) return false;
+  // Not while freeing, which may be because memory has run out.
+  [[gnu::noinline]] static void open_list() {
+    check_room_for_thread_local();
     static thread_local const FreeAtExit at_exit;
-    list_.capacity = kKept;
-    return kKept > 0;
+    list_ = {.capacity = kKept, .opened = true};
   }
 
   static constinit inline thread_local FreeList list_;

@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include <fstream>
+#include <future>
 
 #include "backends/api/local_device.h"
 #include "backends/base/sanitizers.h"
@@ -125,13 +126,16 @@ TEST_CASE("a graph that has used up the host's memory can still be freed" *
     const nn::Linear model(2, 2);
     rlim_t pages = 0;
     std::ifstream("/proc/self/statm") >> pages;
-    const rlim_t bytes = pages * getpagesize() + (16 << 20);
+    const rlim_t bytes = pages * getpagesize() + (32 << 20);
     const rlimit limit{bytes, bytes};
     if (pages == 0 || setrlimit(RLIMIT_AS, &limit) != 0) return false;
-    try {
-      for (Tensor total = zeros({});;) total = sum(model(ones({2}))) + total;
-    } catch (const std::exception&) {
-      return sum(ones({2})).item<float>() == 2;
-    }
+    const auto grow = [&] {
+      try {
+        for (Tensor total = zeros({});;) total = sum(model(ones({2}))) + total;
+      } catch (const std::exception&) {
+        return sum(ones({2})).item<float>() == 2;
+      }
+    };
+    return std::async(std::launch::async, grow).get();  // A thread that has freed nothing yet.
   }));
 }
