@@ -36,7 +36,8 @@ Tensor count_at_or_below(const Tensor& bounds, const Tensor& points) {
 }
 
 void check_weights(const Tensor& weights, int64_t samples, bool replacement) {
-  if (thread_state.modes.dry_run || layout_of(weights).mapping.mesh->is_meta()) return;
+  const Mesh& mesh = *layout_of(weights).mapping.mesh;
+  if (thread_state.modes.dry_run || mesh.is_meta() || mesh.local_positions.empty()) return;
   if (!all(logical_and(weights >= 0, weights < kInfinity)).item<bool>()) {
     fail<ValueError>("the weights must be finite and not negative");
   }

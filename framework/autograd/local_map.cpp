@@ -63,6 +63,15 @@ struct PutTogether {
   }
 };
 
+// What local_map records in a process that holds no shard, and so never runs the function.
+struct MapNothing {
+  static void gradient(Backward& backward) {
+    for (size_t i = 0; i < backward.input_count(); ++i) {
+      if (backward.needs(i)) backward.set(i, put_together(dual(backward.layout(i)), {}));
+    }
+  }
+};
+
 Tensors take_apart(const Tensor& whole) {
   const Layout& layout = layout_of(whole);
   Tensors shards;
@@ -134,6 +143,7 @@ Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors
                   const std::vector<TensorLayout>& outputs) {
   // NOLINTEND(performance-unnecessary-value-param)
   std::vector<Tensors> arguments;
+  Tensors placed;
   {
     const OpScope scope("local_map");
     if (!function) fail<ValueError>("needs a function");
@@ -141,7 +151,6 @@ Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors
     if (input_mappings.size() != inputs.size()) {
       fail<ValueError>("got {} mappings for {} inputs", input_mappings.size(), inputs.size());
     }
-    Tensors placed;
     for (size_t i = 0; i < inputs.size(); ++i) placed.push_back(inputs[i].to(input_mappings[i]));
     const Layout& first = outputs.empty() ? layout_of(placed[0]) : Plain::of(outputs[0]);
     const auto check_mesh = [&](const Layout& layout) {
@@ -173,6 +182,7 @@ Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors
   for (size_t i = 0; i < outputs.size(); ++i) {
     results.push_back(put_together(Plain::of(outputs[i]), shards[i]));
   }
+  if (arguments.empty()) record_as_one(MapNothing{}, {}, placed, results);
   return results;
 }
 

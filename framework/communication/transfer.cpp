@@ -54,7 +54,7 @@ ValuePtr broadcast(const Value& value, std::span<const Device> hosts) {
   const Layout& layout = value.layout;
   const ValuePtr whole = allocate(layout.on(Mapping{&Mesh::of(cpu())}));
   const Strided& array = whole->shards[0];
-  Processes(hosts).collective(format("transfer of {}", describe(layout)), 0, [&] {
+  Processes(hosts).collective(format("transfer of {} {}", layout.dtype, layout.shape), 0, [&] {
     if (ProcessGroup::is_local(hosts[0])) read_window(array, filled(array.rank(), 0), value);
     ProcessGroup::of(hosts[0])->broadcast({array.data, static_cast<size_t>(array.bytes())}, hosts);
   });

@@ -163,6 +163,19 @@ TEST_CASE("mpi: a process may hold no shard of a mesh") {
   }
 }
 
+TEST_CASE("mpi: a process with no shard goes through local_map and multinomial") {
+  const DeviceMesh world = job_line();
+  const std::vector<Device> all = world.devices();
+  const DeviceMesh rest({all.begin() + 1, all.end()}, {std::ssize(all) - 1}, {"x"});
+  const Tensor x = ones({6, 1}, {.on = world, .requires_grad = true});
+  const Tensor there = x.to(split_on(rest, 0));
+  const auto triple = [](const Tensors& in) { return Tensors{in[0] * 3}; };
+  const Tensor y = local_map(triple, {there}, {there.layout()})[0];
+  sum(y.to(world)).backward();
+  CHECK_VALUES(x.grad(), Numbers(6, 3));
+  CHECK_VALUES(multinomial(y, 1).to(world), Numbers(6, 0));
+}
+
 TEST_CASE("mpi: processes that ask for different or unfit meshes all get an error") {
   const int64_t size = session().size();
   const bool is_last = session().rank() == size - 1;
