@@ -10,6 +10,8 @@
 namespace shardgrad::detail {
 namespace {
 
+constexpr uint64_t kStale = UINT64_MAX;  // No base has this version.
+
 void link(const Value& copy, const ValuePtr& base, const std::optional<Span>& span) {
   std::unique_ptr<MirrorLinks>& links = copy.storage->links;
   if (!links) links = std::make_unique<MirrorLinks>();
@@ -43,6 +45,22 @@ bool is_linked(const Value& value) {
   };
   return value.storage->links &&
          (!value.mesh().is_all_local() || std::ranges::any_of(value.storage->links->all, covers));
+}
+
+// Else each move would add a link to a chain, and keep one more copy alive.
+void pass_on_earlier_homes(const ValuePtr& old, const ValuePtr& now) {
+  for (const std::weak_ptr<Storage>& weak : old->storage->earlier_homes) {
+    const std::shared_ptr<Storage> home = weak.lock();
+    if (!home) continue;
+    const std::lock_guard lock(home->links->mutex);
+    for (MirrorLink& link : home->links->all) {
+      if (link.base != old || link.span) continue;
+      link.base = now;
+      if (old->storage->exposed) link.version = kStale;
+      now->storage->earlier_homes.push_back(home);
+    }
+  }
+  now->storage->earlier_homes.push_back(old->storage);
 }
 
 }  // namespace
@@ -83,6 +101,7 @@ void redirect(const ValuePtr& old, const ValuePtr& now) {
   now->storage->version = old->root()->version.load();
   WriteWatch(*old).extend_to(*now->storage);
   link(*old, now, {});
+  pass_on_earlier_homes(old, now);
 }
 
 bool is_stale(const Value& value) {
@@ -115,6 +134,8 @@ void write_back(const Value& value) {
   const Storage& storage = *value.storage;
   if (!storage.links) return;
   const std::lock_guard lock(storage.links->mutex);
+  // If this fails, the mirror goes back to its base's values.
+  for (MirrorLink& link : storage.links->all) link.version = kStale;
   for (MirrorLink& link : storage.links->all) {
     const Value& base = *link.base;
     const Mapping& mapping = base.layout.mapping;

@@ -92,6 +92,9 @@ void Tensor::set_grad(const Tensor& gradient) const {
       fail<ValueError>("a tensor of {} cannot have a gradient of {}", spec(), gradient.spec());
     }
     placed = gradient.to(Plain::wrap(layout_of(*this).mapping.reduced()));
+    const ValuePtr& given = TensorImpl::of(gradient)->value;
+    // They would be one tensor on one device, as when gradients are views of a flat buffer.
+    if (&given->mesh() == layout_of(placed).mapping.mesh) redirect(given, value_of(placed));
     if (base_of(placed) == impl_) placed = placed.detach();  // It would keep itself alive.
   }
   if (thread_state.modes.dry_run) return;

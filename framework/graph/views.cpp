@@ -74,6 +74,9 @@ void renew_vertex(TensorImpl& view) {
 bool must_record_write(const Tensor& target, const Tensor& source) {
   const Layout& layout = layout_of(target);
   if (!thread_state.modes.grad_enabled || !is_floating_point(layout.dtype)) return false;
+  // A module that changes its dtype leaves earlier views behind, with the old elements.
+  const std::shared_ptr<Storage>& root = TensorImpl::of(target)->value->root();
+  if (root != base_of(target)->value->root() && !root->links) unlink_view(*TensorImpl::of(target));
   const TensorImpl& base = *base_of(target);
   const bool matters = base.requires_grad || needs_grad(source);
   if (const std::shared_ptr<TensorImpl> hidden = base.untracked_base.lock();

@@ -42,10 +42,11 @@ struct Storage {
   /// If `allocate` padded its rows, their length in the whole tensor. It is so in every process.
   std::optional<int64_t> padded_row;
 
-  std::atomic<uint64_t> version = 0;          // Counts writes.
-  std::atomic<const char*> last_writer = "";  // For messages.
-  std::atomic<uint64_t> lineage = 0;          // See lineage.h.
-  std::unique_ptr<MirrorLinks> links;         // Null unless it is a mirror.
+  std::atomic<uint64_t> version = 0;                  // Counts writes.
+  std::atomic<const char*> last_writer = "";          // For messages.
+  std::atomic<uint64_t> lineage = 0;                  // See lineage.h.
+  std::unique_ptr<MirrorLinks> links;                 // Null unless it is a mirror.
+  std::vector<std::weak_ptr<Storage>> earlier_homes;  // Mirrors that `redirect` has made of it.
 
   // These five belong to saved_value.h.
   SpinLock next_write_lock;

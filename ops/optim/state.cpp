@@ -66,11 +66,14 @@ void ParameterState::follow_parameter() {
   const Layout& now = layout_of(parameter);
   if (now == layout) return;
   const NoGradGuard no_grad;
+  std::vector<std::pair<ValuePtr, ValuePtr>> moves;
   const auto follow = [&](Tensor& state) {
     if (!state.defined()) return;
     const bool is_cast = state.dtype() == state_type(layout.dtype);
+    const ValuePtr old = value_of(state);
     state = state.to(Plain::wrap(state_mapping(state.shape(), now)))
                 .to(is_cast ? state_type(now.dtype) : state.dtype());
+    moves.emplace_back(old, value_of(state));
   };
   // Into copies, so that a failure leaves the state where `layout` says it is.
   ParameterState moved = *this;
@@ -81,6 +84,7 @@ void ParameterState::follow_parameter() {
   std::ranges::copy(moved.built_in, built_in.begin());
   for (auto& [name, state] : named) state = moved.named.find(name)->second;
   master = moved.master;
+  for (const auto& [from, to] : moves) redirect(from, to);  // For an earlier state_dict().
   layout = now;
 }
 
