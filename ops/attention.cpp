@@ -141,9 +141,16 @@ struct Attend {
     if (Backward::is_recorded() || backward.needs(kMask)) {
       return backward.through([&](const Tensors& in) { return settings.by_steps(in); });
     }
-    Outputs grads = compute_all(AttendBackward{settings}, backward.input(kQuery),
-                                backward.input(kKey), backward.input(kValue), backward.input(kMask),
-                                backward.output(0), backward.output(1), backward.grad());
+    // A key's gradient sums over the queries, and over the heads if they all read one key head.
+    DimSet summed;
+    summed.add(2);
+    if (backward.layout(kKey).shape[1] == 1) summed.add(1);
+    const bool is_wide = parts_may_overflow(backward.grad(), summed);
+    const auto in = [&](const Tensor& x) { return is_wide ? widened(x) : x; };
+    Outputs grads =
+        compute_all(AttendBackward{settings}, in(backward.input(kQuery)), in(backward.input(kKey)),
+                    in(backward.input(kValue)), backward.input(kMask), in(backward.output(0)),
+                    backward.output(1), in(backward.grad()));
     for (size_t i = 0; i < grads.size(); ++i) backward.set(i, grads[i].take());
   }
 };
@@ -249,9 +256,9 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   const Shape& ks = shape_of(key);
   const Shape& vs = shape_of(value);
   check_shapes(qs, ks, vs);
-  const Tensor q = autocast_operand(query);
-  const Tensor k = autocast_operand(key);
-  const Tensor v = autocast_operand(value);
+  const Tensor q = autocast_operand(query, key);
+  const Tensor k = autocast_operand(key, query);
+  const Tensor v = autocast_operand(value, query);
   require_floats(q);
   require_same_dtype(q, k);
   require_same_dtype(q, v);

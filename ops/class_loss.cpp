@@ -104,7 +104,7 @@ class ClassLoss {
         shape_(scores.shape()),
         dim_(scores.dim() > 1 ? 1 : 0),
         result_(reduced_type(scores.dtype())),
-        target_(target) {
+        target_(is_floating_point(target.dtype()) ? target : uploaded_for(scores, target)) {
     require_floats(scores);
     if (shape_.empty()) fail<ValueError>("needs a dimension of classes, but got shape []");
     if (!(options.label_smoothing >= 0 && options.label_smoothing <= 1)) {
@@ -115,7 +115,7 @@ class ClassLoss {
       fail<ValueError>("shape {} has {} classes, but the weight has shape {}", shape_, classes(),
                        options.weight.shape());
     }
-    weight_ = options.weight.to(wide_type(scores.dtype()));
+    weight_ = uploaded_for(scores, options.weight).to(wide_type(scores.dtype()));
   }
 
   [[nodiscard]] Tensor of_logits(const Tensor& logits) const {
@@ -212,7 +212,7 @@ class ClassLoss {
   Shape shape_;
   int64_t dim_;
   DType result_;
-  const Tensor& target_;
+  Tensor target_;
   Tensor weight_;
 };
 

@@ -7,6 +7,7 @@
 #include "backends/api/dtypes.h"
 #include "framework/dispatch/dispatch.h"
 #include "framework/primitives/autocast.h"
+#include "framework/primitives/copies.h"
 
 namespace shardgrad::detail {
 
@@ -16,11 +17,12 @@ inline DType wide_type(DType dtype) { return is_half(dtype) ? DType::float32 : d
 /// These three pass an undefined tensor through.
 inline Tensor widened(const Tensor& x) { return x.defined() ? x.to(wide_type(x.dtype())) : x; }
 
-/// Under autocast, an operand of a product in the narrow type. autocast.h has the ways to cast.
-inline Tensor autocast_operand(const Tensor& x,
+/// Under autocast, an operand of a product with `other`, in 16 bits. autocast.h has the casts.
+inline Tensor autocast_operand(const Tensor& x, const Tensor& other,
                                Tensor (*cast)(const Tensor&, DType) = shared_cast) {
   const std::optional<DType> narrow = thread_state.modes.autocast;
-  return narrow && x.defined() && wide_type(x.dtype()) == DType::float32 ? cast(x, *narrow) : x;
+  if (!narrow || !x.defined() || wide_type(x.dtype()) != DType::float32) return x;
+  return cast(uploaded_for(other, x), *narrow);
 }
 
 /// Under autocast, an operand in float32: for an op whose result 16 bits would often not hold.

@@ -154,9 +154,9 @@ DimSet summed_dims(const Shape& operand, const Shape& result) {
 }  // namespace
 
 Tensor contract(const Contraction& labels, const Tensor& a, const Tensor& b, const Tensor& bias) {
-  const Tensor left = autocast_operand(a, cast_at_same_vertex);
-  const Tensor right = autocast_operand(b, cast_at_same_vertex);
-  const Tensor addend = autocast_operand(bias, cast_at_same_vertex);
+  const Tensor left = autocast_operand(a, b, cast_at_same_vertex);
+  const Tensor right = autocast_operand(b, a, cast_at_same_vertex);
+  const Tensor addend = autocast_operand(bias, left, cast_at_same_vertex);
   if (left.dtype() == DType::boolean) fail<ValueError>("needs numbers, but got {}", a.spec());
   require_same_dtype(left, right);
   require_same_dtype(left, addend);

@@ -91,9 +91,9 @@ struct Convolve {
 
 struct Operands {
   Operands(const Tensor& image, const Tensor& filters, const Tensor& addend, int64_t spatial)
-      : x(autocast_operand(image)),
-        weight(autocast_operand(filters)),
-        bias(autocast_operand(addend)) {
+      : x(autocast_operand(image, filters)),
+        weight(autocast_operand(filters, image)),
+        bias(autocast_operand(addend, x)) {
     if (weight.dim() != spatial + 2 || weight.numel() == 0) {
       fail<ValueError>("the weight needs {} dimensions, none empty, but has shape {}", spatial + 2,
                        weight.shape());

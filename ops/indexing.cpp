@@ -63,7 +63,7 @@ Tensor index_add(const Tensor& x, int64_t dim, const Tensor& index, const Tensor
   const OpScope scope("index_add");
   const Tensor list = index_list(index);
   const Tensor base = at_least_1d(x);
-  const Tensor values = at_least_1d(source);
+  const Tensor values = at_least_1d(uploaded_for(x, source));
   const int64_t at = wrap_dim(dim, shape_of(x));
   require_same_dtype(x, source);
   Shape expected = base.shape();
@@ -90,7 +90,7 @@ Tensor scatter_add(const Tensor& x, int64_t dim, const Tensor& index, const Tens
   const int64_t at = wrap_dim(dim, shape_of(x));
   const Tensor base = at_least_1d(x);
   const Tensor picks = at_least_1d(index);
-  const Tensor values = corner(at_least_1d(source), shape_of(picks), -1);
+  const Tensor values = corner(at_least_1d(uploaded_for(x, source)), shape_of(picks), -1);
   require_same_dtype(x, source);
   check_within(shape_of(picks), shape_of(base), at);
   Tensor sums =

@@ -225,8 +225,8 @@ void check_channels(const Tensor& x) {
 // One value per channel, shaped to broadcast against x.
 Tensor per_channel(std::string_view what, const Tensor& values, const Tensor& x) {
   check_parameter(what, values, {x.size(1)}, x);
-  return values.defined() ? widened(reshape(values, concat({x.size(1)}, filled(x.dim() - 2, 1))))
-                          : values;
+  if (!values.defined()) return values;
+  return widened(reshape(uploaded_for(x, values), concat({x.size(1)}, filled(x.dim() - 2, 1))));
 }
 
 // The caller must not see one statistic updated without the other, so both are made first.

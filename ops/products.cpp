@@ -69,7 +69,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
     return contract(labels, x, weight, bias);
   }
   const Tensor product = contract(labels, x, weight);
-  const Tensor addend = autocast_operand(bias);
+  const Tensor addend = autocast_operand(bias, product);
   require_same_dtype(product, addend);
   if (broadcast_shapes(shape_of(product), shape_of(bias)) != shape_of(product)) {
     fail<ValueError>("a bias of shape {} does not fit a result of {}", bias.shape(),

@@ -68,8 +68,8 @@ Shape concat(Shape first, const Shape& second) {
 }
 
 Shape permuted(const Shape& shape, const Shape& order) {
-  Shape result;
-  for (const int64_t dim : order) result.push_back(shape[dim]);
+  Shape result = order;
+  for (int64_t dim = 0; dim < rank(order); ++dim) result[dim] = shape[order[dim]];
   return result;
 }
 

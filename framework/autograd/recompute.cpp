@@ -152,7 +152,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   }
 
   void run_again() {
-    if (trace_.provenance.was_overwritten()) fail_differed();
+    if (!function_ || trace_.provenance.was_overwritten()) fail_differed();
     Modes modes = modes_;
     modes.dry_run = thread_state.modes.dry_run;
     const Scoped as_before(thread_state.modes, modes);
@@ -160,6 +160,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     SecondRun run(trace_);
     function_(inputs_);
     if (!run.is_complete()) fail_differed();
+    // The values now stay. A leaf that the function has captured may come to hold this graph.
+    if (!modes.dry_run) function_ = nullptr;
   }
 
  private:

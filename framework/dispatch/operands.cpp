@@ -130,18 +130,6 @@ bool may_cache(const OpCall& call, size_t input) {
          !(value.storage->is_shared_outside() && value.mesh().is_all_local());
 }
 
-ValuePtr upload(const ValuePtr& value, const Mapping& target) {
-  const bool is_cached = value->mesh().is_bare_cpu() && !value->storage->is_shared_outside();
-  if (ValuePtr copy =
-          is_cached ? find_copy(*value, value->layout.dtype, target, Keep::as_upload) : nullptr) {
-    check_same_data(*target.mesh, value);  // Other processes may be uploading theirs anew.
-    return copy;
-  }
-  ValuePtr copy = reshard(value, target, Sharing::allowed);
-  if (is_cached) add_copy(*value, copy, Keep::as_upload);
-  return copy;
-}
-
 ValuePtr resharded_operand(const OpCall& call, size_t input, const Mapping& target) {
   const ValuePtr& value = call.operand(input);
   const bool changes_mesh = &value->mesh() != target.mesh;
@@ -189,6 +177,18 @@ void reshard_operands(OpCall& call) {
     if (call.operands[i] == nullptr || call.operands[i]->layout.mapping == target) continue;
     call.replace_operand(i, resharded_operand(call, i, target));
   }
+}
+
+ValuePtr upload(const ValuePtr& value, const Mapping& target) {
+  const bool is_cached = value->mesh().is_bare_cpu() && !value->storage->is_shared_outside();
+  if (ValuePtr copy =
+          is_cached ? find_copy(*value, value->layout.dtype, target, Keep::as_upload) : nullptr) {
+    check_same_data(*target.mesh, value);  // Other processes may be uploading theirs anew.
+    return copy;
+  }
+  ValuePtr copy = reshard(value, target, Sharing::allowed);
+  if (is_cached) add_copy(*value, copy, Keep::as_upload);
+  return copy;
 }
 
 ValuePtr cached_source(const OpCall& call, size_t input, const Mapping& target) {

@@ -13,6 +13,9 @@ void follow_target(OpCall& call);
 /// Replaces each operand that is not in its chosen layout with a copy that is.
 void reshard_operands(OpCall& call);
 
+/// A copy on another mesh, to be read. That of a tensor on a bare CPU is cached.
+ValuePtr upload(const ValuePtr& value, const Mapping& target);
+
 /// A cached copy of an operand that gets to the mapping with no communication, or null.
 ValuePtr cached_source(const OpCall& call, size_t input, const Mapping& target);
 

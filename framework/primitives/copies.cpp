@@ -3,7 +3,7 @@
 #include <shardgrad/framework/autograd.h>
 
 #include "backends/api/dtypes.h"
-#include "framework/dispatch/dispatch.h"
+#include "framework/dispatch/operands.h"
 
 namespace shardgrad {
 namespace detail {
@@ -61,6 +61,19 @@ Tensor frozen_as(const Tensor& original, Tensor copy) {
 
 Tensor alias(const Tensor& x) { return view(Alias{}, x); }
 Tensor row_major_copy(const Tensor& x) { return compute(Clone{}, x); }
+
+Tensor uploaded_for(const Tensor& other, const Tensor& x) {
+  if (!x.defined() || thread_state.modes.dry_run) return x;
+  const Mesh& mesh = *layout_of(other).mapping.mesh;
+  if (mesh.is_bare_cpu() || !layout_of(x).mapping.mesh->is_bare_cpu()) return x;
+  const ValuePtr& value = value_of(x);
+  const CollectivesFor note(x);
+  Tensor copy = TensorImpl::make(upload(value, Mapping{&mesh}), hints_of(x));
+  WriteWatch(*value).extend_to(*value_of(copy)->storage);
+  if (is_observed()) report_op(std::nullopt, std::array{&x}, copy);
+  record_as_one(PassesGradient{}, {}, {x}, {copy});
+  return copy;
+}
 
 Tensor cast_gradient(const Tensor& gradient, DType dtype) {
   if (gradient.dtype() == dtype) return gradient;

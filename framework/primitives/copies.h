@@ -9,6 +9,10 @@ namespace shardgrad::detail {
 Tensor alias(const Tensor& x);
 Tensor row_major_copy(const Tensor& x);
 
+/// For a composite's operand, which may be undefined. If it is on a bare CPU and `other` is not,
+/// gives its cached upload. Else the composite would work on the CPU, and upload that at each call.
+Tensor uploaded_for(const Tensor& other, const Tensor& x);
+
 /// For a gradient on its way to a sum: unlike `to`, it keeps a Partial if no part is rounded.
 Tensor cast_gradient(const Tensor& gradient, DType dtype);
 

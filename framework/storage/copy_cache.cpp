@@ -6,7 +6,7 @@ namespace shardgrad {
 namespace detail {
 
 struct CachedCopy {
-  const Value* source;
+  const Value* source;  // Null once it is gone, which only an upload outlives.
   DType dtype;
   Mapping mapping;
   Keep keep;
@@ -15,6 +15,7 @@ struct CachedCopy {
   int64_t bytes;                         // Of the largest shard.
   int64_t idle_ops = 0, idle_bytes = 0;  // Since it was last found.
   bool is_expected_again = false;
+  Strided uploaded = {};  // The elements that an upload was made of.
 };
 
 namespace {
@@ -67,9 +68,17 @@ class LockedCache {
   ProcessLock::Hold hold_{lock};
 };
 
+// An upload also serves the same view taken anew, as `transpose(table, 0, 1)` in a loop is.
+bool is_copy_of(const CachedCopy& entry, const Value& source) {
+  if (entry.keep != Keep::as_upload) return entry.source == &source;
+  const Strided& array = source.shards[0];
+  return array.data == entry.uploaded.data && array.shape == entry.uploaded.shape &&
+         array.strides == entry.uploaded.strides;
+}
+
 CachedCopy* entry_for(const Value& source, DType dtype, const Mapping& mapping) {
   for (const std::shared_ptr<CachedCopy>& entry : source.storage->copies) {
-    if (entry->source == &source && entry->dtype == dtype && entry->mapping == mapping) {
+    if (is_copy_of(*entry, source) && entry->dtype == dtype && entry->mapping == mapping) {
       return entry.get();
     }
   }
@@ -94,9 +103,12 @@ void add_copy(const Value& source, const ValuePtr& copy, Keep keep) {
   const auto entry = std::make_shared<CachedCopy>(CachedCopy{
       &source, layout.dtype, layout.mapping, keep, copy, keep == Keep::while_used ? nullptr : copy,
       std::max(numel(layout.local_shape(0)) * element_size(layout.dtype), kLeastBytes)});
+  if (keep == Keep::as_upload) entry->uploaded = source.shards[0];
   LockedCache cache;
   const CachedCopy* old = entry_for(source, layout.dtype, layout.mapping);
-  cache.erase_if(*source.storage, [&](const CachedCopy& each) { return &each == old; });
+  // Else the batches of a data set, which are views of it, would pile up.
+  cache.erase_if(*source.storage,
+                 [&](const CachedCopy& each) { return &each == old || each.source == nullptr; });
   source.storage->copies.push_back(entry);
   source.storage->has_copies = true;
   if (keep != Keep::briefly && keep != Keep::as_upload) return;
@@ -134,8 +146,11 @@ void age_copies(const Mesh& mesh) {
 }
 
 void forget_copies(const Value& source) {
-  LockedCache().erase_if(*source.storage,
-                         [&](const CachedCopy& each) { return each.source == &source; });
+  LockedCache().erase_if(*source.storage, [&](CachedCopy& each) {
+    if (each.source != &source) return false;
+    each.source = nullptr;
+    return each.keep != Keep::as_upload;
+  });
 }
 
 void forget_copies(Storage& storage) {

@@ -14,8 +14,10 @@ enum class Keep : uint8_t {
   /// Until it has lain idle through some ops or other copies on its mesh. Where the mesh spans
   /// processes, all of them let it go at the same call, so they make the same collectives.
   briefly,
-  as_upload,      // Until it has lain idle through some other uploads to its mesh.
-  until_changed,  // For a copy that a kernel wrote ahead of its use.
+  /// Until it has lain idle through some other uploads to its mesh. Its source is on one CPU. The
+  /// upload of a view outlives that view, until another copy of its memory is made.
+  as_upload,
+  until_changed,  // Such as a copy that a kernel wrote ahead of its use.
 };
 
 /// Null if there is none. `keep` is what the caller would ask of a new copy.

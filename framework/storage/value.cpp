@@ -18,7 +18,7 @@ constexpr int64_t kShortestPaddedRow = 32, kSmallestPaddedArray = 4096;
 int64_t row_dim(const Shape& order) { return order.empty() ? -1 : order[-1]; }
 
 // It goes by the first position's shard, which is the largest, so that all processes agree.
-bool is_worth_padding(const Layout& layout, const Shape& order) {
+[[gnu::noinline]] bool is_worth_padding(const Layout& layout, const Shape& order) {
   if (layout.shape.size() < 2 || !is_half(layout.dtype) ||
       !layout.mapping.mesh->backend().has_tensor_cores()) {
     return false;
@@ -32,7 +32,7 @@ bool is_worth_padding(const Layout& layout, const Shape& order) {
 }
 
 // Lays the shard out with aligned rows, and gives the bytes that it then spans.
-int64_t pad_rows(Strided& shard, const Shape& order) {
+[[gnu::noinline]] int64_t pad_rows(Strided& shard, const Shape& order) {
   int64_t& row = shard.shape[row_dim(order)];
   const int64_t length =
       std::exchange(row, round_up(row, kRowAlignment / element_size(shard.dtype)));
@@ -67,6 +67,7 @@ std::shared_ptr<Value> with_new_storage(DType dtype, const Shape& shape, const M
 }
 
 Shape dense_strides(const Shape& shape, const Shape& order) {
+  if (order.empty()) return row_major_strides(shape);
   Strided array{.shape = shape};
   array.set_dense_strides(order);
   return array.strides;
@@ -119,8 +120,10 @@ bool Value::repeats_elements() const {
   return false;
 }
 
-std::shared_ptr<Value> allocate(DType dtype, const Shape& shape, const Mapping& mapping,
-                                const Shape& memory_order, bool may_pad) {
+// Flattened, since every op comes here.
+[[gnu::flatten]] std::shared_ptr<Value> allocate(DType dtype, const Shape& shape,
+                                                 const Mapping& mapping, const Shape& memory_order,
+                                                 bool may_pad) {
   std::shared_ptr<Value> value = with_new_storage(dtype, shape, mapping);
   Storage& storage = *value->storage;
   const Mesh& mesh = *mapping.mesh;

@@ -1,8 +1,8 @@
 #include "ops/nn/inverted_mask.h"
 
-#include <algorithm>
-
+#include "backends/api/backend.h"
 #include "framework/context/thread_state.h"
+#include "framework/storage/copy_cache.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -34,22 +34,25 @@ void refuse_inverted_mask(const Tensor& mask) {
     return;
   }
   // Reading waits for a GPU, so the layers of a model read the mask that they share only once.
-  thread_local std::weak_ptr<const Value> passed;
-  thread_local uint64_t passed_version = 0;
   const ValuePtr& value = value_of(mask);
-  if (passed.lock() == value && passed_version == value->storage->version) return;
+  if (value->mesh().is_meta() || value->shards.empty() ||
+      find_copy(*value, DType::uint8, Mapping{&Mesh::of(cpu())}, Keep::until_changed)) {
+    return;
+  }
 
   const OpScope scope("MultiheadAttention");
-  if (looks_inverted(mask.to_vector<uint8_t>(), mask.size(-1))) {
+  const auto copy = std::make_shared<std::vector<uint8_t>>(mask.to_vector<uint8_t>());
+  if (looks_inverted(*copy, mask.size(-1))) {
     fail<ValueError>(
         "the mask hides queries' own keys, as if true meant hidden, as in PyTorch's layer; here "
         "true means seen, so pass logical_not(mask), or .causal = true; if the mask is as you "
         "mean it, give it four dimensions");
   }
   // To read a split one is a collective, which every process must make.
-  if (!value->layout.mapping.is_replicated()) return;
-  passed = value;
-  passed_version = value->storage->version;
+  if (value->layout.mapping.is_replicated() && !value->mesh().backend().is_host()) {
+    add_copy(*value, value_over(host_array(copy->data(), DType::uint8, mask.shape()), copy),
+             Keep::until_changed);
+  }
 }
 
 }  // namespace shardgrad::detail

@@ -1,4 +1,6 @@
 // Which tensors share their elements does not depend on the layout.
+#include <algorithm>
+
 #include "tests/support/layouts.h"
 
 using namespace testing;
@@ -114,4 +116,71 @@ TEST_CASE("an alias that requires a gradient does not change how the original is
   const CollectiveLog log;
   const Tensors qkv{linear(h, w), linear(h, w), linear(h, w)};
   CHECK_EQ(log.records().size(), 1);
+}
+
+TEST_CASE("an early view keeps one old copy, however often its parameter moves") {
+  nn::Linear layer(64, 64);
+  const StateDict state = layer.state_dict();
+  layer.to(cpu(1));
+  const int64_t before = memory_stats(cpu(1)).live_bytes;
+  for (int move = 0; move < 100; ++move) {
+    layer.bias.detach().fill_(move);
+    nn::shard(layer, line(2), {{"*", {Sharded{0}}}});
+    layer.to(cpu(1));
+  }
+  CHECK_EQ(memory_stats(cpu(1)).live_bytes, before);
+  CHECK_VALUES(state.at("bias"), Numbers(64, 99));
+}
+
+TEST_CASE("a view that a change of dtype has left behind passes no gradient") {
+  nn::BatchNorm2d norm(2);
+  const Tensor old = norm.running_mean(0), x = leaf(ones({}));
+  norm.to(DType::float64);
+  old.copy_(x);
+  CHECK_FALSE(norm.running_mean.requires_grad());
+  CHECK_VALUES(norm.running_mean, {0, 0});
+}
+
+TEST_CASE("an optimizer's state_dict follows its state to a mesh") {
+  nn::Linear layer(1, 2, false);
+  optim::SGD optimizer(layer.parameters(), {.lr = 0.1, .momentum = 0.5});
+  const auto step = [&] {
+    optimizer.zero_grad();
+    sum(layer.weight).backward();
+    optimizer.step();
+  };
+  step();
+  const StateDict state = optimizer.state_dict();
+  nn::shard(layer, line(2), {{"weight", {Sharded{0}}}});
+  step();
+  const auto is_momentum = [](const auto& entry) { return entry.second.shape() == Shape{2, 1}; };
+  CHECK_VALUES(std::ranges::find_if(state, is_momentum)->second, {1.5, 1.5});
+}
+
+TEST_CASE("a gradient that is a view of a buffer stays one on every layout") {
+  on_each_layout([](const Tensor& matrix) {
+    const Tensor w = leaf(matrix), buffer = zeros({4, 3}, {.on = matrix.mapping()});
+    w.set_grad(buffer(Slice{2, 4}));
+    sum(w * matrix).backward();
+    CHECK_VALUES(buffer, {0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 5, 6});
+    buffer.fill_(0);
+    CHECK_VALUES(w.grad(), Numbers(6, 0));
+  });
+}
+
+TEST_CASE("a write to a mirror that runs out of memory changes nothing") {
+  const Tensor base = zeros({64, 64}, {.on = split_on(line(2), 0)}), view = base(Slice{1});
+  set_memory_limit(cpu(1), memory_stats(cpu(1)).live_bytes + 1000);
+  CHECK_THROWS_AS(view += 1, OutOfMemory);
+  set_memory_limit(cpu(1), std::nullopt);
+  CHECK_EQ(amax(view).item<float>(), 0);
+  CHECK_EQ(amax(base).item<float>(), 0);
+}
+
+TEST_CASE("adding one row from a CPU to a split tensor moves one row") {
+  const Tensor x = zeros({256, 32}, {.on = split_on(line(4), 0)});
+  const CollectiveLog log;
+  const Tensor y = index_add(x, 0, integers({3}), ones({1, 32}));
+  CHECK_LE(bytes_moved(log), 32 * sizeof(float) + sizeof(int64_t));
+  CHECK_VALUES(y(Slice{2, 5}, 0), {0, 1, 0});
 }

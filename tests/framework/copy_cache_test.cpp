@@ -105,3 +105,42 @@ TEST_CASE("a leaf whose gradient has a graph is freed with its last handle") {
   }
   CHECK_EQ(live_on(0), before);
 }
+
+TEST_CASE("a CPU tensor is uploaded once, whatever views, casts or composites it passes through") {
+  const Tensor table = randn({8, 8}), row = rand({8}), labels = integers({0, 1, 2, 3, 4, 5, 6, 7});
+  const Tensor x = randn({8, 8}, {.on = split_on(line(2), 0)});
+  const auto uploads = [&](const std::function<Tensor()>& use) {
+    for (const Tensor& each : {table, row, labels}) each += 0;  // Drops the earlier copies.
+    const CollectiveLog log;
+    for (int step = 0; step < 5; ++step) static_cast<void>(use());
+    return count_of(log, Collective::transfer);
+  };
+  CHECK_EQ(uploads([&] { return matmul(x, transpose(table, 0, 1)); }), 1);
+  CHECK_EQ(uploads([&] { return x * table(3); }), 1);
+  CHECK_EQ(uploads([&] { return scaled_dot_product_attention(x, x, x, {.mask = table}); }), 1);
+  CHECK_EQ(uploads([&] { return cross_entropy(x, labels, {.weight = row}); }), 2);
+  CHECK_EQ(uploads([&] { return batch_norm(x, row, row, row, row, false); }), 1);
+  CHECK_EQ(uploads([&] { return group_norm(x, 2, row, row); }), 1);
+  const AutocastGuard guard(DType::bfloat16);
+  CHECK_EQ(uploads([&] { return linear(x, table, row); }), 2);
+}
+
+TEST_CASE("the uploads of a data set's batches do not pile up") {
+  const Tensor data = arange(6400).to(DType::float32), w = ones({64}, {.on = line(2)});
+  const int64_t before = live_on(1);
+  for (int64_t start = 0; start < 6400; start += 64) {
+    CHECK_EQ(amin(w * data(Slice{start, start + 64})).item<int64_t>(), start);
+  }
+  CHECK_LE(live_on(1) - before, 64 * sizeof(float));
+}
+
+TEST_CASE("a leaf that recompute's function has captured is freed too") {
+  const int64_t before = live_on(0);
+  {
+    const Tensor w = ones({1024}, {.requires_grad = true});
+    const auto block = [w](const Tensors& in) { return Tensors{sin(in[0] * w)}; };
+    sum(recompute(block, {w * 1})[0]).backward({}, {.create_graph = true});
+    CHECK_VALUES(w.grad()(0), {2 * std::cos(1.0)});
+  }
+  CHECK_EQ(live_on(0), before);
+}

@@ -79,3 +79,11 @@ TEST_CASE("a meta tensor has no values") {
   CHECK_ERROR(ValueError, zeros({2}).copy_(x), "meta");
   CHECK_NE(to_string(x).find("meta"), std::string::npos);
 }
+
+TEST_CASE("attention takes a mask that is on meta") {
+  nn::MultiheadAttention attention(8, 2);
+  attention.to(meta());
+  const Tensor x = zeros({2, 4, 8}, {.on = meta()});
+  const Tensor mask = ones({4, 4}, {.dtype = DType::boolean, .on = meta()});
+  CHECK_EQ(attention(x, x, x, {.mask = mask}).shape(), x.shape());
+}

@@ -55,3 +55,13 @@ TEST_CASE("recompute takes a pure function of a Partial") {
   CHECK_VALUES(grad({sum(recompute(gated, {linear(x, w)})[0])}, {w})[0],
                grad({sum(gated({linear(x, w)})[0])}, {w})[0]);
 }
+
+TEST_CASE("the gradient of float16 attention's values does not overflow in parts") {
+  for (const DeviceMapping& on : {DeviceMapping(cpu()), split_on(line(2), 0)}) {
+    const Tensor q = zeros({4, 1}, {.dtype = DType::float16, .on = on});
+    const Tensor v = ones({1, 1}, {.dtype = DType::float16, .requires_grad = true});
+    const Tensor weights = floats({4e4, 4e4, -4e4, -3e4}, Shape{4, 1}).to(DType::float16);
+    scaled_dot_product_attention(q, zeros_like(v), v).backward(weights);
+    CHECK_VALUES(v.grad(), {1e4});
+  }
+}
