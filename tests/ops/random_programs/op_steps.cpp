@@ -168,7 +168,7 @@ void Program::add_mistake(size_t i) {
     case 0: MAY_FAIL(select(v[0], dim, n + 6), i);
     case 1: MAY_FAIL(reshape(v[0], {n}), i);
     case 2: MAY_FAIL(matmul(v[0], v[1]), i, input({n + 6}, dtype_));
-    default: MAY_FAIL(v[0] += v[1], i, input({2, 1, 1, 1, 7}, dtype_));
+    default: MAY_FAIL(v[0] += v[1], i, input(detail::concat({2}, both_.plain(i).shape()), dtype_));
   }
 }
 // clang-format on

@@ -160,7 +160,8 @@ void Program::add_normalization(size_t i) {
     Tensors leaves;
     for (const Tensor& x : v) leaves.push_back(leaf(x));
     const Tensor result = function(leaves)[0];
-    return grad({result}, leaves, {ones_like(result)});
+    // With equal weights a norm's gradient is 0, and rounding would decide what inf times that is.
+    return grad({result}, leaves, {rand(result.shape()) + 0.5});
   };
   both_.probe(step, {INFINITY});
 }
