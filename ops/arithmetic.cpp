@@ -76,8 +76,8 @@ struct WideProduct {
 
 // g * a * b, where neither partial product need fit the dtype of g.
 Tensor chained(const Tensor& g, const Operand& a, const Tensor& b) {
-  const Tensor factor =
-      a.number() ? full({}, *a.number(), replicated_like(g, DType::float64)) : a.tensor();
+  const std::optional<Scalar>& number = a.number();
+  const Tensor factor = number ? full({}, *number, replicated_like(g, DType::float64)) : a.tensor();
   return compute(WideProduct{g.dtype()}, g, factor, b);
 }
 

@@ -67,6 +67,7 @@ void dispatch_write(const AnyOp& op, size_t written, Inputs inputs) {
     copy_clobbered_operands(call, written);
 
     const std::span<const Value* const> targets(call.operands.data(), written);
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): an op's name is a literal.
     for (const Value* target : targets) mark_written(*target->storage, op.name.data());
     call.run_kernel({});
     for (const Value* target : targets) {

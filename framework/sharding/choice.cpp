@@ -229,7 +229,8 @@ class Chooser {
   // The part of the op's work that falls to the first position, whose shards are the largest.
   [[nodiscard]] double busiest_share(const Candidate& candidate) const {
     double share = 1;
-    for (Factor factor = 0; factor < std::ssize(rule_.factors); ++factor) {
+    const auto factors = static_cast<Factor>(rule_.factors.size());
+    for (Factor factor = 0; factor < factors; ++factor) {
       const int64_t whole = rule_.factors[factor].size;
       int64_t held = whole;
       for (const size_t axis : candidate.axes_of(factor))

@@ -165,7 +165,7 @@ TEST_CASE("mpi: a process may hold no shard of a mesh") {
 
 TEST_CASE("mpi: a process with no shard goes through local_map and multinomial") {
   const DeviceMesh world = job_line();
-  const std::vector<Device> all = world.devices();
+  const std::vector<Device>& all = world.devices();
   const DeviceMesh rest({all.begin() + 1, all.end()}, {std::ssize(all) - 1}, {"x"});
   const Tensor x = ones({6, 1}, {.on = world, .requires_grad = true});
   const Tensor there = x.to(split_on(rest, 0));
