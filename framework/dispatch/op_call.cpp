@@ -3,6 +3,7 @@
 #include "framework/communication/lineage.h"
 #include "framework/communication/processes.h"
 #include "framework/communication/transfer.h"
+#include "framework/dispatch/reshard_mode.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -26,6 +27,8 @@ void OpCall::begin() {
     const Value* value = nullptr;
     if (input->defined()) {
       const ValuePtr& own = TensorImpl::of(*input)->value;
+      if (own->storage->links) [[unlikely]]
+        report_mirror_collectives(*own, false);
       const bool is_replaced = thread_state.modes.dry_run != own->mesh().is_dry_run();
       value =
           (is_replaced ? replacements_.emplace_back(stand_in_for(own)) : value_of(*input)).get();

@@ -5,6 +5,23 @@
 namespace shardgrad::detail {
 namespace {
 
+void raise_or_warn(const std::string& message) {
+  if (thread_state.modes.reshard_mode == ReshardMode::raise) throw ShardingError(message);
+  warn(message);
+}
+
+bool communicates(const Value& mirror, bool is_written) {
+  if (!mirror.storage->links) return false;
+  return std::ranges::any_of(mirror.storage->links->all, [&](const MirrorLink& link) {
+    const Layout& base = link.base->layout;
+    if (numel(link.layout.shape) == 1 || base.mapping.mesh != link.layout.mapping.mesh)
+      return false;
+    const ReshardPlan plan = is_written ? plan_reshard(link.layout, base.mapping)
+                                        : plan_reshard(base, link.layout.mapping);
+    return plan.communicates() || communicates(*link.base, is_written);
+  });
+}
+
 void report(const Rule& rule, size_t input, const ReshardStep& step, const Mapping& remedy) {
   std::vector<std::string> layouts;
   for (const Rule::Input& operand : rule.inputs) {
@@ -16,11 +33,19 @@ void report(const Rule& rule, size_t input, const ReshardStep& step, const Mappi
              join(layouts, " and "), step.collective(), step.bytes,
              in_quotes(remedy.mesh->names[step.axis]),
              spelled_in_cpp(remedy, rank(rule.shape(input))), rule.shape(input)));
-  if (thread_state.modes.reshard_mode == ReshardMode::raise) throw ShardingError(message);
-  warn(message);
+  raise_or_warn(message);
 }
 
 }  // namespace
+
+void report_mirror_collectives(const Value& mirror, bool is_written) {
+  if (thread_state.modes.reshard_mode == ReshardMode::silent) return;
+  if (!(is_written || is_stale(mirror)) || !communicates(mirror, is_written)) return;
+  raise_or_warn(with_op_name(format(
+      "got {}, a view whose data had to move, which needs an implicit collective to {}. To "
+      "make it explicit, call to() on its base, and take the view of that",
+      describe(mirror.layout), is_written ? "write to its base" : "see a write to its base")));
+}
 
 void report_implicit_collectives(const OpCall& call, std::span<const InputSharding> found) {
   const Rule& rule = call.rule;

@@ -9,4 +9,7 @@ namespace shardgrad::detail {
 /// has moved yet, so an op that is refused has cost nothing.
 void report_implicit_collectives(const OpCall& call, std::span<const InputSharding> found);
 
+/// The same for a mirror that is about to be refreshed or, if `is_written`, to be written back.
+void report_mirror_collectives(const Value& mirror, bool is_written);
+
 }  // namespace shardgrad::detail

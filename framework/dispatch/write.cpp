@@ -2,6 +2,7 @@
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
 #include "framework/dispatch/operands.h"
+#include "framework/dispatch/reshard_mode.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -58,6 +59,7 @@ void dispatch_write(const AnyOp& op, size_t written, Inputs inputs) {
     for (size_t i = 0; i < written; ++i) {
       static_cast<void>(call.rule.layout(i));  // It must be defined.
       check_writable(*call.operands[i], inputs.size() == 1);
+      if (call.operands[i]->storage->links) report_mirror_collectives(*call.operands[i], true);
     }
     if (is_observed() && was_written_earlier(*call.operands[0])) return;
     call.mesh = &call.operands[0]->mesh();

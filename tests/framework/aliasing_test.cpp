@@ -184,3 +184,15 @@ TEST_CASE("adding one row from a CPU to a split tensor moves one row") {
   CHECK_LE(bytes_moved(log), 32 * sizeof(float) + sizeof(int64_t));
   CHECK_VALUES(y(Slice{2, 5}, 0), {0, 1, 0});
 }
+
+TEST_CASE("a ReshardGuard refuses the collectives of a mirror, and only those") {
+  const Tensor base = zeros({4, 4}, {.on = split_on(line(2), 0)}), rest = base(Slice{1});
+  {
+    const ReshardGuard guard(ReshardMode::raise);
+    CHECK_NOTHROW(static_cast<void>(rest * 2));
+    CHECK_ERROR(ShardingError, rest += 1, "implicit", "write to its base");
+    base += 5;
+    CHECK_ERROR(ShardingError, rest * 2, "implicit", "see a write");
+  }
+  CHECK_VALUES(rest, Numbers(12, 5));
+}
