@@ -63,6 +63,18 @@ Timed setting_up(int64_t layers) {
 
 void time_groups(State& state) { time_tenfold(state, setting_up(500), setting_up(5000)); }
 
+// Fills a buffer row by row, each from the one before, and takes the gradient.
+Timed filling(int64_t rows) {
+  const Tensor bias = zeros({256}, {.requires_grad = true});
+  return calls_of([=] {
+    const Tensor states = zeros({rows, 256});
+    for (int64_t row = 1; row < rows; ++row) states(row).copy_(tanh(states(row - 1) + bias));
+    return grad({sum(states)}, {bias});
+  });
+}
+
+void time_slices(State& state) { time_tenfold(state, filling(400), filling(4000)); }
+
 // Moves an 8 x 8 tensor from one placement to another, so on a large mesh most shards are empty.
 Timed resharding(int64_t devices, const Placement& from, const Placement& to) {
   const DeviceMesh mesh = cpu_mesh({{"dp", devices}});
@@ -95,6 +107,7 @@ void time_column_load(State& state) {
 
 void add_growth(int threads) {
   add_benchmark("growth/ten_times_the_groups", threads, time_groups);
+  add_benchmark("growth/ten_times_the_slices", threads, time_slices);
   add_benchmark("growth/load_columns_over_rows", threads, time_column_load);
   add_collective("all_gather", threads, Sharded{0}, Replicated{});
   add_collective("all_to_all", threads, Sharded{0}, Sharded{1});

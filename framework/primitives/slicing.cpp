@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backends/api/dtypes.h"
 #include "framework/communication/reshard.h"
 #include "framework/dispatch/dispatch.h"
 #include "framework/primitives/copies.h"
@@ -20,8 +21,6 @@ Factors without_factor(Factors dims, int64_t dim) {
   dims[dim] = kWhole;
   return dims;
 }
-
-Tensor embed_gradient(const Tensor& gradient, const Span& span, const Layout& input);
 
 struct TakeSpan {
   static constexpr std::string_view name = "slice";
@@ -41,9 +40,7 @@ struct TakeSpan {
   [[nodiscard]] Strided view(const Strided& base, const Shape& /*result*/) const {
     return base.sliced(span.dim, span.start, span.count, span.step);
   }
-  void gradient(Backward& backward) const {
-    backward.set(0, embed_gradient(backward.grad(), span, backward.layout(0)));
-  }
+  void gradient(Backward& backward) const;
 };
 
 // Inputs: the part, and what surrounds it. Without the second, that is the number `rest`. Where the
@@ -66,14 +63,19 @@ struct PutSpan {
     rule.preferred = preferred;
   }
   void kernel(const KernelCall& call) const {
-    if (span.count == size) return copy(call.out(), call.in(0));
-    if (const Strided* base = call.optional_in(1)) {
-      copy(call.out(), *base);
-    } else {
-      fill(call.out(), rest);
+    Strided to = call.out(), from = call.in(0);
+    if (span.count != size) {
+      const Range held = call.range(call.out_layout(), span.dim);
+      to = part_in_shard(to, held, span);
+      from = from.sliced(span.dim, span.within(held));
     }
-    const Range held = call.range(call.out_layout(), span.dim);
-    copy(part_in_shard(call.out(), held, span), call.in(0).sliced(span.dim, span.within(held)));
+    if (call.accumulates()) {
+      return call.backend().map(to, {Formula::add, compute_type(to.dtype), {to, from}});
+    }
+    const Strided* base = call.optional_in(1);
+    if (span.count != size && base != nullptr) copy(call.out(), *base);
+    if (span.count != size && base == nullptr) fill(call.out(), rest);
+    copy(to, from);
   }
   void gradient(Backward& backward) const {
     const Tensor part = take_span(backward.grad(), span);
@@ -82,19 +84,23 @@ struct PutSpan {
   }
 };
 
-// A short span is sent to every device along the axes that split its dimension, which costs less
-// than moving the whole gradient afterwards.
-Tensor embed_gradient(const Tensor& gradient, const Span& span, const Layout& input) {
+// It is added to the sum in place, or the backward of n slices would cost the square of n.
+void TakeSpan::gradient(Backward& backward) const {
+  const Layout& input = backward.layout(0);
   PutSpan op{span, input.shape[span.dim], 0};
-  Mapping gathered = layout_of(gradient).mapping;
+  Tensor part = backward.grad();
+  Mapping gathered = layout_of(part).mapping;
   const AxisList axes = input.mapping.axes_of(span.dim);
-  if (axes.empty() || gathered.mesh != input.mapping.mesh ||
-      span.count > input.local_shape(0)[span.dim]) {
-    return compute(op, gradient, Tensor());
+  // A short span is sent to every device along the axes that split its dimension, which costs less
+  // than moving the whole gradient afterwards.
+  if (!axes.empty() && gathered.mesh == input.mapping.mesh &&
+      span.count <= input.local_shape(0)[span.dim]) {
+    for (const size_t axis : axes) gathered.set(axis, Use::replicated);
+    op.preferred = input.mapping.reduced();
+    part = part.to(Plain::wrap(gathered));
   }
-  for (const size_t axis : axes) gathered.set(axis, Use::replicated);
-  op.preferred = input.mapping.reduced();
-  return compute(op, gradient.to(Plain::wrap(gathered)), Tensor());
+  if (backward.slot(0).is_widened) part = cast_gradient(part, DType::float32);
+  add_gradient(backward, 0, op, part, Tensor());
 }
 
 int64_t existing_dim(int64_t dim, const Shape& shape) {

@@ -163,3 +163,20 @@ TEST_CASE("reading through at() between forward and backward is legal") {
   sum(y).backward();
   CHECK_VALUES(x.grad(), {1, std::numbers::e});
 }
+
+TEST_CASE("the gradients of many slices add up in one tensor") {
+  on_each_layout([](const Tensor& matrix) {
+    for (const DType dtype : {DType::float32, DType::bfloat16}) {
+      const Tensor x = leaf(matrix.to(dtype));
+      const auto loss = [&] {
+        Tensor total = sum(x(Slice{}, Slice{0, 3, 2}));
+        for (int step = 0; step < 6; ++step) total = total + sum(x(step % 2) * (step + 1));
+        return total;
+      };
+      loss().backward();
+      CHECK_VALUES(x.grad(), {10, 9, 10, 13, 12, 13});
+      sum(x(1)).backward();
+      CHECK_VALUES(x.grad(), {10, 9, 10, 14, 13, 14});
+    }
+  });
+}
