@@ -20,7 +20,7 @@ void for_each_holder(const Layout& layout, std::span<const Range> window, int64_
                      FunctionRef<void(int64_t)> visit, int64_t dim = -1, Range held = {},
                      size_t depth = 0) {
   const AxisList axes = dim < 0 ? AxisList() : layout.mapping.axes_of(dim);
-  if (depth == axes.size()) {
+  if (depth >= axes.size()) {
     if (++dim == rank(layout.shape)) return visit(position);
     return for_each_holder(layout, window, position, visit, dim, {0, layout.shape[dim]});
   }
