@@ -39,7 +39,7 @@ sanitize:
 	  cmake --preset $$preset $(CMAKE_ARGS); \
 	  cmake --build --preset $$preset $(if $(SUITES),--target $(SUITES:%=test_%)); \
 	  ctest --preset $$preset -j $(JOBS) \
-	    $(if $(SUITES),-R "^($$(echo $(SUITES) | tr ' ' '|'))$$") $(ARGS); \
+	    $(if $(SUITES),-R "^($$(echo $(SUITES) | tr ' ' '|'))([.]|$$)") $(ARGS); \
 	done
 
 # `lint` skips the sources that have passed as they are, and `lint-all` skips none.
