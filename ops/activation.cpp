@@ -72,6 +72,50 @@ Tensor gelu_tanh_backward(const Tensor& g, const Tensor& input) {
   return map(op, g, input);
 }
 
+Tensor leaky_relu_backward(const Tensor& g, const Tensor& input, const Operand& slope) {
+  static constexpr Elementwise op{
+      "leaky_relu_backward",
+      Formula::leaky_relu_backward,
+      Typing::floats_only,
+      {kReadsB, [](const Terms& t) { return leaky_relu_backward(t.g, t.b.tensor(), t.c); }}};
+  return map(op, g, input, slope);
+}
+
+template <int kLow, int kHigh>
+Tensor clamp_backward(const Tensor& g, const Tensor& input) {
+  static constexpr Elementwise op{"clamp_backward", Formula::clamp_backward, Typing::floats_only,
+                                  kSelf<clamp_backward<kLow, kHigh>>};
+  return map(op, g, input, kLow, kHigh);
+}
+
+Tensor hardswish_backward(const Tensor& g, const Tensor& input) {
+  constexpr auto second = [](const Terms& t) {
+    return clamp_backward<-3, 3>(t.g * t.a / 3, t.b.tensor());
+  };
+  static constexpr Elementwise op{"hardswish_backward",
+                                  Formula::hardswish_backward,
+                                  Typing::floats_only,
+                                  kSelf<hardswish_backward>,
+                                  {kReadsA | kReadsB, second}};
+  return map(op, g, input);
+}
+
+Tensor mish_backward(const Tensor& g, const Tensor& input) {
+  constexpr auto second = [](const Terms& t) {
+    const Tensor x = clamp(widened(t.b.tensor()), -1000, 1000);
+    const Tensor s = sigmoid(x);
+    const Tensor soft = softplus(x, 1, kInfinity);
+    return s * square(1 / cosh(clamp(soft, 0, 40))) * (2 + x * (1 - s - 2 * s * tanh(soft))) * t.g *
+           t.a;
+  };
+  static constexpr Elementwise op{"mish_backward",
+                                  Formula::mish_backward,
+                                  Typing::floats_only,
+                                  kSelf<mish_backward>,
+                                  {kReadsA | kReadsB, second}};
+  return map(op, g, input);
+}
+
 }  // namespace
 
 Tensor relu(const Tensor& x) {
@@ -92,6 +136,39 @@ Tensor silu(const Tensor& x) {
   return map(op, x);
 }
 
+Tensor relu6(const Tensor& x) {
+  constexpr auto dx = [](const Terms& t) { return clamp_backward<0, 6>(t.g, t.x); };
+  static constexpr Elementwise op{"relu6", Formula::clamp, Typing::numeric, {kReadsX, dx}};
+  return map(op, x, 0, 6);
+}
+
+Tensor hardsigmoid(const Tensor& x) {
+  constexpr auto dx = [](const Terms& t) { return clamp_backward<-3, 3>(t.g / 6, t.x); };
+  static constexpr Elementwise op{
+      "hardsigmoid", Formula::hardsigmoid, Typing::floats_only, {kReadsX, dx}};
+  return map(op, x);
+}
+
+Tensor hardswish(const Tensor& x) {
+  constexpr auto dx = [](const Terms& t) { return hardswish_backward(t.g, t.x); };
+  static constexpr Elementwise op{
+      "hardswish", Formula::hardswish, Typing::floats_only, {kReadsX, dx}};
+  return map(op, x);
+}
+
+Tensor mish(const Tensor& x) {
+  constexpr auto dx = [](const Terms& t) { return mish_backward(t.g, t.x); };
+  static constexpr Elementwise op{"mish", Formula::mish, Typing::floats_only, {kReadsX, dx}};
+  return map(op, x);
+}
+
+Tensor log_sigmoid(const Tensor& x) {
+  constexpr auto dx = [](const Terms& t) { return t.g * sigmoid(-t.x); };
+  static constexpr Elementwise op{
+      "log_sigmoid", Formula::log_sigmoid, Typing::floats_only, {kReadsX, dx}};
+  return map(op, x);
+}
+
 Tensor gelu(const Tensor& x, Gelu form) {
   constexpr auto dx = [](const Terms& t) { return gelu_backward(t.g, t.x); };
   constexpr auto tanh_dx = [](const Terms& t) { return gelu_tanh_backward(t.g, t.x); };
@@ -102,7 +179,7 @@ Tensor gelu(const Tensor& x, Gelu form) {
 }
 
 Tensor leaky_relu(const Tensor& x, double negative_slope) {
-  constexpr auto dx = [](const Terms& t) { return where(t.x > 0, t.g, t.g * t.b); };
+  constexpr auto dx = [](const Terms& t) { return leaky_relu_backward(t.g, t.x, t.b); };
   static constexpr Elementwise op{
       "leaky_relu", Formula::leaky_relu, Typing::floats_only, {kReadsX, dx}};
   const OpScope scope(op.name);

@@ -1,4 +1,5 @@
 #include <shardgrad/framework/creation.h>
+#include <shardgrad/ops/activation.h>
 
 #include <cmath>
 
@@ -125,6 +126,13 @@ Tensor over_squared_radius(const Terms& t, const Operand& side) {
          where(flat, 0, measured(side) / (square(measured(t.a)) + square(measured(t.b))) / unit);
 }
 
+// g * exp(own) / (exp(own) + exp(other)), which two equal infinities share evenly.
+Tensor share_of_exps(const Tensor& g, const Operand& own, const Operand& other) {
+  const DType wide = wide_type(g.dtype());
+  const Tensor gap = as(wide, own) - as(wide, other);
+  return g * sigmoid(where(logical_and(isnan(gap), eq(own, other)), 0, gap));
+}
+
 // Ties share the gradient.
 Tensor unless_beaten(const Terms& t, const Tensor& beaten) {
   return where(beaten, 0, where(eq(t.a, t.b), t.g / 2, t.g));
@@ -201,6 +209,38 @@ Tensor remainder(const Operand& a, const Operand& b) {
   return map(op, a, b);
 }
 
+Tensor floor_divide(const Operand& a, const Operand& b) {
+  constexpr auto flat = [](const Terms& t) { return zeros_like(t.g); };
+  static constexpr Elementwise op{
+      "floor_divide", Formula::floor_divide, Typing::numeric, {0, flat}, {0, flat}};
+  return map(op, a, b);
+}
+
+Tensor logaddexp(const Operand& a, const Operand& b) {
+  static constexpr Elementwise op{
+      "logaddexp",
+      Formula::logaddexp,
+      Typing::to_float,
+      {kReadsA | kReadsB, [](const Terms& t) { return share_of_exps(t.g, t.a, t.b); }},
+      {kReadsA | kReadsB, [](const Terms& t) { return share_of_exps(t.g, t.b, t.a); }}};
+  return map(op, a, b);
+}
+
+Tensor lerp(const Tensor& start, const Tensor& end, const Operand& weight) {
+  constexpr auto d_start = [](const Terms& t) {
+    const std::optional<Scalar>& number = t.c.number();
+    return number ? t.g * (1 - number->as<double>()) : t.g * (1 - t.c);
+  };
+  static constexpr Elementwise op{
+      "lerp",
+      Formula::lerp,
+      Typing::floats_only,
+      {kReadsC, d_start},
+      {kReadsC, [](const Terms& t) { return t.g * t.c; }},
+      {kReadsA | kReadsB, [](const Terms& t) { return t.g * (t.b - t.a); }}};
+  return map(op, start, end, weight);
+}
+
 Tensor atan2(const Operand& a, const Operand& b) {
   static constexpr Elementwise op{
       "atan2",
@@ -246,6 +286,9 @@ Tensor clamp(const Tensor& x, std::optional<Scalar> min, std::optional<Scalar> m
        }}};
   const OpScope scope(op.name);
   if (!min && !max) fail<ValueError>("needs a minimum or a maximum");
+  if (std::isnan(min.value_or(0).as<double>()) || std::isnan(max.value_or(0).as<double>())) {
+    return map(op, x + NAN, NAN, NAN);  // The formula would pass over such a bound.
+  }
   const bool floats = is_floating_point(promote(x.dtype(), (min ? *min : *max).dtype()));
   return map(op, x, min.value_or(floats ? Scalar(-kInfinity) : Scalar(INT64_MIN)),
              max.value_or(floats ? Scalar(kInfinity) : Scalar(INT64_MAX)));

@@ -6,6 +6,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "backends/api/staged.h"
 #include "framework/primitives/creation.h"
 #include "framework/primitives/elementwise.h"
 #include "framework/primitives/reduce.h"
@@ -35,6 +36,45 @@ struct OnePass {
   void rule(Rule& rule) const { rule.element_by_element(result); }
   void kernel(const KernelCall& call) const {
     call.backend().map(call.out(), expression_of(call, formula, compute));
+  }
+};
+
+// (g - ((x - mean) * slope + shift)) * gain, whose first pass writes where the second does.
+// Inputs: g, x, the mean, the slope, the shift and the gain.
+struct InputGradient {
+  static constexpr std::string_view name = "batch_norm";
+
+  static void rule(Rule& rule) { rule.element_by_element(rule.dtype(1)).laid_like = 1; }
+  static void kernel(const KernelCall& call) {
+    const DType wide = call.in(2).dtype;
+    const Staged indirect = Staged::output(call.out(), wide, Staged::Layout::any);
+    call.backend().map(
+        *indirect, {Formula::standardize, wide, {call.in(1), call.in(2), call.in(3), call.in(4)}});
+    call.backend().map(call.out(),
+                       {Formula::scaled_difference, wide, {call.in(0), *indirect, call.in(5)}});
+  }
+};
+
+// (x - center) * gain + shift. Inputs: those four.
+struct Standardize : OnePass {
+  static Saves saves(const Needs& needs) {
+    return {bit(0, needs[2]) | bit(1, needs[2]) | bit(2, needs[0] || needs[1])};
+  }
+  static void gradient(Backward& backward) {
+    const Tensor& g = backward.grad();
+    backward.set(3, g);
+    if (backward.needs(0)) backward.set(0, g * backward.input(2));
+    if (backward.needs(1)) backward.set(1, -g * backward.input(2));
+    if (!backward.needs(2)) return;
+    const Tensor x = backward.input(0);
+    if (Backward::is_recorded()) return backward.set(2, g * (x - backward.input(1)));
+    DimSet others;
+    for (int64_t dim = 0; dim < x.dim(); ++dim) {
+      if (dim != 1) others.add(dim);
+    }
+    backward.set(2, detail::compute(Reduce{"sum", Combine::sum, others, true, g.dtype(),
+                                           Formula::scaled_difference},
+                                    x, backward.input(1), g));
   }
 };
 
@@ -145,11 +185,9 @@ struct Batch {
     const Tensor scale = backward.input(1);
     const Tensor gain = scale.defined() ? rstd * scale : rstd;
     const double share = 1 / static_cast<double>(count(x));
-    const Tensor indirect =
-        compute(OnePass{Formula::standardize, wide, wide}, x, center,
-                scaled_product(scale_grad, share, rstd).to(wide), (shift_grad * share).to(wide));
-    backward.set(0,
-                 compute(OnePass{Formula::scaled_difference, wide, x.dtype()}, g, indirect, gain));
+    backward.set(
+        0, compute(InputGradient{}, g, x, center, scaled_product(scale_grad, share, rstd).to(wide),
+                   (shift_grad * share).to(wide), gain));
   }
 };
 
@@ -159,7 +197,10 @@ Tensor standardize(const Tensor& x, const Tensor& center, const Tensor& variance
                    const Tensor& scale, const Tensor& shift) {
   const Tensor rstd = rsqrt(variance + eps);
   const Tensor gain = scale.defined() ? rstd * scale : rstd;
-  return shift.defined() ? multiply_add(x - center, gain, shift) : (x - center) * gain;
+  const Tensor start = shift.defined() ? shift : zeros_like(rstd);
+  const DType wide =
+      promote(promote(x.dtype(), center.dtype()), promote(gain.dtype(), start.dtype()));
+  return compute(Standardize{{Formula::standardize, wide, wide}}, x, center, gain, start);
 }
 
 Tensor affine(const Tensor& x, const Tensor& weight, const Tensor& bias) {

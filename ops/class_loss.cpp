@@ -36,7 +36,7 @@ struct CrossEntropyBackward {
     };
     scaled_softmax(out, call.in(0));
     const IndexedTable targets = lookup.table_for(call, out, call.out_layout(), index.shape);
-    if (out.dtype == wide) return backend.scatter_add(targets, index, call.in(4));
+    if (out.dtype == wide) return backend.scatter(targets, index, call.in(4), Combine::sum);
 
     // At the target the two terms may nearly cancel, so what rounding took from the first is added
     // back with the second.
@@ -48,7 +48,7 @@ struct CrossEntropyBackward {
     scaled_softmax(*addend, *addend);
     backend.map(*addend, {Formula::sub, wide, {*addend, *rounded}});
     backend.map(*addend, {Formula::add, wide, {*addend, call.in(4)}});
-    backend.scatter_add(targets, index, *addend);
+    backend.scatter(targets, index, *addend, Combine::sum);
   }
 };
 

@@ -41,6 +41,21 @@ inline bool parts_may_overflow(const Tensor& x, DimSet summed) {
   return x.defined() && x.dtype() == DType::float16 && is_split(x, summed);
 }
 
+/// The float32 copy for that. A graph that saves it refuses a write to x, as it would on one
+/// device.
+inline Tensor widened_in_place_of(const Tensor& x) {
+  if (!x.defined() || !is_half(x.dtype())) return x;
+  Tensor copy = widened(x);
+  if (thread_state.modes.grad_enabled) WriteWatch(*value_of(x)).extend_to(*value_of(copy)->storage);
+  return copy;
+}
+
+/// Whether this process can read the tensor's values, to check them.
+inline bool has_values(const Tensor& x) {
+  const Mesh& mesh = *layout_of(x).mapping.mesh;
+  return !thread_state.modes.dry_run && !mesh.is_meta() && !mesh.local_positions.empty();
+}
+
 inline bool is_on_cpu(const Tensor& x) { return layout_of(x).mapping.mesh->backend().is_host(); }
 
 inline void require_floats(const Tensor& x) {

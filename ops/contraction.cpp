@@ -1,5 +1,4 @@
 #include "ops/contraction.h"
-#include "ops/same_errors.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -163,10 +162,9 @@ Tensor contract(const Contraction& labels, const Tensor& a, const Tensor& b, con
   if (left.dtype() == DType::float16 &&
       (parts_may_overflow(left, summed_dims(labels.a, labels.out)) ||
        parts_may_overflow(right, summed_dims(labels.b, labels.out)))) {
-    const Tensor wide =
-        compute(Contract{labels, DType::float32}, widened(left), widened(right), widened(addend));
-    return as_if_saved(wide.to(left.dtype()),
-                       {needs_grad(right) ? left : Tensor(), needs_grad(left) ? right : Tensor()});
+    return compute(Contract{labels, DType::float32}, widened_in_place_of(left),
+                   widened_in_place_of(right), widened(addend))
+        .to(left.dtype());
   }
   return compute(Contract{labels, left.dtype()}, left, right, addend);
 }

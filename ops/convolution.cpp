@@ -1,6 +1,6 @@
 #include <shardgrad/ops/images.h>
 
-#include "ops/same_errors.h"
+#include "ops/lookup.h"
 #include "ops/windows.h"
 
 namespace shardgrad {
@@ -54,13 +54,9 @@ struct Convolve {
     const DimSet any({}, shapes[kX]);
     if (parts_may_overflow(x, any) || parts_may_overflow(weight, any) ||
         parts_may_overflow(y, any)) {
-      const Tensor wide = compute(*this, widened(x), widened(weight), widened(y), widened(bias));
-      Tensors saved{x, weight, y};
-      const uint32_t wanted = saves({needs_grad(x), needs_grad(weight), needs_grad(y)}).inputs;
-      for (size_t i = 0; i < saved.size(); ++i) {
-        if ((wanted & bit(i)) == 0) saved[i] = {};
-      }
-      return as_if_saved(wide.to(DType::float16), saved);
+      return compute(*this, widened_in_place_of(x), widened_in_place_of(weight),
+                     widened_in_place_of(y), widened(bias))
+          .to(DType::float16);
     }
     return compute(*this, x, weight, y, bias);
   }
@@ -174,6 +170,27 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
   const OpScope scope("conv2d");
   return with_batch(x, 2,
                     [&](const Tensor& batch) { return convolve(batch, weight, bias, options, 2); });
+}
+
+// The slices that a window spans in depth become more channels of an image.
+Tensor conv3d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+              const ConvOptions& options) {
+  const OpScope scope("conv3d");
+  return with_batch(x, 3, [&](const Tensor& batch) {
+    const Operands given(batch, weight, bias, 3);
+    given.check_channels(options.groups, false);
+    const auto [stride, strides] = depth_and_rest("stride", options.stride, 1);
+    const auto [padding, paddings] = depth_and_rest("padding", options.padding, 0);
+    const auto [dilation, dilations] = depth_and_rest("dilation", options.dilation, 1);
+    const Tensor windows = windows_along(given.x, 2, weight.size(2), stride, padding, dilation);
+    const Tensor images = flatten(flatten(transpose(windows, 1, 2), 2, 3), 0, 1);
+    const Tensor y = convolve(
+        images, flatten(given.weight, 1, 2), given.bias,
+        {.stride = strides, .padding = paddings, .dilation = dilations, .groups = options.groups},
+        2);
+    return transpose(
+        reshape(y, concat({windows.size(0), windows.size(2)}, sub_shape(shape_of(y), 1, 4))), 1, 2);
+  });
 }
 
 Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,

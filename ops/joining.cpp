@@ -5,7 +5,7 @@
 
 #include "framework/primitives/creation.h"
 #include "framework/primitives/slicing.h"
-#include "ops/common.h"
+#include "ops/windows.h"
 
 namespace shardgrad {
 
@@ -19,6 +19,7 @@ constexpr int64_t kMaxChunks = int64_t{1} << 20;
 struct Cat {
   static constexpr std::string_view name = "cat";
   int64_t dim;
+  Shape memory_order = {};
 
   [[nodiscard]] auto attributes() const { return std::tie(dim); }
   void rule(Rule& rule) const {
@@ -29,7 +30,7 @@ struct Cat {
       rule.input(i, dims);
       shape[dim] = checked_add(shape[dim], rule.shape(i)[dim]);
     }
-    rule.output(rule.dtype(0), dims, shape);
+    rule.output(rule.dtype(0), dims, shape).memory_order = memory_order;
   }
   void kernel(const KernelCall& call) const {
     for (int64_t i = 0, start = 0; start < call.out().shape[dim]; ++i) {
@@ -81,7 +82,12 @@ Tensor cat(const Tensors& parts, int64_t dim) {
   const auto is_placeholder = [](const Tensor& part) { return shape_of(part) == Shape{0}; };
   const auto first = std::ranges::find_if_not(parts, is_placeholder);
   const Tensor& model = first == parts.end() ? parts[0] : *first;
-  const Cat op{dim_to_cut(model, dim)};
+  Cat op{dim_to_cut(model, dim)};
+  // Images stay channels-last for the next convolution.
+  const auto is_image = [](const Tensor& part) {
+    return value_of(part)->memory_order() == channels_last();
+  };
+  if (std::ranges::all_of(parts, is_image)) op.memory_order = channels_last();
   Shape nothing = model.shape();
   nothing[op.dim] = 0;
   Tensors alike;
@@ -123,6 +129,14 @@ Tensors split(const Tensor& x, const Shape& sizes, int64_t dim) {
   }
   Tensors parts = take_spans(x, spans);
   record_as_one(Split{sizes, at}, {}, {x}, parts);
+  return parts;
+}
+
+Tensors unbind(const Tensor& x, int64_t dim) {
+  const OpScope scope("unbind");
+  const int64_t size = x.size(dim_to_cut(x, dim));
+  Tensors parts = size == 0 ? Tensors() : chunk(x, size, dim);
+  for (Tensor& part : parts) part = squeeze(part, dim);
   return parts;
 }
 

@@ -1,5 +1,8 @@
 #include "ops/lookup.h"
 
+#include "backends/api/reduction.h"
+#include "framework/primitives/creation.h"
+
 namespace shardgrad::detail {
 namespace {
 
@@ -54,10 +57,11 @@ struct AddUp {
   Lookup lookup;
   int64_t size;
   std::optional<Mapping> preferred;
+  Combine combine = Combine::sum;  // Only a sum has a gradient.
 
-  [[nodiscard]] auto attributes() const { return std::tie(lookup, size); }
+  [[nodiscard]] auto attributes() const { return std::tie(lookup, size, combine); }
   void rule(Rule& rule) const {
-    const Factors values = rule.factors_of(rule.shape(0));
+    const Factors values = rule.factors_of(rule.shape(0), combine);
     rule.input(0, values);
     Rule::Output& table = rule.output(rule.dtype(0), link(rule, lookup, values, size));
     if (lookup.span == 1) table.laid_like = 0;
@@ -65,13 +69,57 @@ struct AddUp {
   }
   void kernel(const KernelCall& call) const {
     const Strided& values = call.in(0);
-    if (!call.accumulates()) fill(call.out(), 0);
-    call.backend().scatter_add(lookup.table_for(call, call.out(), call.out_layout(), values.shape),
-                               aligned_index(lookup, call.in(1), values.shape), values);
+    if (!call.accumulates()) fill(call.out(), empty_result(combine, call.out().dtype));
+    call.backend().scatter(lookup.table_for(call, call.out(), call.out_layout(), values.shape),
+                           aligned_index(lookup, call.in(1), values.shape), values, combine);
   }
   static Saves saves(const Needs& /*needs*/) { return {bit(1)}; }
   void gradient(Backward& backward) const {
     backward.set(0, lookup.pick(backward.grad(), backward.input(1)));
+  }
+};
+
+// Writes to the table. Inputs: the table, the index and the values.
+struct Put {
+  static constexpr std::string_view name = "scatter";
+  Lookup lookup;
+  std::optional<Combine> combine;
+
+  [[nodiscard]] auto attributes() const { return std::tie(lookup, combine); }
+  void rule(Rule& rule) const {
+    const Shape& shape = rule.shape(2);
+    Factors values = rule.factors_of(shape);
+    std::fill_n(values.begin() + lookup.dim, lookup.span, kWhole);  // Their order matters.
+    rule.input(0, link(rule, lookup, values, rule.shape(0)[lookup.dim]));
+    rule.input(2, values);
+  }
+  void kernel(const KernelCall& call) const {
+    const Strided& values = call.in(2);
+    call.backend().scatter(lookup.table_for(call, call.in(0), call.in_layout(0), values.shape),
+                           aligned_index(lookup, call.in(1), values.shape), values, combine);
+  }
+  void gradient(Backward& backward) const {
+    const Tensor& g = backward.grad();
+    const Tensor index = backward.input(1);
+    const Tensor picked = lookup.pick(g, index);
+    if (backward.needs(0))
+      backward.set(0, combine ? g : lookup.with_put(g, index, zeros_like(picked)));
+    if (backward.needs(2))
+      backward.set(
+          2, combine ? picked : where(is_last(index, g.size(lookup.dim), picked.dim()), picked, 0));
+  }
+
+  // Whether no later element of the index names the same entry.
+  [[nodiscard]] Tensor is_last(const Tensor& index, int64_t size, int64_t values_rank) const {
+    const int64_t dim = lookup.dim - lookup.index_at;
+    const Lookup along = Lookup::elements(dim);
+    const Tensor count = arange(0, index.size(dim), 1, replicated_like(index, DType::int64));
+    const Tensor order = expand(
+        reshape(count, concat({index.size(dim)}, filled(index.dim() - dim - 1, 1))), index.shape());
+    const Tensor last =
+        eq(along.pick(along.reduce(order, index, size, Combine::max), index), order);
+    return reshape(last,
+                   concat(index.shape(), filled(values_rank - lookup.index_at - index.dim(), 1)));
   }
 };
 
@@ -100,6 +148,35 @@ Tensor Lookup::add_up(const Tensor& values, const Tensor& index, int64_t size,
   return compute(AddUp{*this, size, preferred}, widened(values), index);
 }
 
+Tensor Lookup::reduce(const Tensor& values, const Tensor& index, int64_t size,
+                      Combine combine) const {
+  require_indices(index);
+  return compute(AddUp{*this, size, std::nullopt, combine}, widened(values.detach()), index);
+}
+
+void Lookup::put(const Tensor& table, const Tensor& index, const Tensor& values,
+                 bool accumulate) const {
+  require_indices(index);
+  // Unlike an element-wise write, this must not read even the very array that it writes.
+  const Value& target = *value_of(table);
+  const auto apart = [&](const Tensor& x) {
+    const bool may_overlap = value_of(x)->root() == target.root() || target.storage->owner;
+    return may_overlap ? x.detach().clone() : x;
+  };
+  write(Put{*this, accumulate ? std::optional(Combine::sum) : std::nullopt}, 1, table, apart(index),
+        apart(values));
+}
+
+Tensor Lookup::with_put(const Tensor& table, const Tensor& index, const Tensor& values,
+                        bool accumulate) const {
+  const Tensor base = uploaded_for(index, uploaded_for(values, table));
+  const Tensor result = base.detach().clone();
+  put(result, index, values, accumulate);
+  record_as_one(Put{*this, accumulate ? std::optional(Combine::sum) : std::nullopt}, {bit(1)},
+                {base, index, values}, {result});
+  return result;
+}
+
 IndexedTable Lookup::table_for(const KernelCall& call, const Strided& shard, const Layout& layout,
                                const Shape& values) const {
   Strided first = shard;
@@ -107,6 +184,22 @@ IndexedTable Lookup::table_for(const KernelCall& call, const Strided& shard, con
   first.strides = concat(concat(sub_shape(shard.strides, 0, dim), filled(span, 0)),
                          sub_shape(shard.strides, dim + 1, shard.rank()));
   return {first, shard.strides[dim], call.range(layout, dim), layout.shape[dim], skipped};
+}
+
+Tensor windows_along(const Tensor& x, int64_t dim, int64_t taps, int64_t stride, int64_t padding,
+                     int64_t dilation) {
+  const int64_t size = x.size(dim);
+  const int64_t reach = checked_add(checked_mul(dilation, taps - 1), 1);
+  if (reach > size + 2 * padding) {
+    fail<ValueError>("a window of {} does not fit in dimension {} of shape {} with padding {}",
+                     reach, dim, x.shape(), padding);
+  }
+  const TensorOptions options = replicated_like(x, DType::int64);
+  const Tensor starts =
+      arange(0, (size + 2 * padding - reach) / stride + 1, 1, options) * stride - padding;
+  const Tensor index = multiply_add(arange(0, taps, 1, options), dilation, unsqueeze(starts, 1));
+  return Lookup::slices(dim, index, -1)
+      .pick(x, where(logical_and(index >= 0, index < size), index, -1));
 }
 
 }  // namespace shardgrad::detail

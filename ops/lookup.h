@@ -1,4 +1,5 @@
-// The two ops behind all indexing, which are each other's gradients.
+// The ops behind all indexing: picking and adding up, which are each other's gradients, and
+// putting.
 #pragma once
 
 #include "ops/common.h"
@@ -29,6 +30,18 @@ struct Lookup {
   [[nodiscard]] Tensor add_up(const Tensor& values, const Tensor& index, int64_t size,
                               std::optional<Mapping> preferred = {}) const;
 
+  /// The same for any way of combining, with no gradient.
+  [[nodiscard]] Tensor reduce(const Tensor& values, const Tensor& index, int64_t size,
+                              Combine combine) const;
+
+  /// Writes the values to their entries, or adds them. `span` is 1, and the last value for an entry
+  /// wins. Autograd does not see it, and a bad index may leave it half done.
+  void put(const Tensor& table, const Tensor& index, const Tensor& values,
+           bool accumulate = false) const;
+  /// The same in a copy of the table, which is differentiable.
+  [[nodiscard]] Tensor with_put(const Tensor& table, const Tensor& index, const Tensor& values,
+                                bool accumulate = false) const;
+
   /// For a kernel: its shard of the table, for picking or adding values of this local shape.
   [[nodiscard]] IndexedTable table_for(const KernelCall& call, const Strided& shard,
                                        const Layout& layout, const Shape& values) const;
@@ -36,5 +49,9 @@ struct Lookup {
 
 /// ValueError unless it is int32 or int64.
 void require_indices(const Tensor& index);
+
+/// A copy of x in which `dim` is two dimensions: the windows, and their taps. Padding is zeros.
+Tensor windows_along(const Tensor& x, int64_t dim, int64_t taps, int64_t stride,
+                     int64_t padding = 0, int64_t dilation = 1);
 
 }  // namespace shardgrad::detail

@@ -5,6 +5,7 @@
 #include "backends/api/staged.h"
 #include "ops/batch_norm.h"
 #include "ops/fused_sums.h"
+#include "ops/group_norm.h"
 
 namespace shardgrad {
 
@@ -193,8 +194,8 @@ void check_parameter(std::string_view what, const Tensor& parameter, const Shape
   }
 }
 
-Tensor normalize(const Rows& rows, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                 std::optional<DType> narrow = {}) {
+Tensor normalize_rows(const Rows& rows, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                      std::optional<DType> narrow = {}) {
   if (is_split(x, rows.within(shape_of(x)))) return normalize_across_shards(rows, x, weight, bias);
   Outputs outputs = compute_all(Normalize{rows, narrow}, x, weight, bias);
   if (narrow) keep_autocast_copy(outputs[0], outputs[3]);
@@ -213,8 +214,8 @@ Tensor normalize_last(const Tensor& x, const Shape& normalized, const Tensor& we
   const DType result = reduced_type(x.dtype());
   // A product nearly always reads a norm of the last dimension.
   const bool feeds_products = rank(normalized) == 1 && result == DType::float32;
-  return normalize({leading, centered, eps, result}, x, weight, bias,
-                   feeds_products ? autocast_copy_type(x) : std::nullopt);
+  return normalize_rows({leading, centered, eps, result}, x, weight, bias,
+                        feeds_products ? autocast_copy_type(x) : std::nullopt);
 }
 
 void check_channels(const Tensor& x) {
@@ -266,10 +267,20 @@ Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const T
   }
   const Tensor scale = per_channel("weight", weight, x);
   const Tensor shift = per_channel("bias", bias, x);
+  if (can_fuse_group_norm(x)) return fused_group_norm(x, groups, scale, shift, eps);
   const Shape grouped = concat({shape[0], groups, shape[1] / groups}, sub_shape(shape, 2, x.dim()));
   const Tensor normal =
-      normalize({2, true, eps, wide_type(x.dtype())}, reshape(x, grouped), {}, {});
+      normalize_rows({2, true, eps, wide_type(x.dtype())}, reshape(x, grouped), {}, {});
   return affine(reshape(normal, shape), scale, shift).to(reduced_type(x.dtype()));
+}
+
+Tensor instance_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
+  const OpScope scope("instance_norm");
+  check_channels(x);
+  if (numel(sub_shape(shape_of(x), 2, x.dim())) == 1) {
+    fail<ValueError>("needs more than one value per channel, but got shape {}", x.shape());
+  }
+  return group_norm(x, std::max<int64_t>(x.size(1), 1), weight, bias, eps);
 }
 
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,

@@ -69,11 +69,14 @@ struct AveragePool {
   }
 };
 
-Window window_of(const Dims& kernel, const PoolOptions& options) {
-  const Window window{
-      per_side("kernel", kernel, 1),
-      per_side("stride", options.stride.list().empty() ? kernel : options.stride, 1),
-      per_side("padding", options.padding, 0)};
+Dims stride_of(const Dims& kernel, const PoolOptions& options) {
+  return options.stride.list().empty() ? kernel : options.stride;
+}
+
+Window window_of(const Dims& kernel, const PoolOptions& options, size_t spatial = 2) {
+  const Window window{per_side("kernel", kernel, 1, spatial),
+                      per_side("stride", stride_of(kernel, options), 1, spatial),
+                      per_side("padding", options.padding, 0, spatial)};
   if (window.padding[0] > window.kernel[0] / 2 || window.padding[1] > window.kernel[1] / 2) {
     fail<ValueError>("the padding {} is more than half of the kernel {}", options.padding, kernel);
   }
@@ -82,10 +85,46 @@ Window window_of(const Dims& kernel, const PoolOptions& options) {
 
 }  // namespace
 
+Tensor max_pool1d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {
+  const OpScope scope("max_pool1d");
+  const MaxPool op{window_of(kernel, options, 1)};
+  return with_batch(
+      x, 1, [&](const Tensor& batch) { return squeeze(compute(op, unsqueeze(batch, 2)), 2); });
+}
+
 Tensor max_pool2d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {
   const OpScope scope("max_pool2d");
   const MaxPool op{window_of(kernel, options)};
   return with_batch(x, 2, [&](const Tensor& batch) { return compute(op, batch); });
+}
+
+// Each slice is pooled as an image, and then the results along the depth.
+Tensor max_pool3d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {
+  const OpScope scope("max_pool3d");
+  const auto [depth, area] = depth_and_rest("kernel", kernel, 1);
+  const auto [stride, strides] = depth_and_rest("stride", stride_of(kernel, options), 1);
+  const auto [padding, paddings] = depth_and_rest("padding", options.padding, 0);
+  const MaxPool of_slices{window_of(area, {.stride = strides, .padding = paddings})};
+  const MaxPool of_depth{window_of({depth, 1}, {.stride = {stride, 1}, .padding = {padding, 0}})};
+  return with_batch(x, 3, [&](const Tensor& batch) {
+    const Tensor slices = compute(of_slices, flatten(transpose(batch, 1, 2), 0, 1));
+    const Shape grid = sub_shape(shape_of(slices), 2, 4);
+    const Tensor y = compute(
+        of_depth,
+        transpose(reshape(slices, {batch.size(0), batch.size(2), batch.size(1), numel(grid)}), 1,
+                  2));
+    return reshape(y, concat(sub_shape(shape_of(y), 0, 3), grid));
+  });
+}
+
+Tensor avg_pool1d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {
+  const OpScope scope("avg_pool1d");
+  const Window window = window_of(kernel, options, 1);
+  return with_batch(x, 1, [&](const Tensor& batch) {
+    const Tensor image = unsqueeze(batch, 2);
+    return squeeze(compute(AveragePool{window, window_grid(window, shape_of(image)), false}, image),
+                   2);
+  });
 }
 
 Tensor avg_pool2d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {

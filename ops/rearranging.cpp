@@ -1,10 +1,10 @@
+#include <shardgrad/ops/images.h>
 #include <shardgrad/ops/rearranging.h>
 
 #include <algorithm>
 
 #include "framework/primitives/creation.h"
-#include "framework/primitives/slicing.h"
-#include "ops/common.h"
+#include "ops/lookup.h"
 
 namespace shardgrad {
 
@@ -43,19 +43,6 @@ Tensor triangle(std::string_view name, const Tensor& x, int64_t diagonal, bool l
   return where(lower ? columns <= edge : columns >= edge, x, false);
 }
 
-Tensor pad_dim(const Tensor& x, int64_t dim, int64_t before, int64_t after, Scalar value) {
-  const int64_t size = x.size(dim);
-  const int64_t start = checked_mul(std::min<int64_t>(before, 0), -1);
-  const int64_t kept = checked_add(size - start, std::min<int64_t>(after, 0));
-  if (kept < 0) {
-    fail<ValueError>("the widths {} and {} crop more than the {} elements of dimension {}", before,
-                     after, size, dim);
-  }
-  const Tensor cropped = kept == size ? x : take_span(x, {dim, start, kept});
-  return embed_span(cropped, {dim, std::max<int64_t>(before, 0), kept},
-                    checked_add(checked_add(size, before), after), value);
-}
-
 }  // namespace
 
 Tensor repeat(const Tensor& x, const Shape& counts) {
@@ -81,6 +68,78 @@ Tensor repeat(const Tensor& x, const Shape& counts) {
   return reshape(expand(reshape(x, single), repeated).clone(), result);
 }
 
+Tensor repeat_interleave(const Tensor& x, int64_t repeats, int64_t dim) {
+  const OpScope scope("repeat_interleave");
+  if (repeats < 0) fail<ValueError>("cannot repeat {} times", repeats);
+  const int64_t at = wrap_dim(dim, shape_of(x));
+  const Tensor single = unsqueeze(x.dim() == 0 ? unsqueeze(x, 0) : x, at + 1);
+  Shape shape = single.shape();
+  shape[at + 1] = repeats;
+  return flatten(expand(single, shape).clone(), at, at + 1);
+}
+
+Tensor unfold(const Tensor& x, int64_t dim, int64_t size, int64_t step) {
+  const OpScope scope("unfold");
+  if (size < 0 || step < 1)
+    fail<ValueError>("cannot have windows of {} at steps of {}", size, step);
+  const int64_t at = wrap_dim(dim, shape_of(x));
+  const Tensor windows = windows_along(x.dim() == 0 ? unsqueeze(x, 0) : x, at, size, step);
+  std::vector<int64_t> order = identity_order(windows.dim()).to_vector();
+  std::rotate(order.begin() + at + 1, order.begin() + at + 2, order.end());
+  Tensor result = x.dim() == 0 ? windows(0) : permute(windows, order);
+  // In PyTorch it is a view, so a write that could not reach x must not pass for one that did.
+  ValuePtr& value = TensorImpl::of(result)->value;
+  const std::shared_ptr<Value> locked = view_of(*value, value->layout);
+  locked->shards = value->shards;
+  locked->read_only = true;
+  value = locked;
+  return result;
+}
+
+Tensors meshgrid(const Tensors& axes) {
+  const OpScope scope("meshgrid");
+  if (axes.empty()) fail<ValueError>("needs at least one tensor");
+  Shape shape;
+  for (const Tensor& axis : axes) {
+    if (axis.dim() > 1) fail<ValueError>("needs 1-D tensors, but got shape {}", axis.shape());
+    require_same_dtype(axes[0], axis);
+    shape.push_back(axis.numel());
+  }
+  const auto placed = std::ranges::min_element(
+      axes, {}, [](const Tensor& axis) { return layout_of(axis).mapping.mesh->is_bare_cpu(); });
+  Tensors grids;
+  for (int64_t dim = 0; dim < rank(shape); ++dim) {
+    const Tensor axis = uploaded_for(*placed, axes[dim]);
+    if (layout_of(axis).mapping.mesh != layout_of(*placed).mapping.mesh) {
+      fail<ShardingError>("the operands are on different devices: {} and {}; move one with to()",
+                          placed->mapping(), axis.mapping());
+    }
+    grids.push_back(
+        expand(reshape(axis, concat({shape[dim]}, filled(rank(shape) - dim - 1, 1))), shape));
+  }
+  return grids;
+}
+
+Tensor diag_embed(const Tensor& x) {
+  const OpScope scope("diag_embed");
+  if (x.dim() == 0) fail<ValueError>("needs a dimension, but got shape []");
+  return where(eye(x.size(-1), replicated_like(x, DType::boolean)), unsqueeze(x, -1), false);
+}
+
+Tensor pixel_shuffle(const Tensor& x, int64_t factor) {
+  const OpScope scope("pixel_shuffle");
+  if (x.dim() < 3 || factor < 1 || x.size(-3) % checked_mul(factor, factor) != 0) {
+    fail<ValueError>("the channels of shape {} do not divide into squares of {}", x.shape(),
+                     factor);
+  }
+  const Shape batch = sub_shape(shape_of(x), 0, x.dim() - 3);
+  const int64_t channels = x.size(-3) / factor / factor;
+  const Tensor parts = reshape(x, {numel(batch), channels, factor, factor, x.size(-2), x.size(-1)});
+  return reshape(
+      permute(parts, {0, 1, 4, 2, 5, 3}).clone(),
+      concat(batch, {channels, checked_mul(x.size(-2), factor), checked_mul(x.size(-1), factor)}));
+}
+
 Tensor flip(const Tensor& x, const Dims& dims) {
   const OpScope scope("flip");
   return compute(Flip{DimSet(dims, shape_of(x))}, x);
@@ -93,22 +152,6 @@ Tensor roll(const Tensor& x, int64_t shift, int64_t dim) {
   if (tail == 0) return x.clone();
   const Tensors parts = split(x, {size - tail, tail}, dim);
   return cat({parts[1], parts[0]}, dim);
-}
-
-Tensor pad(const Tensor& x, const Shape& widths, Scalar value) {
-  const OpScope scope("pad");
-  if (rank(widths) % 2 != 0 || rank(widths) / 2 > x.dim()) {
-    fail<ValueError>("the widths {} are not pairs for the last dimensions of shape {}", widths,
-                     x.shape());
-  }
-  check_fits(value, x.dtype());
-  Tensor padded;
-  for (int64_t i = 0; i < rank(widths); i += 2) {
-    if (widths[i] == 0 && widths[i + 1] == 0) continue;
-    padded = pad_dim(padded.defined() ? padded : x, x.dim() - 1 - i / 2, widths[i], widths[i + 1],
-                     value);
-  }
-  return padded.defined() ? padded : x.clone();
 }
 
 Tensor tril(const Tensor& x, int64_t diagonal) { return triangle("tril", x, diagonal, true); }

@@ -150,7 +150,15 @@ Tensor truth(std::string_view name, Combine combine, const Tensor& x, const Dims
 Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) {
   const OpScope scope("sum");
   const DType dtype = total_type(x.dtype());
-  return sum_over(x, DimSet(dims, shape_of(x)), keepdim, wide_type(dtype)).to(reduced_type(dtype));
+  const DimSet summed(dims, shape_of(x));
+  Tensor total = sum_over(x, summed, keepdim, wide_type(dtype));
+  // One CPU sums again in float64 if it overflows on the way. Shards can do the same where they all
+  // have the result at once.
+  if (total.dim() == 0 && total.dtype() == DType::float32 && is_split(x, summed) && is_on_cpu(x) &&
+      has_values(x) && !std::isfinite(total.item<float>())) {
+    total = sum_over(x, summed, keepdim, DType::float64);
+  }
+  return total.to(reduced_type(dtype));
 }
 
 Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {

@@ -37,6 +37,20 @@ struct Compared {
   Tensor x, target;
 };
 
+// Inputs: the probabilities and the target.
+struct BinaryCrossEntropy {
+  static Tensor log_of(const Tensor& x) { return clamp(log(x), -100); }
+  static Tensor log_of_rest(const Tensor& x) { return clamp(log1p(-x), -100); }
+
+  // As in PyTorch, a prediction of exactly 0 or 1 still gets a gradient, which is finite.
+  static void gradient(Backward& backward) {
+    const Tensor x = backward.input(0);
+    if (backward.needs(0))
+      backward.set(0, backward.grad() * (x - backward.input(1)) / clamp(x * (1 - x), 1e-12));
+    if (backward.needs(1)) backward.set(1, backward.grad() * (log_of_rest(x) - log_of(x)));
+  }
+};
+
 }  // namespace
 
 Tensor mse_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
@@ -81,6 +95,25 @@ Tensor binary_cross_entropy_with_logits(const Tensor& x, const Tensor& target,
   return pair.reduce(weighted(softplus(-pair.x, 1, kInfinity), pair.target) +
                          weighted(softplus(pair.x, 1, kInfinity), 1 - pair.target),
                      reduction);
+}
+
+Tensor binary_cross_entropy(const Tensor& x, const Tensor& target, Reduction reduction) {
+  const OpScope scope("binary_cross_entropy");
+  const Compared pair(x, target);
+  const Tensor p = pair.x.detach();
+  const Tensor losses = -lerp(BinaryCrossEntropy::log_of_rest(p), BinaryCrossEntropy::log_of(p),
+                              pair.target.detach());
+  record_as_one(BinaryCrossEntropy{}, {Saves::kAll}, {pair.x, pair.target}, {losses});
+  return pair.reduce(losses, reduction);
+}
+
+Tensor kl_div(const Tensor& log_probabilities, const Tensor& target, Reduction reduction) {
+  const OpScope scope("kl_div");
+  const Compared pair(log_probabilities, target);
+  const Tensor losses =
+      weighted(log(where(eq(pair.target, 0), 1, pair.target)) - pair.x, pair.target);
+  if (reduction != Reduction::mean || losses.dim() == 0) return pair.reduce(losses, reduction);
+  return pair.reduce(losses / losses.size(0), Reduction::sum);
 }
 
 std::string to_string(const Reduction& reduction) {

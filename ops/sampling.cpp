@@ -3,8 +3,6 @@
 #include <shardgrad/ops/reduction.h>
 #include <shardgrad/ops/sampling.h>
 
-#include <bit>
-
 #include "framework/primitives/creation.h"
 #include "framework/primitives/elementwise.h"
 #include "framework/primitives/random.h"
@@ -24,25 +22,14 @@ Tensor keep_scaled(const Tensor& x, const Operand& kept, const Operand& scale) {
   return map(op, x, kept, scale);
 }
 
-// For each point, how many of its row's ascending bounds are at or below it: a binary search.
-Tensor count_at_or_below(const Tensor& bounds, const Tensor& points) {
-  const int64_t last = bounds.size(-1) - 1;
-  Tensor count = zeros(points.shape(), replicated_like(points, DType::int64));
-  for (auto step = std::bit_floor(static_cast<uint64_t>(last)); step > 0; step /= 2) {
-    const Tensor probe = minimum(count + step, last);
-    count = where(gather(bounds, -1, probe - 1) <= points, probe, count);
-  }
-  return count;
-}
-
 void check_weights(const Tensor& weights, int64_t samples, bool replacement) {
-  const Mesh& mesh = *layout_of(weights).mapping.mesh;
-  if (thread_state.modes.dry_run || mesh.is_meta() || mesh.local_positions.empty()) return;
-  if (!all(logical_and(weights >= 0, weights < kInfinity)).item<bool>()) {
+  if (!has_values(weights)) return;
+  if (weights.numel() > 0 &&
+      !(amin(weights).item<double>() >= 0 && amax(weights).item<double>() < kInfinity)) {
     fail<ValueError>("the weights must be finite and not negative");
   }
   const int64_t needed = replacement ? 1 : samples;
-  if (!all(sum(weights > 0, -1) >= needed).item<bool>()) {
+  if (!all(sum(sign(weights), -1) >= needed).item<bool>()) {
     fail<ValueError>("each row of the weights, of shape {}, needs at least {} above zero",
                      weights.shape(), needed);
   }
@@ -55,8 +42,18 @@ Tensor dropout(const Tensor& x, double p, bool training) {
   if (!(p >= 0 && p <= 1)) fail<ValueError>("the probability must be from 0 to 1, not {}", p);
   require_floats(x);
   if (!training || p == 0) return x;
-  const Tensor kept = bernoulli(x.shape(), 1 - p, next_draw(), laid_out_as(x, DType::boolean));
+  const Tensor kept =
+      detail::bernoulli(x.shape(), 1 - p, next_draw(), laid_out_as(x, DType::boolean));
   return keep_scaled(x, kept, p == 1 ? 0 : 1 / (1 - p));
+}
+
+Tensor bernoulli(const Tensor& probabilities) {
+  const OpScope scope("bernoulli");
+  require_floats(probabilities);
+  const Tensor p = widened(probabilities.detach());
+  if (has_values(p) && !all((p >= 0) & (p <= 1)).item<bool>())
+    fail<ValueError>("the probabilities must be from 0 to 1");
+  return (rand_like(p) < p).to(probabilities.dtype());
 }
 
 Tensor randperm(int64_t n, const TensorOptions& options) {
@@ -82,8 +79,9 @@ Tensor multinomial(const Tensor& weights, int64_t samples, bool replacement) {
   const Tensor bounds = cumsum(odds, -1);
   Shape shape = odds.shape();
   shape[-1] = samples;
-  return count_at_or_below(
-      bounds, rand(shape, replicated_like(odds, DType::float64)) * amax(bounds, -1, true));
+  return searchsorted(narrow(bounds, -1, 0, std::max<int64_t>(bounds.size(-1) - 1, 0)),
+                      rand(shape, replicated_like(odds, DType::float64)) * amax(bounds, -1, true),
+                      true);
 }
 
 }  // namespace shardgrad

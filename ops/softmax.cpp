@@ -20,6 +20,14 @@ Tensor softmax_gradient(const Tensor& g, const Tensor& y, DimSet dims) {
              1);
 }
 
+Tensor log_softmax_gradient(const Tensor& g, const Tensor& y, DimSet dims) {
+  const Tensor total = sum_over(g, dims, true, wide_type(g.dtype()));
+  if (Backward::is_recorded()) return g - exp(widened(y)) * total;
+  static constexpr Elementwise op{"log_softmax_backward", Formula::log_softmax_backward,
+                                  Typing::floats_only};
+  return map(op, g, y, total);
+}
+
 struct Softmax {
   static constexpr std::string_view name = "softmax";
   int64_t dim;
@@ -40,8 +48,7 @@ struct Softmax {
   void gradient(Backward& backward) const {
     const Tensor& g = backward.grad();
     const Tensor y = backward.output();
-    backward.set(0, logarithm ? g - exp(widened(y)) * sum_over(g, dims, true, wide_type(g.dtype()))
-                              : softmax_gradient(g, y, dims));
+    backward.set(0, logarithm ? log_softmax_gradient(g, y, dims) : softmax_gradient(g, y, dims));
   }
 };
 

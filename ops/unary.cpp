@@ -1,10 +1,9 @@
+#include "ops/unary.h"
+
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/ops/elementwise.h>
 
 #include <numbers>
-
-#include "framework/primitives/elementwise.h"
-#include "ops/common.h"
 
 namespace shardgrad {
 
@@ -18,22 +17,6 @@ constexpr Derivative kFlat{0, [](const Terms& t) { return zeros_like(t.g); }};
 Tensor round_with(const Elementwise& op, const Tensor& x) {
   const OpScope scope(op.name);
   return is_floating_point(x.dtype()) ? map(op, x) : x.clone();
-}
-
-// For the ops that autocast keeps out of 16 bits.
-Tensor map_in_float32(const Elementwise& op, const Tensor& x) {
-  const OpScope scope(op.name);
-  return map(op, autocast_wide(x));
-}
-
-Tensor tanh_backward(const Tensor& g, const Tensor& y) {
-  static constexpr Elementwise op{
-      "tanh_backward",
-      Formula::tanh_backward,
-      Typing::floats_only,
-      {kReadsB, [](const Terms& t) { return tanh_backward(t.g, t.b.tensor()); }},
-      {kReadsA | kReadsB, [](const Terms& t) { return t.g * t.a * t.b * -2; }}};
-  return map(op, g, y);
 }
 
 }  // namespace
@@ -101,6 +84,18 @@ Tensor log1p(const Tensor& x) {
   return map_in_float32(op, x);
 }
 
+Tensor log2(const Tensor& x) {
+  constexpr auto dx = [](const Terms& t) { return t.g / t.x * std::numbers::log2e; };
+  static constexpr Elementwise op{"log2", Formula::log2, Typing::to_float, {kReadsX, dx}};
+  return map_in_float32(op, x);
+}
+
+Tensor log10(const Tensor& x) {
+  constexpr auto dx = [](const Terms& t) { return t.g / t.x * std::numbers::log10e; };
+  static constexpr Elementwise op{"log10", Formula::log10, Typing::to_float, {kReadsX, dx}};
+  return map_in_float32(op, x);
+}
+
 Tensor sqrt(const Tensor& x) {
   constexpr auto dx = [](const Terms& t) { return t.g / (t.y * 2); };
   static constexpr Elementwise op{"sqrt", Formula::sqrt, Typing::to_float, {kReadsY, dx}};
@@ -118,24 +113,6 @@ Tensor reciprocal(const Tensor& x) {
   static constexpr Elementwise op{
       "reciprocal", Formula::reciprocal, Typing::to_float, {kReadsY, dx}};
   return map_in_float32(op, x);
-}
-
-Tensor sin(const Tensor& x) {
-  constexpr auto dx = [](const Terms& t) { return t.g * cos(t.x); };
-  static constexpr Elementwise op{"sin", Formula::sin, Typing::to_float, {kReadsX, dx}};
-  return map(op, x);
-}
-
-Tensor cos(const Tensor& x) {
-  constexpr auto dx = [](const Terms& t) { return t.g * -sin(t.x); };
-  static constexpr Elementwise op{"cos", Formula::cos, Typing::to_float, {kReadsX, dx}};
-  return map(op, x);
-}
-
-Tensor tanh(const Tensor& x) {
-  constexpr auto dx = [](const Terms& t) { return tanh_backward(t.g, t.y); };
-  static constexpr Elementwise op{"tanh", Formula::tanh, Typing::to_float, {kReadsY, dx}};
-  return map(op, x);
 }
 
 Tensor erf(const Tensor& x) {

@@ -23,6 +23,14 @@ inline Pair per_side(std::string_view what, const Dims& given, int64_t least, si
   return {spatial == 1 ? least : list[0], list[-1]};
 }
 
+/// An option of a volume, as that of its depth and that of its images.
+inline std::pair<int64_t, Dims> depth_and_rest(std::string_view what, const Dims& given,
+                                               int64_t least) {
+  static_cast<void>(per_side(what, given, least, 3));
+  const Shape& list = given.list();
+  return {list[0], list.size() == 1 ? given : Dims{list[1], list[2]}};
+}
+
 /// The height and width of the grid of windows over an image of this shape.
 inline Shape window_grid(const Window& window, const Shape& image) {
   Shape grid;
@@ -46,7 +54,8 @@ Tensor with_batch(const Tensor& x, int64_t spatial, const Op& op) {
   if (x.dim() == spatial + 2) return op(x);
   if (x.dim() != spatial + 1) {
     fail<ValueError>("needs (batch, channels, {}), with or without the batch, but got shape {}",
-                     spatial == 1 ? "length" : "height, width", x.shape());
+                     std::array{"length", "height, width", "depth, height, width"}[spatial - 1],
+                     x.shape());
   }
   return squeeze(op(unsqueeze(x, 0)), 0);
 }

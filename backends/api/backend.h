@@ -53,23 +53,34 @@ class Backend {
   /// `wanted`, which has the shape of `out`; INT64_MAX if there is none.
   virtual void find_first(const Strided& out, const Strided& in, const Strided& wanted,
                           const GlobalIndex& index) = 0;
-  /// These three work along the last dimension. The sort is stable, with NaN as the largest.
-  virtual void cumsum(const Strided& out, const Strided& in) = 0;
+  /// These four work along the last dimension. A scan gives the running sum or product.
+  virtual void scan(const Strided& out, const Strided& in, Combine combine) = 0;
+  /// Stable, with NaN as the largest. A shorter `out` gets the start of the order.
   virtual void argsort(const Strided& out, const Strided& in, bool descending) = 0;
   virtual void softmax(const Strided& out, const Strided& in, bool logarithm) = 0;
+  /// out[i] = the sum over t of weights[i][t] * in[index[i][t]], leaving out indices of -1. The two
+  /// tables are row-major, of int64 and of the compute type, and a row's -1s come last.
+  virtual void resample(const Strided& out, const Strided& in, const Strided& index,
+                        const Strided& weights) = 0;
   /// Along the last dimension, where the outputs have size 1: the maximum, and the sum of
   /// exp(in - maximum).
   virtual void softmax_statistics(const Strided& peak, const Strided& sum, const Strided& in) = 0;
 
   /// out = table[index], with `index` broadcast to `out`.
   virtual void gather(const Strided& out, const IndexedTable& table, const Strided& index) = 0;
-  /// table[index] += in, in an order that is the same on every run.
-  virtual void scatter_add(const IndexedTable& table, const Strided& index, const Strided& in) = 0;
+  /// table[index] = combine(table[index], in), in an order that is the same on every run. With no
+  /// `combine` it is `in`: of several, the last along the one dimension where the table stands
+  /// still.
+  virtual void scatter(const IndexedTable& table, const Strided& index, const Strided& in,
+                       std::optional<Combine> combine) = 0;
 
   /// (batch..., m, n) = (batch..., m, k) x (batch..., k, n), plus the addend if there is one: a
   /// bias of (n), or `out` itself. 16-bit factors may have a float32 product.
   virtual void gemm(const Strided& out, const Strided& a, const Strided& b,
                     const Strided* addend) = 0;
+  /// Each array is (batch, rows, columns).
+  virtual void factorize(Factorization kind, std::span<const Strided> outputs,
+                         std::span<const Strided> inputs) = 0;
   virtual void convolve(const Convolution& convolution) = 0;
 
   /// Images are (n, channels, h, w). `index` gets row * w + column of each window's first maximum.

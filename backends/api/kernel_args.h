@@ -62,11 +62,25 @@ struct IndexedTable {
 };
 
 /// Normalises each row of x, which is (rows, width): y = (x - mean) * rstd * weight + bias.
+/// On the CPU x may also be (batch, groups, channels, pixels), where a row is one group of one
+/// sample, and the weight and the bias are (groups, channels).
 struct Normalization {
   Strided x;
   const Strided* weight;  // (width), or null.
   Strided mean, rstd;     // (rows), in the compute type.
   bool centered;          // If not, the mean is taken as 0.
+};
+
+/// What is found of a matrix a. A list of numbers is a matrix of one row.
+enum class Factorization : uint8_t {
+  solve,        // From a and b: the x for which a x = b. ValueError if a is singular.
+  solve_lower,  // The same, of one triangle of a.
+  solve_upper,
+  cholesky,     // ValueError unless it is positive definite.
+  determinant,  // It, its sign, and the logarithm of its size.
+  eigh,         // The values, ascending, and the vectors.
+  svd,          // u, s and the transpose of v.
+  qr,
 };
 
 /// Height first, then width.

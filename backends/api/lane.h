@@ -63,6 +63,8 @@ struct Lane {
   [[nodiscard]] SHARDGRAD_ANYWHERE Lane expm1() const { return std::expm1(value); }
   [[nodiscard]] SHARDGRAD_ANYWHERE Lane log() const { return std::log(value); }
   [[nodiscard]] SHARDGRAD_ANYWHERE Lane log1p() const { return std::log1p(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane log2() const { return std::log2(value); }
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane log10() const { return std::log10(value); }
   [[nodiscard]] SHARDGRAD_ANYWHERE Lane sin() const { return std::sin(value); }
   [[nodiscard]] SHARDGRAD_ANYWHERE Lane cos() const { return std::cos(value); }
   [[nodiscard]] SHARDGRAD_ANYWHERE Lane tanh() const { return std::tanh(value); }
@@ -85,6 +87,15 @@ struct Lane {
       return divisor.value == -1 ? 0 : value % divisor.value;  // The lowest value % -1 traps.
     } else {
       return std::fmod(value, divisor.value);
+    }
+  }
+
+  /// For a multiple of the divisor, which `fmod` has let through.
+  [[nodiscard]] SHARDGRAD_ANYWHERE Lane whole_quotient(Lane divisor) const {
+    if constexpr (kInteger) {
+      return divisor.value == -1 ? -*this : *this / divisor;
+    } else {
+      return (*this / divisor).round();
     }
   }
 

@@ -1,8 +1,11 @@
-// Convolution on channels-last arrays. The patches of a few output pixels are laid out as the rows
-// of a matrix that fits in the cache, which turns each of the three results into matrix products.
+// A convolution and each of its gradients, as a Correlation over padded images.
+#include <bit>
+#include <numeric>
+
 #include "backends/api/staged.h"
+#include "backends/cpu/bands.h"
+#include "backends/cpu/correlation.h"
 #include "backends/cpu/cpu_backend.h"
-#include "backends/cpu/gemm.h"
 #include "backends/cpu/overflow.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/cpu/windows.h"
@@ -11,230 +14,192 @@ namespace shardgrad::detail {
 namespace {
 
 using Result = Convolution::Result;
-using Run = SlidingWindow::Run;
+constexpr auto kChannelsLast = Staged::Layout::channels_last;
 
-constexpr int64_t kPatchElements = 32768;
-constexpr int64_t kLargestTile = 480;
-constexpr int64_t kManyFilters = 64, kManyWeights = 32768, kFewPixels = 1024;
-constexpr int64_t kMostPartialSums = 16;
-constexpr int64_t kMostPartialElements = int64_t{1} << 22;
+constexpr int64_t kFewChannels = 16, kFewWeights = 1 << 16;
+constexpr int64_t kMostParts = 16, kMostPartialElements = 1 << 19;
 
-// x and y are channels-last. The weight is (taps, channels of a group, filters), so that a group's
-// columns are the matrix that multiplies its patches.
+// Along one side, the pixels `first`, `first` + stride, and so on are all read by the same taps. So
+// their gradient is a convolution of y's with those taps, backwards and with a stride of 1.
+struct Phase {
+  Phase(const Window& window, size_t side, int64_t first, int64_t size) {
+    const int64_t stride = window.stride[side];
+    const int64_t dilation = window.dilation[side];
+    const int64_t common = std::gcd(stride, dilation);
+    const auto distance = [&](int64_t tap) {
+      return first + window.padding[side] - tap * dilation;
+    };
+    last_tap = window.kernel[side] - 1;
+    while (last_tap >= 0 && distance(last_tap) % stride != 0) --last_tap;
+    tap_step = stride / common;
+    slide = {distance(last_tap) / stride, ceil_div(size - first, stride), 1,
+             last_tap < 0 ? 0 : last_tap / tap_step + 1, dilation / common};
+  }
+
+  int64_t last_tap, tap_step;
+  Slide slide;
+};
+
 template <class T>
 class Convolver {
  public:
-  Convolver(const Convolution& convolution, T* x, T* y)
-      : device_(*convolution.y.device),
-        slide_{convolution.window,
-               {convolution.x.shape[2], convolution.x.shape[3]},
-               {convolution.y.shape[2], convolution.y.shape[3]}},
-        x_{x, convolution.x.shape[1]},
-        y_{y, convolution.y.shape[1]},
-        images_(convolution.x.shape[0]),
-        groups_(convolution.groups),
-        channels_(x_.stride / groups_),
-        filters_(y_.stride / groups_),
-        patch_(slide_.taps() * channels_),
-        pixels_(images_ * slide_.output_pixels()),
-        shares_products_(std::is_same_v<T, float> && filters_ >= kManyFilters &&
-                         patch_ * filters_ >= kManyWeights && pixels_ <= kFewPixels),
-        tile_(shares_products_
-                  ? kLargestTile
-                  : std::clamp<int64_t>(kPatchElements / patch_ / 48 * 48, 96, kLargestTile)) {}
+  explicit Convolver(const Convolution& job)
+      : job_(job),
+        channels_(job.weight.shape[1]),
+        filters_(job.weight.shape[0] / job.groups),
+        is_depthwise_(job.groups > 1 && channels_ == 1 && filters_ == 1) {}
 
-  void compute_y(const T* weight, const T* bias) const {
-    parallel_ranges(pixels_, grain(tile_, pixels_), [&](int64_t begin, int64_t end) {
-      const Block space = patch_space();
-      for_each_tile({begin, end}, [&](Range tile) {
-        if (is_depthwise()) return depthwise_y(tile, weight, bias);
-        for (int64_t group = 0; group < groups_; ++group) {
-          multiply<T>({tile.stop - tile.start,
-                       filters_,
-                       patch_,
-                       read_patches(space, tile, group),
-                       weights_of(weight, group),
-                       outputs_of(tile.start, group),
-                       {bias == nullptr ? nullptr : bias + group * filters_, 0}});
-        }
-      });
-    });
+  void compute_y() const {
+    const Staged weight = Staged::input(job_.weight, kType, Staged::Layout::any);
+    const Staged y = Staged::output(job_.y, kType, kChannelsLast);
+    const OptionalInput<T> bias(job_.bias);
+    const Shape& w = weight->strides;
+    slide_over(job_.x, *y, {slide(0), slide(1)},
+               {.b = weight->as<T>(),
+                .bias = bias.data(),
+                .terms = {{{channels_, 0, w[1]}, {taps(0), 0, w[2]}, {taps(1), 0, w[3]}}},
+                .columns = filters_,
+                .b_column_step = w[0],
+                .groups = {job_.groups, 0, filters_ * w[0]}});
+    y.write_back();
   }
 
-  // Windows overlap, so a task has whole images to itself.
-  void compute_x(const T* weight) const {
-    const int64_t pixels = slide_.output_pixels();
-    const int64_t each = grain(ceil_div(tile_, pixels), images_);
-    parallel_ranges(images_, each, [&](int64_t begin, int64_t end) {
-      std::fill(x_[begin * slide_.image_pixels()], x_[end * slide_.image_pixels()], T{0});
-      const Block space = patch_space();
-      for_each_tile({begin * pixels, end * pixels}, [&](Range tile) {
-        if (is_depthwise()) return depthwise_x(tile, weight);
-        const Rows<T> patches{reinterpret_cast<T*>(space.data()), patch_};
-        for (int64_t group = 0; group < groups_; ++group) {
-          multiply<T>({tile.stop - tile.start, patch_, filters_, as_matrix(tile.start, group),
-                       weights_of(weight, group).transposed(), patches});
-          add_patches(patches, tile, group);
+  void compute_x() const {
+    const Staged weight = Staged::input(job_.weight, kType, Staged::Layout::any);
+    const Staged x = Staged::output(job_.x, kType, kChannelsLast);
+    // A lone window has no stride to keep to, and with a long one each pixel meets just its own
+    // tap.
+    Window window = job_.window;
+    for (int64_t side = 0; side < 2; ++side) {
+      if (job_.y.shape[2 + side] == 1)
+        window.stride[side] = x->shape[2 + side] + 2 * window.padding[side];
+    }
+    const auto [down, across] = window.stride;
+    const bool has_phases = std::min(down, x->shape[2]) * std::min(across, x->shape[3]) > 1;
+    const Staged y = has_phases ? Staged::input(job_.y, kType, kChannelsLast)
+                                : Staged(job_.y);  // Once for them all.
+    const Shape& w = weight->strides;
+    for (int64_t i = 0; i < std::min(down, x->shape[2]); ++i) {
+      for (int64_t j = 0; j < std::min(across, x->shape[3]); ++j) {
+        const Phase rows(window, 0, i, x->shape[2]);
+        const Phase columns(window, 1, j, x->shape[3]);
+        const Strided out =
+            x->sliced(2, i, rows.slide.windows, down).sliced(3, j, columns.slide.windows, across);
+        if (rows.slide.taps == 0 || columns.slide.taps == 0) {
+          fill(out, 0);
+          continue;
         }
-      });
-    });
+        slide_over(*y, out, {rows.slide, columns.slide},
+                   {.b = weight->as<T>() + rows.last_tap * w[2] + columns.last_tap * w[3],
+                    .terms = {{{filters_, 0, w[0]},
+                               {rows.slide.taps, 0, -rows.tap_step * w[2]},
+                               {columns.slide.taps, 0, -columns.tap_step * w[3]}}},
+                    .columns = channels_,
+                    .b_column_step = w[1],
+                    .groups = {job_.groups, 0, filters_ * w[0]}});
+      }
+    }
+    x.write_back();
   }
 
-  // Each task sums over its own pixels, and then their sums are added in order.
-  void compute_weight(T* weight) const {
-    const int64_t size = patch_ * y_.stride;
-    const int64_t most = std::clamp<int64_t>(kMostPartialElements / size, 2, kMostPartialSums);
-    const int64_t each = grain(std::max(tile_, ceil_div(pixels_, most)), pixels_);
-    const int64_t others = ceil_div(pixels_, each) - 1;
-    const Scratch memory(device_, dtype_of<T>(), {others, size});
-    const Rows<T> partial{memory->as<T>(), size};
-    parallel_ranges(pixels_, each, [&](int64_t begin, int64_t end) {
-      T* sum = begin == 0 ? weight : partial[begin / each - 1];
-      std::fill_n(sum, size, T{0});
-      const Block space = patch_space();
-      for_each_tile({begin, end}, [&](Range tile) {
-        if (is_depthwise()) return depthwise_weight(tile, sum);
-        for (int64_t group = 0; group < groups_; ++group) {
-          const Rows<T> columns{sum + group * filters_, y_.stride};
-          multiply<T>({patch_, filters_, tile.stop - tile.start,
-                       read_patches(space, tile, group).transposed(), as_matrix(tile.start, group),
-                       columns, columns});
-        }
-      });
+  // A long sum with few results, so each task sums over bands of its own.
+  void compute_weight() const {
+    const Strided filters_last = job_.weight.permuted({1, 2, 3, 0});
+    const int64_t most = std::min(kMostParts, kMostPartialElements / filters_last.numel());
+    const Bands bands = bands_of(job_.y, job_.x, slide(0), most >= Bands::kFewestBands);
+    const int64_t parts = std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, bands.count()));
+    const Scratch sums(*job_.y.device, kType, concat({parts}, filters_last.shape));
+    const Shape& w = sums->strides;
+    parallel_for(parts, [&](int64_t part) {
+      const int64_t first = bands.count() * part / parts;
+      for (int64_t band = first; band < bands.count() * (part + 1) / parts; ++band) {
+        const Strided given = bands.of(job_.y, band);
+        const Staged y = Staged::input(given, kType, Staged::Layout::any);  // Packing turns it.
+        const Windows x(bands.images_of(job_.x, band), kType, {bands.of(slide(0), band), slide(1)},
+                        is_depthwise_);
+        correlate(by_lanes_if_depthwise(
+            {.a = elements_of(x),
+             .b = y->as<T>(),
+             .c = sums->as<T>() + part * w[0],
+             .rows = {{{channels_, x.channel_step, w[1]},
+                       {taps(0), x.tap_steps[0], w[2]},
+                       {taps(1), x.tap_steps[1], w[3]}}},
+             .terms = pixels_of(x, *y),
+             .columns = filters_,
+             .b_column_step = y->strides[1],
+             .groups = {job_.groups, channels_ * x.channel_step, filters_ * y->strides[1]},
+             .accumulates = band > first}));
+      }
     });
-    parallel_ranges(others > 0 ? size : 0, grain_for(others), [&](int64_t begin, int64_t end) {
-      add_rows({weight + begin, 0}, {partial.data + begin, size}, others, end - begin);
-    });
+    const Strided total = sums->sliced(0, 0, 1);
+    for (int64_t part = 1; part < parts; ++part) {
+      total.backend().map(total, {Formula::add, kType, {total, sums->sliced(0, part, 1)}});
+    }
+    copy(filters_last, total.viewed(filters_last.shape));
   }
 
  private:
-  // Many weights and few pixels make poor tasks. One task then has all, and leaves the threads to
-  // its products, which must be far more work than laying out the patches.
-  [[nodiscard]] int64_t grain(int64_t usual, int64_t all) const {
-    return shares_products_ ? all : usual;
+  static constexpr DType kType = dtype_of<T>();
+
+  [[nodiscard]] int64_t taps(size_t side) const { return job_.window.kernel[side]; }
+  static const T* elements_of(const Windows& windows) {
+    return reinterpret_cast<const T*>(windows.data);
   }
 
-  void add_rows(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width) const {
-    kernels_.combine_rows[static_cast<size_t>(Combine::sum)](to, from, rows, width);
+  [[nodiscard]] Slide slide(size_t side) const {
+    const Window& window = job_.window;
+    return {-window.padding[side], job_.y.shape[2 + side], window.stride[side], taps(side),
+            window.dilation[side]};
   }
 
-  template <class Function>
-  void for_each_tile(Range pixels, const Function& function) const {
-    const int64_t count = pixels.stop - pixels.start;
-    const int64_t size = ceil_div(count, ceil_div(count, tile_));
-    for (int64_t begin = pixels.start; begin < pixels.stop; begin += size) {
-      function(Range{begin, std::min(pixels.stop, begin + size)});
-    }
+  static Bands bands_of(const Strided& out, const Strided& in, const Slide& down, bool wanted) {
+    const int64_t per_pixel = std::max(out.shape[1], in.numel() / (out.numel() / out.shape[1]));
+    return {out.shape, per_pixel, (down.taps - 1) * down.dilation / down.stride + 1, wanted};
   }
 
-  [[nodiscard]] Block patch_space() const {
-    const int64_t rows = std::min(tile_, pixels_);
-    return {device_, is_depthwise() ? 0 : rows * patch_ * element_size(dtype_of<T>())};
+  static Axes pixels_of(const Windows& in, const Strided& other) {
+    return {{{other.shape[0], in.image_step, other.strides[0]},
+             {other.shape[2], in.window_steps[0], other.strides[2]},
+             {other.shape[3], in.window_steps[1], other.strides[3]}}};
   }
 
-  [[nodiscard]] Matrix<T> weights_of(const T* weight, int64_t group) const {
-    return {weight + group * filters_, y_.stride, 1};
-  }
-  [[nodiscard]] Rows<T> outputs_of(int64_t pixel, int64_t group) const {
-    return {y_[pixel] + group * filters_, y_.stride};
-  }
-  [[nodiscard]] Matrix<T> as_matrix(int64_t pixel, int64_t group) const {
-    return {outputs_of(pixel, group).data, y_.stride, 1};
-  }
-  [[nodiscard]] Rows<T> inputs_of(const Run& run, int64_t group) const {
-    return {x_[run.image_pixel] + group * channels_, x_.stride * slide_.window.stride[1]};
-  }
-  [[nodiscard]] Rows<T> part_of(Rows<T> patches, Range pixels, const Run& run) const {
-    return {patches[run.output_pixel - pixels.start] + run.tap * channels_, patch_};
-  }
-
-  [[nodiscard]] Matrix<T> read_patches(const Block& space, Range pixels, int64_t group) const {
-    const Rows<T> patches{reinterpret_cast<T*>(space.data()), patch_};
-    // Few channels make short copies, unless those of a row of taps lie together.
-    const bool joined = channels_ < 16 && groups_ == 1 && slide_.window.dilation[1] == 1;
-    slide_.for_each_run(
-        pixels, joined,
-        [&](const Run& run) {
-          kernels_.copy_rows(part_of(patches, pixels, run), inputs_of(run, group), run.length,
-                             run.taps * channels_);
-        },
-        [&](const Run& run) {
-          const Rows<T> padding = part_of(patches, pixels, run);
-          const int64_t width = run.taps * channels_;
-          kernels_.fill(padding[0], 0, width);
-          if (run.length == 1) return;
-          kernels_.copy_rows({padding[1], patch_}, {padding[0], 0}, run.length - 1, width);
-        });
-    return {patches.data, patch_, 1};
-  }
-
-  void add_patches(Rows<T> patches, Range pixels, int64_t group) const {
-    slide_.for_each_run(pixels, [&](const Run& run) {
-      add_rows(inputs_of(run, group), part_of(patches, pixels, run), run.length, channels_);
+  // Makes `out` from the windows of `in`. `weights` has all that does not depend on those two. With
+  // little work for each pixel, the time goes on reading them, so that is done by bands.
+  void slide_over(const Strided& in, const Strided& out, const std::array<Slide, 2>& slides,
+                  const Correlation<T>& weights) const {
+    const bool is_light =
+        (std::min(channels_, filters_) < kFewChannels || taps(0) * taps(1) == 1) &&
+        job_.weight.numel() <= kFewWeights;
+    const Bands bands = bands_of(out, in, slides[0], is_light);
+    parallel_for(bands.count(), [&](int64_t band) {
+      const Windows windows(bands.images_of(in, band), kType,
+                            {bands.of(slides[0], band), slides[1]}, is_depthwise_);
+      const Strided part = bands.of(out, band);
+      Correlation<T> product = weights;
+      product.a = elements_of(windows);
+      product.c = part.as<T>();
+      product.rows = pixels_of(windows, part);
+      product.terms[0].a_step = windows.channel_step;
+      product.groups.a_step = product.terms[0].size * windows.channel_step;
+      for (size_t side = 0; side < 2; ++side)
+        product.terms[1 + side].a_step = windows.tap_steps[side];
+      if (!correlate_by_winograd(*out.device, product)) correlate(by_lanes_if_depthwise(product));
     });
   }
 
   // With one channel and one filter to a group, vectors run across the groups instead.
-  [[nodiscard]] bool is_depthwise() const { return channels_ == 1 && filters_ == 1 && groups_ > 1; }
-
-  void depthwise_y(Range pixels, const T* weight, const T* bias) const {
-    if (bias == nullptr) {
-      std::fill(y_[pixels.start], y_[pixels.stop], T{0});
-    } else {
-      kernels_.copy_rows(outputs_of(pixels.start, 0), {bias, 0}, pixels.stop - pixels.start,
-                         groups_);
-    }
-    slide_.for_each_run(pixels, [&](const Run& run) {
-      row_kernels<T>().add_products(outputs_of(run.output_pixel, 0), inputs_of(run, 0),
-                                    {weight + run.tap * groups_, 0}, run.length, groups_);
-    });
+  [[nodiscard]] Correlation<T> by_lanes_if_depthwise(Correlation<T> product) const {
+    if (!is_depthwise_) return product;
+    product.columns = std::exchange(product.groups.size, 1);
+    product.b_column_step = product.groups.other_step;
+    product.by_lanes = true;
+    return product;
   }
 
-  void depthwise_x(Range pixels, const T* weight) const {
-    slide_.for_each_run(pixels, [&](const Run& run) {
-      row_kernels<T>().add_products(inputs_of(run, 0), outputs_of(run.output_pixel, 0),
-                                    {weight + run.tap * groups_, 0}, run.length, groups_);
-    });
-  }
-
-  void depthwise_weight(Range pixels, T* weight) const {
-    slide_.for_each_run(pixels, [&](const Run& run) {
-      row_kernels<T>().add_products({weight + run.tap * groups_, 0}, inputs_of(run, 0),
-                                    outputs_of(run.output_pixel, 0), run.length, groups_);
-    });
-  }
-
-  const FormulaKernels<T>& kernels_ = formula_kernels<T>();
-  LocalDevice& device_;
-  SlidingWindow slide_;
-  Rows<T> x_, y_;  // A row for each pixel.
-  int64_t images_, groups_;
+  const Convolution& job_;
   int64_t channels_, filters_;  // Of one group.
-  int64_t patch_;               // Elements in a patch.
-  int64_t pixels_;              // Of all the outputs.
-  bool shares_products_;
-  int64_t tile_;  // Pixels at a time.
+  bool is_depthwise_;
 };
-
-template <class T>
-void convolve_as(const Convolution& convolution) {
-  const auto stage = [&](const Strided& array, Result role, Staged::Layout layout) {
-    return convolution.result == role ? Staged::output(array, dtype_of<T>(), layout)
-                                      : Staged::input(array, dtype_of<T>(), layout);
-  };
-  const Strided filters_last = convolution.weight.permuted({2, 3, 1, 0});
-  const Staged weight = stage(filters_last, Result::weight, Staged::Layout::row_major);
-  const Staged x = stage(convolution.x, Result::x, Staged::Layout::channels_last);
-  const Staged y = stage(convolution.y, Result::y, Staged::Layout::channels_last);
-  const Convolver<T> convolver(convolution, x->as<T>(), y->as<T>());
-  switch (convolution.result) {
-    case Result::x: convolver.compute_x(weight->as<T>()); return x.write_back();
-    case Result::weight: convolver.compute_weight(weight->as<T>()); return weight.write_back();
-    case Result::y:
-      convolver.compute_y(weight->as<T>(), OptionalInput<T>(convolution.bias).data());
-      return y.write_back();
-  }
-}
 
 }  // namespace
 
@@ -246,7 +211,14 @@ void CpuBackend::convolve(const Convolution& convolution) {
     if (result != Result::y || bias == nullptr) return fill(out, 0);
     return copy(out.permuted({0, 2, 3, 1}), *bias);
   }
-  with_wide_enough_type(out.dtype, [&]<class T>(T) { convolve_as<T>(convolution); });
+  with_wide_enough_type(out.dtype, [&]<class T>(T) {
+    const Convolver<T> convolver(convolution);
+    switch (convolution.result) {
+      case Result::x: return convolver.compute_x();
+      case Result::weight: return convolver.compute_weight();
+      case Result::y: return convolver.compute_y();
+    }
+  });
 }
 
 }  // namespace shardgrad::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/api/backend.h"
+#include "backends/api/lane.h"
 #include "backends/api/with_type.h"
 
 namespace shardgrad::detail {
@@ -28,15 +29,20 @@ class CpuBackend final : public Backend {
               const Shape& shape) override;
   void find_first(const Strided& out, const Strided& in, const Strided& wanted,
                   const GlobalIndex& index) override;
-  void cumsum(const Strided& out, const Strided& in) override;
+  void scan(const Strided& out, const Strided& in, Combine combine) override;
   void argsort(const Strided& out, const Strided& in, bool descending) override;
   void softmax(const Strided& out, const Strided& in, bool logarithm) override;
+  void resample(const Strided& out, const Strided& in, const Strided& index,
+                const Strided& weights) override;
   void softmax_statistics(const Strided& peak, const Strided& sum, const Strided& in) override;
 
   void gather(const Strided& out, const IndexedTable& table, const Strided& index) override;
-  void scatter_add(const IndexedTable& table, const Strided& index, const Strided& in) override;
+  void scatter(const IndexedTable& table, const Strided& index, const Strided& in,
+               std::optional<Combine> combine) override;
 
   void gemm(const Strided& out, const Strided& a, const Strided& b, const Strided* addend) override;
+  void factorize(Factorization kind, std::span<const Strided> outputs,
+                 std::span<const Strided> inputs) override;
   void convolve(const Convolution& convolution) override;
 
   void max_pool(const Strided& out, const Strided& index, const Strided& in,
@@ -61,6 +67,13 @@ class CpuBackend final : public Backend {
 /// The type in which long sums of T are kept.
 template <class T>
 using Wide = std::conditional_t<std::is_floating_point_v<T>, double, int64_t>;
+
+template <class T>
+T combined(Combine combine, T a, T b) {
+  if (combine == Combine::sum) return (Lane<T>(a) + b).value;
+  if (combine == Combine::prod) return (Lane<T>(a) * b).value;
+  return Lane<T>(a).is_nan() || (combine == Combine::max ? a > b : a < b) ? a : b;
+}
 
 /// How many elements a kernel stages on the stack at a time.
 inline constexpr int64_t kBlock = 1024;

@@ -28,27 +28,33 @@ bool map_as_one_row(const Strided& out, const Expression& expression) {
   if (kernel == nullptr || out.dtype != dtype_of<T>() || !out.is_contiguous()) return false;
   const int64_t size = out.numel();
   const size_t count = arity(expression.formula);
+  if (size == 0) return false;
   std::array<const T*, kMaxArity> rows{};
+  std::array<bool, kMaxArity> moves{};
   std::array<BlockView<T>, kMaxArity> repeated;
+  int64_t longest = size;
   for (size_t i = 0; i < count; ++i) {
     const Term& term = expression.terms[i];
-    if (term.array != nullptr && lies_alike(*term.array, out)) {
+    moves[i] = term.array != nullptr && lies_alike(*term.array, out);
+    if (moves[i]) {
       rows[i] = term.array->as<T>();
-    } else if (size == 0 || size > kBlock || (term.array != nullptr && term.array->numel() != 1)) {
-      return false;
-    } else {
-      rows[i] = term.array != nullptr ? repeated[i].read(*term.array, 0, 0, size)
-                                      : repeated[i].repeat(term.number, size);
+      continue;
     }
+    if (term.array != nullptr && term.array->numel() != 1) return false;
+    longest = std::min(size, kBlock);
+    rows[i] = term.array != nullptr ? repeated[i].read(*term.array, 0, 0, longest)
+                                    : repeated[i].repeat(term.number, longest);
   }
-  if (size <= kTaskElements) {
+  if (size <= std::min(longest, kTaskElements)) {
     kernel(out.as<T>(), rows.data(), size);
     return true;
   }
   parallel_ranges(size, kTaskElements, [&](int64_t begin, int64_t end) {
-    std::array<const T*, kMaxArity> parts{};
-    for (size_t i = 0; i < count; ++i) parts[i] = rows[i] + begin;
-    kernel(out.as<T>() + begin, parts.data(), end - begin);
+    for (; begin < end; begin += longest) {
+      std::array<const T*, kMaxArity> parts = rows;
+      for (size_t i = 0; i < count; ++i) parts[i] += moves[i] ? begin : 0;
+      kernel(out.as<T>() + begin, parts.data(), std::min(longest, end - begin));
+    }
   });
   return true;
 }
@@ -74,11 +80,14 @@ void map_by_tiles(const Strided& out, const Expression& expression, const Loop& 
       tile.columns.strides[i + 1] = 1;
       tile.copy(tile.plane(space, i + 1), from);
     }
-    Evaluator<T> evaluator(turned, tile.columns);
-    for (int64_t row = 0; row < tile.rows.size; ++row) {
+    Evaluator<T> evaluator(turned, tile.count());
+    const int64_t height = std::max<int64_t>(kBlock / tile.columns.size, 1);
+    for (int64_t row = 0; row < tile.rows.size; row += height) {
       for (int64_t column = 0; column < tile.columns.size; column += kBlock) {
-        evaluator.evaluate_to(out, tile.offsets_at(row, column),
-                              std::min(kBlock, tile.columns.size - column));
+        evaluator.evaluate_to(
+            out, {tile.offsets_at(row, column),
+                  {std::min(height, tile.rows.size - row), tile.rows.strides},
+                  {std::min(kBlock, tile.columns.size - column), tile.columns.strides}});
       }
     }
   });
@@ -95,10 +104,9 @@ template <class T>
     }
   }
   parallel_ranges(loop.count(), kTaskElements, [&](int64_t begin, int64_t end) {
-    Evaluator<T> evaluator(expression, loop.inner());
-    loop.for_each_row(begin, end, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
-      evaluator.evaluate_to(out, offsets, count);
-    });
+    Evaluator<T> evaluator(expression, end - begin);
+    for_each_block(loop, begin, end, kBlock,
+                   [&](const Tile& tile) { evaluator.evaluate_to(out, tile); });
   });
 }
 
@@ -172,15 +180,14 @@ void CpuBackend::copy(const Strided& out, const Strided& in) {
   const Loop loop(out.shape, {&out, &in}, 0);
   if (loop.count() == 0) return;
   if (const size_t across = densest_dim(loop, 1); across != 0) {
-    return for_each_tile(loop, across, 32, 4096,
+    constexpr int64_t kHeight = 256,
+                      kArea = 8192;  // Long runs of the input, which is the slower side.
+    return for_each_tile(loop, across, std::max<int64_t>(kHeight, kArea / loop.inner().size), kArea,
                          [&](Tile tile) { tile.copy(tile.plane(out, 0), tile.plane(in, 1)); });
   }
-  const Converter convert = converter(out.dtype, in.dtype);
-  const Loop::Offsets& steps = loop.inner().strides;
   parallel_ranges(loop.count(), 2 * kTaskElements, [&](int64_t begin, int64_t end) {
-    loop.for_each_row(begin, end, end, [&](const Loop::Offsets& offsets, int64_t count) {
-      convert(out.at(offsets[0]), steps[0], in.at(offsets[1]), steps[1], count);
-    });
+    for_each_block(loop, begin, end, loop.inner().size < 8 ? 4096 : 2 * kTaskElements,
+                   [&](const Tile& tile) { tile.copy(tile.plane(out, 0), tile.plane(in, 1)); });
   });
 }
 

@@ -4,6 +4,7 @@
 #include "backends/base/fail.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/simd/tables.h"
+#include "backends/cpu/tiling.h"
 
 namespace shardgrad::detail {
 
@@ -44,52 +45,98 @@ class BlockView {
   alignas(64) std::array<T, kBlock> buffer_;
 };
 
-/// Evaluates an expression along the rows of a walk over `arrays_of`, a block at a time.
+/// The same for a tile, whose rows are seen one after the other. `index` is the array's place in
+/// the walk.
+template <class T>
+class TileView {
+ public:
+  T* place(const Strided& array, const Tile& tile, size_t index) {
+    const bool is_flat = array.dtype == dtype_of<T>() && tile.columns.strides[index] == 1 &&
+                         (tile.rows.size == 1 || tile.rows.strides[index] == tile.columns.size);
+    return is_flat ? array.as<T>() + tile.offsets[index] : block.buffer();
+  }
+
+  const T* read(const Strided& array, const Tile& tile, size_t index) {
+    T* values = place(array, tile, index);
+    if (values != block.buffer()) return values;
+    // An operand that is broadcast is asked for the same elements again and again.
+    const auto [offset, rows, columns] = held_;
+    if (tile.offsets[index] == offset && tile.rows.size <= rows &&
+        (tile.rows.size == 1 ? tile.columns.size <= columns : tile.columns.size == columns))
+      return values;
+    held_ = {tile.offsets[index], tile.rows.size, tile.columns.size};
+    if (tile.columns.strides[index] != 0 || tile.columns.size < 8) {
+      tile.copy(plane_for(tile), tile.plane(array, index));
+      return values;
+    }
+    const int64_t width = tile.columns.size;
+    converter(dtype_of<T>(), array.dtype)(values, width, array.at(tile.offsets[index]),
+                                          tile.rows.strides[index], tile.rows.size);
+    const auto fill = formula_kernels<T>().fill;
+    for (T* row = values; row != values + tile.count(); row += width) fill(row, *row, width);
+    return values;
+  }
+
+  void write(const Strided& array, const Tile& tile, size_t index) {
+    if (place(array, tile, index) == block.buffer())
+      tile.copy(tile.plane(array, index), plane_for(tile));
+  }
+
+  BlockView<T> block;
+
+ private:
+  Plane plane_for(const Tile& tile) {
+    return {reinterpret_cast<std::byte*>(block.buffer()), dtype_of<T>(), tile.columns.size, 1};
+  }
+
+  std::array<int64_t, 3> held_{};  // The offset, rows and columns of what the buffer has.
+};
+
+/// Evaluates an expression over the tiles of a walk over `arrays_of`, of at most kBlock elements.
 template <class T>
 class Evaluator {
  public:
-  Evaluator(const Expression& expression, const Loop::Dim& row)
+  /// No tile will have more than `count` elements.
+  Evaluator(const Expression& expression, int64_t count)
       : expression_(expression),
-        steps_(row.strides),
         kernel_(formula_kernels<T>().map[static_cast<size_t>(expression.formula)]) {
     if (kernel_ == nullptr) fail<ValueError>("this operation needs floating-point numbers");
     for (size_t i = 0; i < arity(expression.formula); ++i) {
       if (expression.terms[i].array != nullptr) continue;
-      views_[i].repeat(expression.terms[i].number, std::min(row.size, kBlock));
+      views_[i].block.repeat(expression.terms[i].number, std::min(count, kBlock));
     }
   }
 
   /// Writes the values to the walk's first array.
-  void evaluate_to(const Strided& out, const Loop::Offsets& offsets, int64_t count) {
-    BlockView<T> result;
-    evaluate_into(result.place(out, offsets[0], steps_[0]), offsets, count);
-    result.write(out, offsets[0], steps_[0], count);
+  void evaluate_to(const Strided& out, const Tile& tile) {
+    TileView<T> result;
+    evaluate_into(result.place(out, tile, 0), tile);
+    result.write(out, tile, 0);
   }
 
   /// The values, in `spare` unless they already lie somewhere.
-  const T* evaluate(T* spare, const Loop::Offsets& offsets, int64_t count) {
-    if (expression_.formula == Formula::identity) return read(0, offsets, count);
-    evaluate_into(spare, offsets, count);
+  const T* evaluate(T* spare, const Tile& tile) {
+    if (expression_.formula == Formula::identity) return read(0, tile);
+    evaluate_into(spare, tile);
     return spare;
   }
 
  private:
-  void evaluate_into(T* out, const Loop::Offsets& offsets, int64_t count) {
+  void evaluate_into(T* out, const Tile& tile) {
     std::array<const T*, kMaxArity> operands;
-    for (size_t i = 0; i < arity(expression_.formula); ++i) operands[i] = read(i, offsets, count);
-    kernel_(out, operands.data(), count);
+    for (size_t i = 0; i < arity(expression_.formula); ++i) operands[i] = read(i, tile);
+    kernel_(out, operands.data(), tile.count());
   }
 
-  const T* read(size_t term, const Loop::Offsets& offsets, int64_t count) {
+  const T* read(size_t term, const Tile& tile) {
     const Strided* array = expression_.terms[term].array;
-    if (array == nullptr) return views_[term].buffer();
-    return views_[term].read(*array, offsets[term + 1], steps_[term + 1], count);
+    return array == nullptr ? views_[term].block.buffer()
+                            : views_[term].read(*array, tile, term + 1);
   }
 
   const Expression& expression_;
-  const Loop::Offsets& steps_;
   typename FormulaKernels<T>::Map kernel_;
-  std::array<BlockView<T>, kMaxArity> views_;
+  std::array<TileView<T>, kMaxArity> views_;
 };
 
 }  // namespace shardgrad::detail

@@ -5,7 +5,6 @@
 #include "backends/api/lane.h"
 #include "backends/api/loop.h"
 #include "backends/api/staged.h"
-#include "backends/base/on_host.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/overflow.h"
 #include "backends/cpu/thread_pool.h"
@@ -31,10 +30,27 @@ void write_start(const Product<T>& product) {
   }
 }
 
-void multiply_doubles(const Product<double>& product) {
-  write_start(product);
-  // Eigen may need a copy of an operand.
-  on_host(std::max(product.m, product.n) * product.k, [&] { add_product_by_eigen(product); });
+// For products so small that setting up a tile would cost more: `count` of them, whose c, a and b
+// start at these offsets and follow each other by these steps.
+template <class T, int64_t kDepth>
+void multiply_tiny(const Product<T>& first, const Loop::Offsets& offsets,
+                   const Loop::Offsets& steps, int64_t count) {
+  const auto [m, n, k, a, b, c, start] = first;
+  const auto [c_step, a_step, b_step] = std::array{steps[0], steps[1], steps[2]};
+  for (int64_t i = 0; i < m; ++i) {
+    for (int64_t j = 0; j < n; ++j) {
+      const T* row = a.from(i, 0).data + offsets[1];
+      const T* column = b.from(0, j).data + offsets[2];
+      T* out = c[i] + j + offsets[0];
+      const T bias = start.data != nullptr && start.data != c.data ? start[i][j] : 0;
+      for (int64_t item = 0; item < count; ++item, row += a_step, column += b_step, out += c_step) {
+        Lane<T> sum = start.data == c.data ? *out : bias;
+        for (int64_t p = 0; p < kDepth; ++p)
+          sum = sum + Lane<T>(row[p * a.column_stride]) * column[p * b.row_stride];
+        *out = sum.value;
+      }
+    }
+  }
 }
 
 void multiply_integers(const Product<int64_t>& product) {
@@ -52,15 +68,13 @@ void multiply_integers(const Product<int64_t>& product) {
 template <class T>
 Kernel<T> kernel_for(const Product<T>& product) {
   if (product.k == 0) return write_start<T>;
-  if constexpr (std::is_same_v<T, float>) {
+  if constexpr (std::is_floating_point_v<T>) {
     // With so few rows or columns, packing would cost more than the product.
     const bool dots = std::min(product.m, product.n) <= 3 && product.k >= 16 &&
                       product.a.column_stride == 1 && product.b.row_stride == 1;
-    if (dots) return gemm_kernels().multiply_dots;
+    if (dots) return gemm_kernels<T>().multiply_dots;
     const bool streams = product.m <= 4 && product.n >= 256 && product.b.column_stride == 1;
-    return streams ? gemm_kernels().multiply_few_rows : gemm_kernels().multiply_tiles;
-  } else if constexpr (std::is_same_v<T, double>) {
-    return multiply_doubles;
+    return streams ? gemm_kernels<T>().multiply_few_rows : gemm_kernels<T>().multiply_tiles;
   } else {
     return multiply_integers;
   }
@@ -73,14 +87,15 @@ struct PartSize {
 // Cuts c into about `wanted` parts. Each part packs its own columns of b and reads its own rows of
 // a, so the squarest parts repeat the least. Near a tie, whole rows win: the next kernel is likely
 // to share them out in the same way, and so to find them in the right cache.
+template <class T>
 PartSize part_size(int64_t m, int64_t n, int64_t wanted) {
   PartSize best{m, n};
   int64_t least = INT64_MAX / 2;
   for (int64_t across = wanted; across >= 1; --across) {
     if (wanted % across != 0) continue;
     const PartSize size{
-        std::min(m, round_up(ceil_div(m, wanted / across), gemm_kernels().tile_rows)),
-        std::min(n, round_up(ceil_div(n, across), gemm_kernels().tile_columns))};
+        std::min(m, round_up(ceil_div(m, wanted / across), gemm_kernels<T>().tile_rows)),
+        std::min(n, round_up(ceil_div(n, across), gemm_kernels<T>().tile_columns))};
     const int64_t cost = size.rows * size.columns + 16 * size.columns + 8 * size.rows;
     if (cost < least + least / 32) best = size;
     least = std::min(least, cost);
@@ -88,10 +103,10 @@ PartSize part_size(int64_t m, int64_t n, int64_t wanted) {
   return best;
 }
 
+PartSize plan_parts(const Product<int64_t>& /*product*/, int64_t /*batch*/) { return {256, 256}; }
+
 template <class T>
 PartSize plan_parts(const Product<T>& product, int64_t batch) {
-  // Eigen's rounding depends on the sizes that it is given, so they must not follow the threads.
-  if (!std::is_same_v<T, float>) return {256, 256};
   // With few rows or a short sum, the time goes on reading b or on writing c.
   const double work = static_cast<double>(product.n) *
                       std::max({product.m * product.k, 8 * product.k, 8 * product.m});
@@ -103,9 +118,9 @@ PartSize plan_parts(const Product<T>& product, int64_t batch) {
   // whichever thread is ahead.
   const int64_t narrow = std::min(most, product.n / kNarrowestPart) / threads * threads;
   if (narrow > threads && product.m <= kFewRows && product.a.column_stride == 1) {
-    return {product.m, round_up(ceil_div(product.n, narrow), gemm_kernels().tile_columns)};
+    return {product.m, round_up(ceil_div(product.n, narrow), gemm_kernels<T>().tile_columns)};
   }
-  return part_size(product.m, product.n, std::min(threads, most));
+  return part_size<T>(product.m, product.n, std::min(threads, most));
 }
 
 template <class T>
@@ -177,7 +192,15 @@ void multiply_batch(const Strided& out, const Strided& a, const Strided& b, cons
   }
   const int64_t grain = ceil_div(kTaskMultiplies / (whole.k + 1) + 1, whole.m * whole.n);
   parallel_ranges(batch.count(), grain, [&](int64_t begin, int64_t end) {
-    batch.for_each(begin, end, [&](const Loop::Offsets& offsets) { multiply_part(offsets, 0); });
+    if (whole.k == 0 || std::max({whole.m, whole.n, whole.k}) > 4) {
+      return batch.for_each(begin, end,
+                            [&](const Loop::Offsets& offsets) { multiply_part(offsets, 0); });
+    }
+    batch.for_each_row(begin, end, 128, [&](const Loop::Offsets& offsets, int64_t count) {
+      constexpr std::array kByDepth{multiply_tiny<T, 1>, multiply_tiny<T, 2>, multiply_tiny<T, 3>,
+                                    multiply_tiny<T, 4>};
+      kByDepth[whole.k - 1](whole, offsets, batch.inner().strides, count);
+    });
   });
 }
 

@@ -10,7 +10,4 @@ namespace shardgrad::detail {
 template <class T>
 void multiply(const Product<T>& product);
 
-/// c += a x b.
-void add_product_by_eigen(const Product<double>& product);
-
 }  // namespace shardgrad::detail

@@ -1,4 +1,4 @@
-// gather and scatter_add.
+// gather and scatter.
 #include <atomic>
 
 #include "backends/api/lane.h"
@@ -6,7 +6,9 @@
 #include "backends/api/staged.h"
 #include "backends/base/fail.h"
 #include "backends/cpu/cpu_backend.h"
+#include "backends/cpu/simd/tables.h"
 #include "backends/cpu/thread_pool.h"
+#include "backends/cpu/tiling.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -24,8 +26,11 @@ class Lookup {
         stride_(table.stride),
         skipped_(table.skipped.value_or(table.size)) {}
 
+  [[nodiscard]] bool is_within(int64_t index) const {
+    return static_cast<uint64_t>(index) - start_ < count_;
+  }
   [[nodiscard]] bool holds(int64_t index) const {
-    if (static_cast<uint64_t>(index) - start_ < count_) [[likely]] {
+    if (is_within(index)) [[likely]] {
       return index != skipped_;
     }
     if ((index < 0 || index >= table_.size) && index != table_.skipped) {
@@ -50,98 +55,143 @@ void with_index_type(const Strided& index, const Function& function) {
   return index.dtype == DType::int32 ? function(int32_t{}) : function(int64_t{});
 }
 
+// Calls `function(T{})` with some type of the elements' size.
+template <class Function>
+void with_element_bytes(DType dtype, const Function& function) {
+  switch (element_size(dtype)) {
+    case 1: return function(std::array<std::byte, 1>());
+    case 2: return function(std::array<std::byte, 2>());
+    case 4: return function(std::array<std::byte, 4>());
+    default: return function(std::array<std::byte, 8>());
+  }
+}
+
+// Calls `use(values, entries, count)` for the values of a tile, in order, as runs that lie side by
+// side in both arrays. `entries` is null for those that are not held.
+template <class T, class Index, class Use>
+void for_each_pick(const Tile& tile, T* values, T* entries, const Index* indices,
+                   const IndexedTable& table, const Use& use) {
+  constexpr int64_t kRowsAhead = 8;  // No processor foresees where an index points.
+  const Lookup lookup(table);
+  const auto [rows, down] = tile.rows;
+  const auto [columns, along] = tile.columns;
+  values += tile.offsets[kValues];
+  indices += tile.offsets[kIndex];
+  int64_t base = tile.offsets[kTable];
+  const bool picks_rows = along[kIndex] == 0 && along[kValues] == 1 && along[kTable] == 1;
+  const bool picks_in_line = along[kIndex] == 1 && along[kValues] == 1 && along[kTable] == 0;
+  for (int64_t row = 0; row < rows;
+       ++row, values += down[kValues], indices += down[kIndex], base += down[kTable]) {
+    const auto entry_for = [&](int64_t index, int64_t start) {
+      return lookup.holds(index) ? entries + start + lookup.offset(index) : nullptr;
+    };
+    if (picks_rows) {
+      if (const int64_t ahead = row + kRowsAhead < rows ? indices[kRowsAhead * down[kIndex]] : -1;
+          lookup.is_within(ahead)) {
+        const T* const next = entries + base + kRowsAhead * down[kTable] + lookup.offset(ahead);
+        for (int64_t i = 0; i < std::min<int64_t>(columns, 256 / sizeof(T)); i += 64 / sizeof(T))
+          __builtin_prefetch(next + i);
+      }
+      use(values, entry_for(*indices, base), columns);
+    } else if (picks_in_line) {
+      for (int64_t i = 0; i < columns; ++i) use(values + i, entry_for(indices[i], base), 1);
+    } else {
+      for (int64_t i = 0; i < columns; ++i)
+        use(values + i * along[kValues],
+            entry_for(indices[i * along[kIndex]], base + i * along[kTable]), 1);
+    }
+  }
+}
+
+// Short runs are not worth a call.
+template <class T>
+void copy_run(T* to, const T* from, int64_t count) {
+  if (count > 4) return static_cast<void>(std::copy_n(from, count, to));
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < 4; ++i) {
+    if (i < count) to[i] = from[i];
+  }
+}
+
 // T is any type of the elements' size.
 template <class T, class Index>
 void gather_as(const Strided& out, const IndexedTable& table, const Strided& index) {
   const Loop loop(out.shape, {&out, &table.first, &index}, kValues);
-  const auto gather_row = [&](const Loop::Offsets& offsets, int64_t count) {
-    const Loop::Offsets steps = loop.inner().strides;
-    const Lookup lookup(table);
-    T* to = out.as<T>() + offsets[kValues];
-    const T* entries = table.first.as<T>();
-    const Index* indices = index.as<Index>() + offsets[kIndex];
-    if (steps[kIndex] == 0 && steps[kValues] == 1 && steps[kTable] == 1 && lookup.holds(*indices)) {
-      std::copy_n(entries + offsets[kTable] + lookup.offset(*indices), count, to);
-      return;
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t at = indices[i * steps[kIndex]];
-      to[i * steps[kValues]] =
-          lookup.holds(at) ? entries[offsets[kTable] + i * steps[kTable] + lookup.offset(at)] : T{};
-    }
-  };
-  parallel_ranges(loop.count(), kTaskElements, [&](int64_t begin, int64_t end) {
-    loop.for_each_row(begin, end, end, gather_row);
+  parallel_ranges(loop.count(), 2 * kTaskElements, [&](int64_t begin, int64_t end) {
+    for_each_block(loop, begin, end, 2 * kTaskElements, [&](const Tile& tile) {
+      for_each_pick(tile, out.as<T>(), table.first.as<T>(), index.as<Index>(), table,
+                    [](T* values, const T* entries, int64_t count) {
+                      if (entries != nullptr) return copy_run(values, entries, count);
+                      std::fill_n(values, count, T{});
+                    });
+    });
   });
 }
 
-template <class T>
-void add_to(T& entry, T value) {
-  if constexpr (std::is_same_v<T, std::byte>) {
-    entry = static_cast<std::byte>((entry | value) != std::byte{});  // A boolean.
-  } else {
-    entry = (Lane<T>(entry) + value).value;
-  }
-}
-
-template <class T, class Index>
-void scatter_add_as(const IndexedTable& table, const Strided& first, const Strided& index,
-                    const Strided& in) {
+// The arrays have one shape. `update(entries, values, count)` changes adjacent entries.
+template <class T, class Update>
+void scatter_as(const IndexedTable& table, const Strided& first, const Strided& index,
+                const Strided& in, const Update& update) {
   const Loop loop(in.shape, {&in, &first, &index}, kValues);
-  const auto add_row = [&](const Loop::Offsets& offsets, int64_t count) {
-    const Loop::Offsets steps = loop.inner().strides;
-    const Lookup lookup(table);
-    const T* values = in.as<T>() + offsets[kValues];
-    const Index* indices = index.as<Index>() + offsets[kIndex];
-    T* entries = first.as<T>();
-    int64_t base = offsets[kTable];
-    if (steps[kIndex] == 0 && steps[kValues] == 1 && steps[kTable] == 1) {
-      if (!lookup.holds(*indices)) return;
-      T* row = entries + base + lookup.offset(*indices);
-      for (int64_t i = 0; i < count; ++i) add_to(row[i], values[i]);
-      return;
-    }
-    for (int64_t i = 0; i < count; ++i, base += steps[kTable]) {
-      const int64_t at = indices[i * steps[kIndex]];
-      if (lookup.holds(at)) add_to(entries[base + lookup.offset(at)], values[i * steps[kValues]]);
-    }
-  };
-  loop.for_each_row(0, loop.count(), loop.count(), add_row);
+  with_index_type(index, [&]<class Index>(Index) {
+    for_each_block(loop, 0, loop.count(), 4 * kTaskElements, [&](const Tile& tile) {
+      for_each_pick(tile, in.as<T>(), first.as<T>(), index.as<Index>(), table,
+                    [&](const T* values, T* entries, int64_t count) {
+                      if (entries != nullptr) update(entries, values, count);
+                    });
+    });
+  });
 }
 
-// The arrays have one shape, and `in` has the table's dtype, which is not a 16-bit float.
-void scatter_add_part(const IndexedTable& table, const Strided& first, const Strided& index,
-                      const Strided& in) {
-  with_index_type(index, [&]<class Index>(Index) {
-    switch (in.dtype) {
-      case DType::boolean: return scatter_add_as<std::byte, Index>(table, first, index, in);
-      case DType::uint8: return scatter_add_as<uint8_t, Index>(table, first, index, in);
-      case DType::int32: return scatter_add_as<int32_t, Index>(table, first, index, in);
-      case DType::int64: return scatter_add_as<int64_t, Index>(table, first, index, in);
-      case DType::float32: return scatter_add_as<float, Index>(table, first, index, in);
-      default: return scatter_add_as<double, Index>(table, first, index, in);
-    }
+// `in` has the table's dtype, which is float32, float64 or int64 unless the values only replace.
+void scatter_part(const IndexedTable& table, const Strided& first, const Strided& index,
+                  const Strided& in, std::optional<Combine> combine) {
+  if (!combine) {
+    return with_element_bytes(in.dtype, [&]<class T>(T) {
+      scatter_as<T>(table, first, index, in, [](T* entries, const T* values, int64_t count) {
+        copy_run(entries, values, count);
+      });
+    });
+  }
+  with_compute_type(in.dtype, [&]<class T>(T) {
+    const auto combine_rows = formula_kernels<T>().combine_rows[static_cast<size_t>(*combine)];
+    scatter_as<T>(table, first, index, in,
+                  [combine_rows, how = *combine](T* entries, const T* values, int64_t count) {
+                    if (count >= 8) return combine_rows({entries, 1}, {values, 0}, 1, count);
+                    for (int64_t i = 0; i < count; ++i)
+                      entries[i] = combined(how, entries[i], values[i]);
+                  });
   });
 }
 
 // Threads split a dimension along which the table moves, so no two of them meet in an entry, and
 // each entry gets its terms in the same order however many there are.
-void scatter_add_in_parts(const IndexedTable& table, const Strided& index, const Strided& in) {
+void scatter_in_parts(const IndexedTable& table, const Strided& index, const Strided& in,
+                      std::optional<Combine> combine) {
   const Strided& first = table.first;
   const int64_t wanted = std::min(available_threads(), in.numel() / kTaskElements);
   for (int64_t i = 0; wanted > 1 && i < in.rank(); ++i) {
     const int64_t dim = in.memory_order()[i];
     if (first.strides[dim] == 0) continue;
-    const int64_t apart = ceil_div(32, std::abs(first.strides[dim]));  // Share few cache lines.
+    const int64_t apart = ceil_div(256, std::abs(first.strides[dim]));  // Share few cache lines.
     const int64_t grain = round_up(ceil_div(in.shape[dim], wanted), apart);
     if (grain >= in.shape[dim]) continue;
     return parallel_ranges(in.shape[dim], grain, [&](int64_t begin, int64_t end) {
       const Range part{begin, end};
-      scatter_add_part(table, first.data == nullptr ? first : first.sliced(dim, part),
-                       index.sliced(dim, part), in.sliced(dim, part));
+      scatter_part(table, first.data == nullptr ? first : first.sliced(dim, part),
+                   index.sliced(dim, part), in.sliced(dim, part), combine);
     });
   }
-  scatter_add_part(table, first, index, in);
+  // Or each takes a share of the entries, and passes over the rows that go to the others.
+  const int64_t held = table.held.stop - table.held.start;
+  if (wanted <= 1 || held < wanted || in.numel() < 16 * index.without_repeats().numel())
+    return scatter_part(table, first, index, in, combine);
+  parallel_ranges(held, ceil_div(held, wanted), [&](int64_t begin, int64_t end) {
+    IndexedTable share = table;
+    share.held = {table.held.start + begin, table.held.start + end};
+    share.first.data = first.at(begin * table.stride);
+    scatter_part(share, share.first, index, in, combine);
+  });
 }
 
 // All the entries that are held, as one array whose last dimension runs over them.
@@ -168,7 +218,10 @@ bool may_overflow(const Strided& values) {
     loop.for_each_row(begin, end, end, [&](const Loop::Offsets& offsets, int64_t count) {
       const float* row = values.as<float>() + offsets[0];
       int huge = 0;
-      for (int64_t i = 0; i < count; ++i) huge += std::abs(row[i * step]) >= 0x1p103F ? 1 : 0;
+      const auto count_huge = [&](int64_t stride) {
+        for (int64_t i = 0; i < count; ++i) huge += std::abs(row[i * stride]) >= 0x1p103F ? 1 : 0;
+      };
+      step == 1 ? count_huge(1) : count_huge(step);
       if (huge > 0) found = true;
     });
   });
@@ -180,29 +233,27 @@ bool may_overflow(const Strided& values) {
 void CpuBackend::gather(const Strided& out, const IndexedTable& table, const Strided& index) {
   const Staged result = Staged::output(out, table.first.dtype, Staged::Layout::any);
   with_index_type(index, [&]<class Index>(Index) {
-    switch (element_size(result->dtype)) {
-      case 1: return gather_as<std::array<std::byte, 1>, Index>(*result, table, index);
-      case 2: return gather_as<std::array<std::byte, 2>, Index>(*result, table, index);
-      case 4: return gather_as<std::array<std::byte, 4>, Index>(*result, table, index);
-      default: return gather_as<std::array<std::byte, 8>, Index>(*result, table, index);
-    }
+    with_element_bytes(result->dtype,
+                       [&]<class T>(T) { gather_as<T, Index>(*result, table, index); });
   });
   result.write_back();
 }
 
-void CpuBackend::scatter_add(const IndexedTable& table, const Strided& index, const Strided& in) {
+void CpuBackend::scatter(const IndexedTable& table, const Strided& index, const Strided& in,
+                         std::optional<Combine> combine) {
   const Shape shape = broadcast_shapes(table.first.shape, in.shape);
   if (numel(shape) == 0) return;
   IndexedTable target = table;
   target.first = table.first.broadcast_to(shape);
-  const DType usual = is_half(table.first.dtype) ? DType::float32 : table.first.dtype;
+  const DType usual = combine ? compute_type(table.first.dtype) : table.first.dtype;
   const Staged terms = Staged::input(in, usual, Staged::Layout::any);
-  const DType dtype = may_overflow(*terms) ? DType::float64 : usual;
+  const DType dtype = combine == Combine::sum && may_overflow(*terms) ? DType::float64 : usual;
   const Staged values = Staged::input(*terms, dtype, Staged::Layout::any);
   if (dtype == table.first.dtype) {
-    return scatter_add_in_parts(target, index.broadcast_to(shape), values->broadcast_to(shape));
+    return scatter_in_parts(target, index.broadcast_to(shape), values->broadcast_to(shape),
+                            combine);
   }
-  // Add to a wider copy. A 16-bit sum would stop growing after a few hundred terms.
+  // Work on a wider copy. A 16-bit sum would stop growing after a few hundred terms.
   const Strided entries = held_entries(target);
   const Staged wide = Staged::input(entries, dtype, Staged::Layout::any);
   target.first.data = wide->data;
@@ -211,7 +262,7 @@ void CpuBackend::scatter_add(const IndexedTable& table, const Strided& index, co
   for (int64_t dim = 0, next = 0; dim < rank(shape); ++dim) {
     if (target.first.strides[dim] != 0) target.first.strides[dim] = wide->strides[next++];
   }
-  scatter_add_in_parts(target, index.broadcast_to(shape), values->broadcast_to(shape));
+  scatter_in_parts(target, index.broadcast_to(shape), values->broadcast_to(shape), combine);
   wide.write_back();
 }
 

@@ -2,6 +2,7 @@
 #include "backends/api/row_scale.h"
 #include "backends/api/staged.h"
 #include "backends/cpu/cpu_backend.h"
+#include "backends/cpu/group_norm.h"
 #include "backends/cpu/overflow.h"
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/thread_pool.h"
@@ -49,16 +50,27 @@ void normalize_as(const Strided& out, const Normalization& norm, const Strided* 
   const OptionalInput<T> shifts(bias);
   const auto kernel = row_kernels<T>().normalize;
   parallel_ranges(norm.x.shape[0], grain_for(width), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      NormRow<T> row{row_of<T>(*x, i), gains.data(), width, norm.centered};
-      kernel(row_of<T>(*y, i), row, shifts.data(), eps);
-      const T offset = std::abs(row.mean);
-      const bool is_far = offset > kFarFromZero && offset * row.rstd > kFarFromZero;
-      if (width > 0 && (is_far || !is_moderate(row.rstd) || !is_moderate(1 + offset))) {
-        normalize_scaled(row_of<T>(*y, i), row, shifts.data(), eps);
+    const Rows<T> in{x->as<T>(), x->strides[0]}, to{y->as<T>(), y->strides[0]};
+    const Rows<T> means{norm.mean.as<T>(), norm.mean.strides[0]},
+        rstds{norm.rstd.as<T>(), norm.rstd.strides[0]};
+    std::array<NormRow<T>, 16> rows;
+    const auto most =
+        std::clamp<int64_t>(kBlock / (width + 1), 1, rows.size());  // They stay in L1.
+    for (; begin < end; begin += most) {
+      const int64_t count = std::min(most, end - begin);
+      for (int64_t i = 0; i < count; ++i)
+        rows[i] = {in[begin + i], gains.data(), width, norm.centered};
+      kernel({to[begin], to.stride}, std::span(rows).first(count), shifts.data(), eps);
+      for (int64_t i = 0; i < count; ++i) {
+        NormRow<T>& row = rows[i];
+        const T offset = std::abs(row.mean);
+        const bool is_far = offset > kFarFromZero && offset * row.rstd > kFarFromZero;
+        if (width > 0 && (is_far || !is_moderate(row.rstd) || !is_moderate(1 + offset))) {
+          normalize_scaled(to[begin + i], row, shifts.data(), eps);
+        }
+        *means[begin + i] = row.mean;
+        *rstds[begin + i] = row.rstd;
       }
-      *row_of<T>(norm.mean, i) = row.mean;
-      *row_of<T>(norm.rstd, i) = row.rstd;
     }
   });
   y.write_back();
@@ -123,6 +135,7 @@ bool has_tiny_row(const Normalization& norm) {
 
 void CpuBackend::normalize(const Strided& out, const Strided* narrow, const Normalization& norm,
                            const Strided* bias, double eps) {
+  if (norm.x.rank() == 4) return normalize_groups(out, norm, bias, eps);
   with_float_type(norm.rstd.dtype, [&]<class T>(T) { normalize_as<T>(out, norm, bias, eps); });
   if (narrow != nullptr) copy(*narrow, out);
 }
@@ -130,6 +143,8 @@ void CpuBackend::normalize(const Strided& out, const Strided* narrow, const Norm
 void CpuBackend::normalize_backward(const Strided& x_grad, const Strided& weight_grad,
                                     const Strided& bias_grad, const Normalization& norm,
                                     const Strided& out_grad) {
+  if (norm.x.rank() == 4)
+    return normalize_groups_backward(x_grad, weight_grad, bias_grad, norm, out_grad);
   if (norm.x.shape[1] == 0) return;
   with_wide_enough_type(has_tiny_row(norm) ? DType::float64 : norm.rstd.dtype, [&]<class T>(T) {
     normalize_backward_as<T>(x_grad, weight_grad, bias_grad, norm, out_grad);

@@ -1,7 +1,9 @@
 // Pooling on channels-last arrays, with vectors across the channels.
 #include <cmath>
+#include <vector>
 
 #include "backends/api/staged.h"
+#include "backends/base/on_host.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/thread_pool.h"
@@ -63,68 +65,77 @@ void max_pool_as(const Strided& out, const Strided& index, const Strided& in,
   parallel_ranges(out.shape[0] * pooled[0], grain_for(pooled[1] * channels * taps), pool_rows);
 }
 
-// One channel's mean over a window, with each value divided before it is added.
+// Along one side, the tables that make each window's mean or, `backward`, spread it.
 template <class T>
-T sum_of_shares(const T* plane, Reach down, Reach across, Pair strides, T area) {
-  double total = 0;
-  for (int64_t i = 0; i < down.count; ++i) {
-    const T* row = plane + (down.first + i * down.step) * strides[0];
-    for (int64_t j = 0; j < across.count; ++j) {
-      total += row[(across.first + j * across.step) * strides[1]] / double{area};
-    }
-  }
-  return static_cast<T>(total);
-}
-
-template <class T>
-void average_pool_as(const Strided& pooled, const Strided& image,
-                     const std::optional<Window>& window, bool backward) {
-  const int64_t channels = image.shape[1];
-  const Pair from{image.shape[2], image.shape[3]};
-  const Pair to{pooled.shape[2], pooled.shape[3]};
-  const auto reach = [&](size_t axis, int64_t position) {
-    return window ? reach_of(*window, axis, position, from[axis])
-                  : adaptive_reach(position, to[axis], from[axis]);
-  };
-  const auto add_rows = formula_kernels<T>().combine_rows[static_cast<size_t>(Combine::sum)];
-  const auto add_up = formula_kernels<T>().fold[static_cast<size_t>(Combine::sum)];
-  // `spare` holds one pixel.
-  const auto pool_pixel = [&](T* mean, T* picture, Reach down, Reach across, T* spare) {
-    const T area = window ? window->kernel[0] * window->kernel[1] : down.count * across.count;
-    for (int64_t c = 0; c < channels; ++c) backward ? spare[c] = mean[c] / area : mean[c] = 0;
-    for (int64_t i = 0; i < down.count && across.count > 0; ++i) {
-      const Rows<T> seen{
-          picture + ((down.first + i * down.step) * from[1] + across.first) * channels,
-          across.step * channels};
-      if (backward) {
-        add_rows(seen, {spare, 0}, across.count, channels);
-        continue;
-      }
-      std::fill_n(spare, channels, T{0});  // Summing by rows keeps a large window's digits.
-      add_rows({spare, 0}, seen, across.count, channels);
-      add_rows({mean, 0}, {spare, 0}, 1, channels);
-    }
-    if (backward) return;
-    for (int64_t c = 0; c < channels; ++c) mean[c] /= area;
-    if (std::isfinite(add_up(mean, channels))) return;
-    for (int64_t c = 0; c < channels; ++c) {  // A sum may overflow where the mean does not.
-      if (std::isfinite(mean[c])) continue;
-      mean[c] = sum_of_shares(picture + c, down, across, {from[1] * channels, channels}, area);
-    }
-  };
-  const int64_t size = from[0] * from[1] * channels;
-  parallel_ranges(image.shape[0], grain_for(size), [&](int64_t begin, int64_t end) {
-    const Scratch spare(*image.device, dtype_of<T>(), {channels});
-    for (int64_t n = begin; n < end; ++n) {
-      T* picture = image.as<T>() + n * size;
-      T* mean = pooled.as<T>() + n * to[0] * to[1] * channels;
-      if (backward) std::fill_n(picture, size, T{0});
-      for (int64_t row = 0; row < to[0]; ++row) {
-        for (int64_t column = 0; column < to[1]; ++column, mean += channels) {
-          pool_pixel(mean, picture, reach(0, row), reach(1, column), spare->as<T>());
+class Averaging {
+ public:
+  Averaging(const std::optional<Window>& window, size_t side, int64_t size, int64_t windows,
+            bool backward)
+      : rows_(backward ? size : windows) {
+    const auto for_each_tap = [&](const auto& use) {
+      for (int64_t position = 0; position < windows; ++position) {
+        const Reach reach = window ? reach_of(*window, side, position, size)
+                                   : adaptive_reach(position, windows, size);
+        for (int64_t i = 0, pixel = reach.first; i < reach.count; ++i, pixel += reach.step) {
+          use(backward ? pixel : position, backward ? position : pixel,
+              window ? window->kernel[side] : reach.count);
         }
       }
-    }
+    };
+    std::vector<int64_t> counts(rows_);
+    for_each_tap([&](int64_t row, int64_t, int64_t) { taps_ = std::max(taps_, ++counts[row]); });
+    index_.resize(checked_mul(rows_, taps_), -1);
+    weights_.resize(index_.size());
+    for_each_tap([&](int64_t row, int64_t source, int64_t count) {
+      const int64_t at = row * taps_ + --counts[row];
+      index_[at] = source;
+      weights_[at] = T{1} / count;
+    });
+  }
+
+  [[nodiscard]] Blend<T> rows(int64_t first, int64_t count) const {
+    return {count, taps_, index_.data() + first * taps_, weights_.data() + first * taps_};
+  }
+
+ private:
+  int64_t rows_, taps_ = 0;
+  std::vector<int64_t> index_;
+  std::vector<T> weights_;
+};
+
+// Each row of `out` is blended from rows of `in`, and then along itself. Values are divided before
+// they are added, so a sum cannot overflow.
+template <class T>
+void blend_images(const Strided& out, const Strided& in, const Averaging<T>& down,
+                  const Averaging<T>& across) {
+  const int64_t channels = in.shape[1];
+  const int64_t height = out.shape[2];
+  const int64_t in_row = in.shape[3] * channels, out_row = out.shape[3] * channels;
+  const int64_t in_image = in.shape[2] * in_row;
+  const Blend<T> columns = across.rows(0, out.shape[3]);
+  const auto blend = row_kernels<T>().blend_rows;
+  parallel_ranges(out.shape[0] * height, grain_for(std::max(in_image / height, out_row)),
+                  [&](int64_t begin, int64_t end) {
+                    const Scratch line(*out.device, dtype_of<T>(), {in_row});
+                    for (int64_t row = begin; row < end; ++row) {
+                      blend({line->as<T>(), 0}, {in.as<T>() + row / height * in_image, in_row},
+                            down.rows(row % height, 1), in_row);
+                      blend({out.as<T>() + row * out_row, channels}, {line->as<T>(), channels},
+                            columns, channels);
+                    }
+                  });
+}
+
+// Images that must first be turned or converted go a few at a time, so that they are still in the
+// cache when they are pooled.
+void for_each_few_images(const Strided& in, DType dtype,
+                         FunctionRef<void(const Strided&, Range)> pool) {
+  const int64_t images = in.shape[0];
+  const bool is_ready = in.dtype == dtype && in.permuted({0, 2, 3, 1}).is_contiguous();
+  const int64_t each = is_ready ? images : grain_for(in.numel() / images / 2);
+  in.backend().launch_each(ceil_div(images, each), in.numel(), [&](int64_t i) {
+    const Range part{i * each, std::min(images, (i + 1) * each)};
+    pool(*Staged::input(in.sliced(0, part), dtype, kChannelsLast), part);
   });
 }
 
@@ -136,7 +147,9 @@ void CpuBackend::max_pool(const Strided& out, const Strided& index, const Stride
   with_float_type(is_floating_point(in.dtype) ? in.dtype : DType::float64, [&]<class T>(T) {
     const Staged values = Staged::output(out, dtype_of<T>(), kChannelsLast);
     const Staged places = Staged::output(index, DType::int32, kChannelsLast);
-    max_pool_as<T>(*values, *places, *Staged::input(in, dtype_of<T>(), kChannelsLast), window);
+    for_each_few_images(in, dtype_of<T>(), [&](const Strided& images, Range part) {
+      max_pool_as<T>(values->sliced(0, part), places->sliced(0, part), images, window);
+    });
     values.write_back();
     places.write_back();
   });
@@ -146,11 +159,25 @@ void CpuBackend::average_pool(const Strided& pooled, const Strided& image,
                               const std::optional<Window>& window, bool backward) {
   const Strided& out = backward ? image : pooled;
   if (out.numel() == 0) return;
+  // A plain mean needs no transposing, if there is a wider type to sum in.
+  if (!backward && !window && out.shape[2] * out.shape[3] == 1 && out.dtype != DType::float64) {
+    const Scratch total(*out.device, DType::float64, out.shape);
+    reduce(*total, Combine::sum, {Formula::identity, DType::float32, {image}}, image.shape);
+    return map(out,
+               {Formula::div, DType::float64, {*total, Scalar(image.shape[2] * image.shape[3])}});
+  }
   with_float_type(out.dtype, [&]<class T>(T) {
     const Staged result = Staged::output(out, dtype_of<T>(), kChannelsLast);
-    const Staged source = Staged::input(backward ? pooled : image, dtype_of<T>(), kChannelsLast);
-    average_pool_as<T>(backward ? *source : *result, backward ? *result : *source, window,
-                       backward);
+    const auto averaging = [&](int64_t side) {
+      return on_host(image.shape[2 + side], [&] {
+        return Averaging<T>(window, side, image.shape[2 + side], pooled.shape[2 + side], backward);
+      });
+    };
+    const Averaging<T> down = averaging(0), across = averaging(1);
+    for_each_few_images(backward ? pooled : image, dtype_of<T>(),
+                        [&](const Strided& images, Range part) {
+                          blend_images(result->sliced(0, part), images, down, across);
+                        });
     result.write_back();
   });
 }

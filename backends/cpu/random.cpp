@@ -1,5 +1,7 @@
 #include "backends/cpu/random.h"
 
+#include <numbers>
+
 #include "backends/cpu/evaluator.h"
 #include "backends/cpu/thread_pool.h"
 
@@ -61,6 +63,41 @@ void draw_uniform(const Strided& out, Draw draw, const GlobalIndex& index) {
   });
 }
 
+// `standard_normals` for a row, a step of the transform at a time.
+void draw_normals(double* out, Draw draw, int64_t first, int64_t count) {
+  constexpr int64_t kBlocks = kBlock / 2 + 1;
+  const int64_t blocks = ceil_div(first % 2 + count, 2);
+  std::array<uint32_t, 4 * kBlocks> words;
+  philox_blocks(words.data(), draw, first / 2, blocks);
+  std::array<double, kBlocks> radii, cosines, sines;
+  const auto apply = [&](Formula formula, double* to, const double* from) {
+    formula_kernels<double>().map[static_cast<size_t>(formula)](to, &from, blocks);
+  };
+  for (int64_t i = 0; i < blocks; ++i) {
+    const RandomWords block{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    radii[i] = 1 - unit_interval(wide_word(block, 0));
+    sines[i] = 2 * std::numbers::pi * unit_interval(wide_word(block, 1));
+  }
+  apply(Formula::log, radii.data(), radii.data());
+  row_kernels<double>().scale(radii.data(), -2, blocks);
+  apply(Formula::sqrt, radii.data(), radii.data());
+  apply(Formula::cos, cosines.data(), sines.data());
+  apply(Formula::sin, sines.data(), sines.data());
+  std::array<double, 2 * kBlocks> pairs;
+  for (int64_t i = 0; i < blocks; ++i) {
+    pairs[2 * i] = radii[i] * cosines[i];
+    pairs[2 * i + 1] = radii[i] * sines[i];
+  }
+  std::copy_n(&pairs[first % 2], count, out);
+}
+
+void draw_normal(const Strided& out, Draw draw, const GlobalIndex& index) {
+  draw_array<double>(out, index, [&](double* values, int64_t first, int64_t step, int64_t count) {
+    if (step == 1) return draw_normals(values, draw, first, count);
+    for (int64_t i = 0; i < count; ++i) draw_normals(values + i, draw, first + i * step, 1);
+  });
+}
+
 void draw_integers(const Strided& out, const Distribution& distribution, const GlobalIndex& index) {
   const auto low = static_cast<uint64_t>(distribution.low);
   const __uint128_t span = static_cast<uint64_t>(distribution.high) - low;
@@ -89,8 +126,7 @@ void CpuBackend::random(const Strided& out, const Distribution& distribution,
   switch (distribution.kind) {
     case Distribution::Kind::uniform: return draw_uniform(out, distribution.draw, index);
     case Distribution::Kind::integer: return draw_integers(out, distribution, index);
-    case Distribution::Kind::normal:
-      return draw_by_pairs<double>(out, distribution.draw, index, standard_normals);
+    case Distribution::Kind::normal: return draw_normal(out, distribution.draw, index);
     case Distribution::Kind::bernoulli:
       return draw_array<uint8_t>(out, index,
                                  [&](uint8_t* values, int64_t first, int64_t step, int64_t count) {

@@ -26,7 +26,7 @@ constexpr double kLargestRoughMean = 0x1p24;
 bool goes_by_columns(const SplitWalk& walk, size_t leader) {
   const Loop::Dim& kept = walk.kept.inner();
   const Loop::Dim& folded = walk.folded.inner();
-  if (std::min(kept.size, folded.size) < 8) return kept.size > folded.size;
+  if (kept.size < 8 || walk.folded.count() < kRowsPerRun) return kept.size > folded.size;
   return kept.strides[leader] != 0 &&
          std::abs(kept.strides[leader]) < std::abs(folded.strides[leader]);
 }
@@ -89,12 +89,6 @@ class Reduction {
     formula_kernels<U>().combine_rows[static_cast<size_t>(combine_)](to, from, rows, width);
   }
 
-  [[nodiscard]] W combined(Lane<W> a, Lane<W> b) const {
-    if (combine_ == Combine::sum) return (a + b).value;
-    if (combine_ == Combine::prod) return (a * b).value;
-    return (a.is_nan() || (combine_ == Combine::max ? a > b : a < b) ? a : b).value;
-  }
-
   void watch_range(const double* totals, int64_t count) const {
     const bool is_wide = needs_float64_range(out_, combine_, expression_);
     const bool is_plain = expression_.formula == Formula::identity;
@@ -118,7 +112,7 @@ class Reduction {
 
   // Combines the `inputs` of each of the `outputs`, and delivers the totals in order, by rows.
   void for_each_total(Range outputs, Range inputs, Deliver deliver) const {
-    Evaluator<T> evaluator(expression_, by_columns_ ? kept_.inner() : folded_.inner());
+    Evaluator<T> evaluator(expression_, kept_.count() * folded_.count());
     std::array<W, kBlock> totals;
     kept_.for_each_row(outputs.start, outputs.stop, kBlock,
                        [&](const Loop::Offsets& first, int64_t count) {
@@ -136,12 +130,39 @@ class Reduction {
                  Range inputs) const {
     const auto fold = formula_kernels<T>().fold[static_cast<size_t>(combine_)];
     alignas(64) std::array<T, kBlock> spare;
+    if (const int64_t width = folded_.inner().size; 2 * width <= kBlock && outputs > 1 &&
+                                                    inputs.start % width == 0 &&
+                                                    inputs.stop % width == 0) {
+      return fold_short_rows(totals, outputs, evaluator, first, inputs);
+    }
     for (int64_t i = 0; i < outputs; ++i, first = first + kept_.inner().strides) {
+      for_each_block(folded_, inputs.start, inputs.stop, kBlock, [&](Tile tile) {
+        tile.offsets = tile.offsets + first;
+        totals[i] = combined<W>(combine_, totals[i],
+                                fold(evaluator.evaluate(spare.data(), tile), tile.count()));
+      });
+    }
+  }
+
+  // A row of each of several outputs at a time.
+  void fold_short_rows(W* totals, int64_t outputs, Evaluator<T>& evaluator, Loop::Offsets first,
+                       Range inputs) const {
+    const auto fold = formula_kernels<T>().fold_rows[static_cast<size_t>(combine_)];
+    const Loop::Dim& row = folded_.inner();
+    alignas(64) std::array<T, kBlock> spare;
+    std::array<T, kBlock> folded;
+    for (int64_t done = 0, count = 0; done < outputs; done += count) {
+      count = std::min(kBlock / row.size, outputs - done);
       folded_.for_each_row(
-          inputs.start, inputs.stop, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
-            const T* values = evaluator.evaluate(spare.data(), first + offsets, count);
-            totals[i] = combined(totals[i], fold(values, count));
+          inputs.start, inputs.stop, row.size, [&](const Loop::Offsets& offsets, int64_t) {
+            fold(folded.data(),
+                 evaluator.evaluate(spare.data(),
+                                    {first + offsets, {count, kept_.inner().strides}, row}),
+                 count, row.size);
+            for (int64_t i = 0; i < count; ++i)
+              totals[done + i] = combined<W>(combine_, totals[done + i], folded[i]);
           });
+      kept_.advance(first, 0, count);
     }
   }
 
@@ -155,13 +176,16 @@ class Reduction {
     alignas(64) std::array<T, kBlock> run;
     std::array<W, kBlock> widened;
     const auto add_to_run = [&](const Loop::Offsets& offsets, int64_t rows) {
-      const T* values = evaluator.evaluate(spare.data(), first + offsets, outputs);
-      combine_rows<T>({run.data(), 0}, {values, steps[1]}, rows, outputs);
+      const Tile tile{
+          first + offsets, {in_place ? 1 : rows, steps}, {outputs, kept_.inner().strides}};
+      combine_rows<T>({run.data(), 0},
+                      {evaluator.evaluate(spare.data(), tile), in_place ? steps[1] : outputs}, rows,
+                      outputs);
     };
     for (int64_t begin = inputs.start; begin < inputs.stop; begin += kRowsPerRun) {
       formula_kernels<T>().fill(run.data(), identity_of<T>(combine_), outputs);
       folded_.for_each_row(begin, std::min(inputs.stop, begin + kRowsPerRun),
-                           in_place ? kRowsPerRun : 1, add_to_run);
+                           in_place ? kRowsPerRun : kBlock / outputs, add_to_run);
       std::copy_n(run.data(), outputs, widened.data());
       combine_rows<W>({totals, 0}, {widened.data(), 0}, 1, outputs);
     }
@@ -180,7 +204,7 @@ void multiply_with_exponents(const Strided& out, const Expression& expression,
                              const SplitWalk& walk) {
   const int64_t inputs = walk.folded.count();
   parallel_ranges(walk.kept.count(), grain_for(inputs), [&](int64_t begin, int64_t end) {
-    Evaluator<double> evaluator(expression, walk.folded.inner());
+    Evaluator<double> evaluator(expression, inputs);
     alignas(64) std::array<double, kBlock> spare;
     walk.kept.for_each(begin, end, [&](const Loop::Offsets& first) {
       double fraction = 1;
@@ -192,7 +216,8 @@ void multiply_with_exponents(const Strided& out, const Expression& expression,
         return rest;
       };
       walk.folded.for_each_row(0, inputs, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
-        const double* values = evaluator.evaluate(spare.data(), first + offsets, count);
+        const double* values = evaluator.evaluate(
+            spare.data(), {first + offsets, {1, {}}, {count, walk.folded.inner().strides}});
         for (int64_t i = 0; i < count; ++i) fraction = split(fraction * split(values[i]));
       });
       const double product = std::scalbln(fraction, exponent);
@@ -202,10 +227,44 @@ void multiply_with_exponents(const Strided& out, const Expression& expression,
 }
 
 template <class T>
-void find_first_as(const Strided& out, const Strided& in, const Strided& wanted,
-                   const GlobalIndex& index) {
-  const Strided numbering{.shape = in.shape, .strides = index.strides};
-  const SplitWalk walk = split_walk(in.shape, {&out, &in, &wanted, &numbering}, 1);
+bool matches(T value, T target) {
+  return static_cast<bool>(int{value == target} | int{Lane<T>(value).is_nan()});
+}
+
+// In these two the walk is over `out`, `in`, `wanted` and the elements' numbers, from `start`.
+template <class T>
+void find_first_by_columns(const Strided& out, const Strided& in, const Strided& wanted,
+                           const SplitWalk& walk, int64_t start) {
+  const Loop::Offsets& steps = walk.kept.inner().strides;
+  const int64_t inputs = walk.folded.count();
+  const int64_t grain = round_up(grain_for(inputs), 256);
+  parallel_ranges(walk.kept.count(), grain, [&](int64_t begin, int64_t end) {
+    BlockView<T> view, targets_view;
+    std::array<int32_t, kBlock> places;
+    std::array<int64_t, kBlock> lowest;
+    const Loop::Offsets& down = walk.folded.inner().strides;
+    walk.kept.for_each_row(begin, end, kBlock, [&](const Loop::Offsets& first, int64_t count) {
+      const T* targets = targets_view.read(wanted, first[2], steps[2], count);
+      std::fill_n(places.data(), count, -1);
+      for (auto place = static_cast<int32_t>(inputs); place-- > 0;) {
+        const T* values = view.read(in, first[1] + place * down[1], steps[1], count);
+        for (int64_t i = 0; i < count; ++i) {
+          const int32_t hits = -int32_t{matches(values[i], targets[i])};  // Masks vectorise.
+          places[i] = (place & hits) | (places[i] & ~hits);
+        }
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        lowest[i] =
+            places[i] < 0 ? INT64_MAX : start + first[3] + i * steps[3] + places[i] * down[3];
+      }
+      converter(out.dtype, DType::int64)(out.at(first[0]), steps[0], lowest.data(), 1, count);
+    });
+  });
+}
+
+template <class T>
+void find_first_by_rows(const Strided& out, const Strided& in, const Strided& wanted,
+                        const SplitWalk& walk, int64_t start) {
   const Loop::Offsets& steps = walk.folded.inner().strides;
   const int64_t inputs = walk.folded.count();
   parallel_ranges(walk.kept.count(), grain_for(inputs), [&](int64_t begin, int64_t end) {
@@ -214,12 +273,11 @@ void find_first_as(const Strided& out, const Strided& in, const Strided& wanted,
       const T target = *view.read(wanted, first[2], 1, 1);
       int64_t lowest = INT64_MAX;
       walk.folded.for_each_row(0, inputs, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
-        const int64_t number = index.first + first[3] + offsets[3];
+        const int64_t number = start + first[3] + offsets[3];
         if (number >= lowest) return;
         const T* values = view.read(in, first[1] + offsets[1], steps[1], count);
-        const T* found = std::find_if(values, values + count, [&](Lane<T> value) {
-          return value == target || value.is_nan();
-        });
+        const T* found =
+            std::find_if(values, values + count, [&](T value) { return matches(value, target); });
         if (found != values + count)
           lowest = std::min(lowest, number + (found - values) * steps[3]);
       });
@@ -251,7 +309,14 @@ void CpuBackend::reduce(const Strided& out, Combine combine, const Expression& e
 
 void CpuBackend::find_first(const Strided& out, const Strided& in, const Strided& wanted,
                             const GlobalIndex& index) {
-  with_compute_type(in.dtype, [&]<class T>(T) { find_first_as<T>(out, in, wanted, index); });
+  const Strided numbering{.shape = in.shape, .strides = index.strides};
+  const SplitWalk walk = split_walk(in.shape, {&out, &in, &wanted, &numbering}, 1);
+  with_compute_type(in.dtype, [&]<class T>(T) {
+    const bool is_one_line = walk.folded.dims().size() == 1 && walk.folded.count() <= INT32_MAX;
+    (is_one_line && goes_by_columns(walk, 1)
+         ? find_first_by_columns<T>
+         : find_first_by_rows<T>)(out, in, wanted, walk, index.first);
+  });
 }
 
 void CpuBackend::softmax_statistics(const Strided& peak, const Strided& sum, const Strided& in) {

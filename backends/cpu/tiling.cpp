@@ -2,11 +2,32 @@
 
 #include <cstdlib>
 
-#include "backends/api/dtypes.h"
+#include "backends/api/with_type.h"
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/thread_pool.h"
 
 namespace shardgrad::detail {
+
+namespace {
+
+template <class T>
+bool copy_by_vectors(const Plane& to, const Plane& from, int64_t rows, int64_t columns) {
+  constexpr int64_t kLongRow = 512;  // From here on memmove is as fast.
+  if (to.column_stride != 1 || rows == 1) return false;
+  const Rows<T> out{reinterpret_cast<T*>(to.data), to.row_stride};
+  const T* const in = reinterpret_cast<T*>(from.data);
+  if (from.column_stride == 1 && columns < kLongRow) {
+    formula_kernels<T>().copy_rows(out, {in, from.row_stride}, rows, columns);
+  } else if (from.row_stride == 1 && from.column_stride != 0 &&
+             (columns >= 8 || (columns == 3 && to.row_stride == 3))) {
+    gemm_kernels<T>().transpose(out, {in, from.column_stride}, columns, rows);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 size_t densest_dim(const Loop& loop, size_t array) {
   const auto spacing = [&](size_t dim) { return std::abs(loop.dims()[dim].strides[array]); };
@@ -18,24 +39,36 @@ size_t densest_dim(const Loop& loop, size_t array) {
 }
 
 void Tile::copy(const Plane& to, const Plane& from) const {
-  if (to.dtype == DType::float32 && from.dtype == DType::float32 && to.column_stride == 1 &&
-      from.row_stride == 1) {
-    return gemm_kernels().transpose({reinterpret_cast<float*>(to.data), to.row_stride},
-                                    {reinterpret_cast<float*>(from.data), from.column_stride},
-                                    columns.size, rows.size);
+  if (to.row_stride == 1 && to.column_stride != 1 && rows.size >= 8) {
+    return Tile{offsets, columns, rows}.copy(to.transposed(), from.transposed());
   }
+  if (from.dtype == to.dtype && (to.dtype == DType::float32 || to.dtype == DType::float64)) {
+    bool is_done = false;
+    with_float_type(to.dtype, [&]<class T>(T) {
+      is_done = copy_by_vectors<T>(to, from, rows.size, columns.size);
+    });
+    if (is_done) return;
+  }
+  if (columns.size < std::min<int64_t>(rows.size, 8)) {  // A call for each row would cost too much.
+    return Tile{offsets, columns, rows}.convert(to.transposed(), from.transposed());
+  }
+  convert(to, from);
+}
+
+void Tile::convert(const Plane& to, const Plane& from) const {
   // A few columns at a time, so that the lines which one row reads are still there for the next.
   constexpr int64_t kStrip = 32;
-  const int64_t width = kStrip * ceil_div(kStrip, rows.size);
-  const Converter convert = converter(to.dtype, from.dtype);
+  const bool is_plain = to.column_stride == 1 && from.column_stride == 1;
+  const int64_t width = is_plain ? columns.size : kStrip * ceil_div(kStrip, rows.size);
+  const Converter convert_row = converter(to.dtype, from.dtype);
   for (int64_t column = 0; column < columns.size; column += width) {
     for (int64_t row = 0; row < rows.size; ++row) {
       const auto at = [&](const Plane& plane) {
         return plane.data +
                (row * plane.row_stride + column * plane.column_stride) * element_size(plane.dtype);
       };
-      convert(at(to), to.column_stride, at(from), from.column_stride,
-              std::min(width, columns.size - column));
+      convert_row(at(to), to.column_stride, at(from), from.column_stride,
+                  std::min(width, columns.size - column));
     }
   }
 }

@@ -28,15 +28,20 @@ class CudaBackend final : public Backend {
               const Shape& shape) override;
   void find_first(const Strided& out, const Strided& in, const Strided& wanted,
                   const GlobalIndex& index) override;
-  void cumsum(const Strided& out, const Strided& in) override;
+  void scan(const Strided& out, const Strided& in, Combine combine) override;
   void argsort(const Strided& out, const Strided& in, bool descending) override;
   void softmax(const Strided& out, const Strided& in, bool logarithm) override;
+  void resample(const Strided& out, const Strided& in, const Strided& index,
+                const Strided& weights) override;
   void softmax_statistics(const Strided& peak, const Strided& sum, const Strided& in) override;
 
   void gather(const Strided& out, const IndexedTable& table, const Strided& index) override;
-  void scatter_add(const IndexedTable& table, const Strided& index, const Strided& in) override;
+  void scatter(const IndexedTable& table, const Strided& index, const Strided& in,
+               std::optional<Combine> combine) override;
 
   void gemm(const Strided& out, const Strided& a, const Strided& b, const Strided* addend) override;
+  void factorize(Factorization kind, std::span<const Strided> outputs,
+                 std::span<const Strided> inputs) override;
   void convolve(const Convolution& convolution) override;
   void max_pool(const Strided& out, const Strided& index, const Strided& in,
                 const Window& window) override;

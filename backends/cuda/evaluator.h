@@ -19,6 +19,11 @@ struct Formulas {
 #undef FORMULA
 };
 
+/// Whether it divides integers by its second operand.
+constexpr bool divides(Formula formula) {
+  return formula == Formula::remainder || formula == Formula::floor_divide;
+}
+
 /// An expression that can be passed to a kernel.
 template <class T>
 class Evaluator {
@@ -29,7 +34,7 @@ class Evaluator {
       if (term.array != nullptr) arrays_[i] = *term.array;
       numbers_[i] = rounded_to(dtype_of<T>(), term.number).template as<T>();
     }
-    if (std::is_integral_v<T> && formula_ == Formula::remainder) fault_ = context.fault();
+    if (std::is_integral_v<T> && divides(formula_)) fault_ = context.fault();
   }
 
   /// The `count` values from `offsets` on, along the innermost dimension of `along`.
@@ -42,7 +47,7 @@ class Evaluator {
     Pack<T> b = operand(1);
     if constexpr (std::is_integral_v<T>) {
       for_each_lane<T>([&](int i) {
-        if (formula_ != Formula::remainder || b[i] != 0) return;
+        if (!divides(formula_) || b[i] != 0) return;
         report(fault_, Fault::division_by_zero);
         b[i] = 1;
       });

@@ -1,4 +1,4 @@
-// gather and scatter_add.
+// gather, scatter and resample.
 #include "backends/api/staged.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/threads.h"
@@ -54,11 +54,13 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 // `order` sorts each line of `length` indices, which brings an entry's terms together. The thread
-// at the first of them adds them all, in their original order, so no two threads meet in an entry.
+// at the first of them combines them all, in their original order, so no two threads meet in an
+// entry.
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
-    add_sorted(Array table, Array values, const int64_t* indices, const int64_t* order,
-               Lookup lookup, Walk walk, int64_t length, int64_t value_step) {
+    combine_sorted(Array table, Array values, const int64_t* indices, const int64_t* order,
+                   Lookup lookup, Walk walk, int64_t length, int64_t value_step, Combine combine,
+                   bool replaces) {
   if (thread_number() >= walk.count()) return;
   const Loop::Offsets at = walk.offsets(thread_number());
   const int64_t position = at[kPosition];
@@ -67,11 +69,26 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int64_t index = sorted(position);
   if ((position > 0 && sorted(position - 1) == index) || !lookup.holds(index)) return;
   const int64_t entry = at[kTable] + lookup.offset(index);
-  Lane<T> total = table.load<T>(entry);
+  T total = table.load<T>(entry);
   for (int64_t i = position; i < length && sorted(i) == index; ++i) {
-    total = total + values.load<T>(at[kValues] + (order[line + i] - position) * value_step);
+    const T value = values.load<T>(at[kValues] + (order[line + i] - position) * value_step);
+    total = replaces ? value : combined(combine, total, value);
   }
-  table.store(entry, total.value);
+  table.store(entry, total);
+}
+
+// The walk is over `out`, the start of each line of `in`, and the numbers of the tables' rows.
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads)
+    blend_taps(Array out, Array in, const int64_t* index, const T* weights, Walk walk, int64_t taps,
+               int64_t step) {
+  if (thread_number() >= walk.count()) return;
+  const Loop::Offsets at = walk.offsets(thread_number());
+  T total = 0;
+  for (int64_t i = at[2] * taps; i < (at[2] + 1) * taps; ++i) {
+    if (index[i] >= 0) total += weights[i] * in.load<T>(at[1] + index[i] * step);
+  }
+  out.store(at[0], total);
 }
 
 }  // namespace
@@ -87,7 +104,8 @@ void CudaBackend::gather(const Strided& out, const IndexedTable& table, const St
   });
 }
 
-void CudaBackend::scatter_add(const IndexedTable& table, const Strided& index, const Strided& in) {
+void CudaBackend::scatter(const IndexedTable& table, const Strided& index, const Strided& in,
+                          std::optional<Combine> combine) {
   const Shape shape = broadcast_shapes(table.first.shape, in.shape);
   if (numel(shape) == 0) return;
   // Terms can meet only along the dimensions in which the table stands still. Those become one
@@ -121,9 +139,21 @@ void CudaBackend::scatter_add(const IndexedTable& table, const Strided& index, c
   const Walk walk(Loop(lined, {&values, &entries, &*indices, &positions}, kValues));
   with_compute_type(first.dtype, [&]<class T>(T) {
     note_operand(2 * values.numel() * element_size(first.dtype));  // The entries, at most.
-    run_threads(in, walk.count(), add_sorted<T>, entries, values, operand<int64_t>(*indices),
+    run_threads(in, walk.count(), combine_sorted<T>, entries, values, operand<int64_t>(*indices),
                 operand<int64_t>(*order), Lookup(table, Context::of(in)), walk, length,
-                values.strides[-1]);
+                values.strides[-1], combine.value_or(Combine::sum), !combine);
+  });
+}
+
+void CudaBackend::resample(const Strided& out, const Strided& in, const Strided& index,
+                           const Strided& weights) {
+  if (out.numel() == 0) return;
+  const Strided starts = in.sliced(in.rank() - 1, 0, 1);
+  const Strided rows = counter(out.shape, -1);
+  const Walk walk(Loop(out.shape, {&out, &starts, &rows}, 0));
+  with_float_type(weights.dtype, [&]<class T>(T) {
+    run_threads(out, walk.count(), blend_taps<T>, out, in, operand<int64_t>(index),
+                operand<T>(weights), walk, index.shape[1], in.strides[-1]);
   });
 }
 

@@ -1,4 +1,4 @@
-// Kernels along the last dimension: cumsum, argsort, softmax and its statistics.
+// Kernels along the last dimension: scan, argsort, softmax and its statistics.
 #include "backends/api/reduction.h"
 #include "backends/api/staged.h"
 #include "backends/cuda/aligned.h"
@@ -20,25 +20,30 @@ struct Lines {
   int64_t length, out_step, in_step;
 };
 
-// Each member sums its own stretch of the line, and goes over it again once it knows what precedes.
+// Each member combines its own stretch of the line, and goes over it again once it knows what
+// precedes.
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
-    scan_lines(Array out, Array in, Lines lines, int team_size) {
+    scan_lines(Array out, Array in, Lines lines, int team_size, Combine combine) {
   __shared__ T of_members[kBlockThreads];
   const Team team(team_size, lines.starts.count());
   const Loop::Offsets start = lines.starts.offsets(team.task);
   const int64_t stretch = ceil_div(lines.length, team.size);
   const int64_t begin = team.member * stretch;
   const int64_t end = team.active ? std::min(begin + stretch, lines.length) : 0;
-  Lane<T> total = 0;
-  for (int64_t i = begin; i < end; ++i) total = total + in.load<T>(start[1] + i * lines.in_step);
-  of_members[threadIdx.x] = total.value;
-  __syncthreads();
-  total = 0;
-  for (int back = team.member; back > 0; --back) total = total + of_members[threadIdx.x - back];
+  T total = identity_of<T>(combine);
   for (int64_t i = begin; i < end; ++i) {
-    total = total + in.load<T>(start[1] + i * lines.in_step);
-    out.store(start[0] + i * lines.out_step, total.value);
+    total = combined(combine, total, in.load<T>(start[1] + i * lines.in_step));
+  }
+  of_members[threadIdx.x] = total;
+  __syncthreads();
+  total = identity_of<T>(combine);
+  for (int back = team.member; back > 0; --back) {
+    total = combined(combine, total, of_members[threadIdx.x - back]);
+  }
+  for (int64_t i = begin; i < end; ++i) {
+    total = combined(combine, total, in.load<T>(start[1] + i * lines.in_step));
+    out.store(start[0] + i * lines.out_step, total);
   }
 }
 
@@ -129,18 +134,23 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-void CudaBackend::cumsum(const Strided& out, const Strided& in) {
+void CudaBackend::scan(const Strided& out, const Strided& in, Combine combine) {
   if (in.numel() == 0) return;
   const Lines lines(out, in);
   const int team = Team::size_for(lines.length / 4);
   const bool real = is_floating_point(in.dtype) || is_floating_point(out.dtype);
   run_threads(out, lines.starts.count() * team, real ? scan_lines<double> : scan_lines<int64_t>,
-              out, in, lines, team);
+              out, in, lines, team, combine);
 }
 
 void CudaBackend::argsort(const Strided& out, const Strided& in, bool descending) {
-  if (in.numel() == 0) return;
+  if (out.numel() == 0) return;
   if (in.rank() == 0 || in.shape[-1] == 1) return fill(out, 0);
+  if (out.shape[-1] < in.shape[-1]) {
+    const Scratch whole(*out.device, DType::int64, in.shape);
+    argsort(*whole, in, descending);
+    return copy(out, whole->sliced(in.rank() - 1, 0, out.shape[-1]));
+  }
   const Staged order = Staged::output(out, DType::int64, Staged::Layout::row_major);
   const Scratch spare(*out.device, DType::int64, out.shape);
   const Lines lines(*spare, in);

@@ -39,13 +39,15 @@ class MetaBackend final : public Backend {
   void random(Array, const Distribution&, const GlobalIndex&) override {}
   void reduce(Array, Combine, const Expression&, const Shape&) override {}
   void find_first(Array, Array, Array, const GlobalIndex&) override {}
-  void cumsum(Array, Array) override {}
+  void scan(Array, Array, Combine) override {}
   void argsort(Array, Array, bool) override {}
   void softmax(Array, Array, bool) override {}
+  void resample(Array, Array, Array, Array) override {}
   void softmax_statistics(Array, Array, Array) override {}
   void gather(Array, const IndexedTable&, Array) override {}
-  void scatter_add(const IndexedTable&, Array, Array) override {}
+  void scatter(const IndexedTable&, Array, Array, std::optional<Combine>) override {}
   void gemm(Array, Array, Array, const Strided*) override {}
+  void factorize(Factorization, std::span<const Strided>, std::span<const Strided>) override {}
   void convolve(const Convolution&) override {}
   void max_pool(Array, Array, Array, const Window&) override {}
   void average_pool(Array, Array, const std::optional<Window>&, bool) override {}

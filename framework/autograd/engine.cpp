@@ -2,6 +2,7 @@
 // the same order in every process.
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
+#include <shardgrad/framework/views.h>
 
 #include <algorithm>
 #include <memory_resource>
@@ -32,7 +33,12 @@ struct Step {
 };
 
 // A gradient that its receiver may write to without surprising anyone.
-Tensor owned(Tensor gradient) {
+Tensor owned(Tensor gradient, const Vertex& vertex) {
+  const std::shared_ptr<TensorImpl> leaf = gradient.dim() == 4 ? vertex.leaf.lock() : nullptr;
+  if (const Shape order{0, 2, 3, 1}; leaf && leaf->value->memory_order() == order) {
+    if (is_exclusive(gradient) && value_of(gradient)->memory_order() == order) return gradient;
+    return permute(row_major_copy(permute(gradient, order.to_vector())), {0, 3, 1, 2});
+  }
   if (is_exclusive(gradient) && value_of(gradient)->is_contiguous()) return gradient;
   return row_major_copy(gradient);
 }
@@ -275,13 +281,13 @@ class Pass {
     Vertex& vertex = *slot.vertex;
     if (!vertex.producer && !options_.create_graph && !slot.is_widened && slot.sums.size() == 1 &&
         GradientBuckets::suits(layout_of(slot.sums[0]).mapping, vertex.layout.mapping.reduced())) {
-      buckets_.add(vertex, owned(slot.sums[0].take()));
+      buckets_.add(vertex, owned(slot.sums[0].take(), vertex));
       slot.sums.clear();
       return;
     }
     Tensor total = total_of(slot, nullptr);
     if (vertex.producer) slot.sums.push_back(total);
-    deliver(slot, owned(std::move(total)));
+    deliver(slot, owned(std::move(total), vertex));
   }
 
   // When a gradient is ready depends on the layout, so no node may see a grad() change.

@@ -68,7 +68,14 @@ Tensor uploaded_for(const Tensor& other, const Tensor& x) {
   if (mesh.is_bare_cpu() || !layout_of(x).mapping.mesh->is_bare_cpu()) return x;
   const ValuePtr& value = value_of(x);
   const CollectivesFor note(x);
-  Tensor copy = TensorImpl::make(upload(value, Mapping{&mesh}), hints_of(x));
+  ValuePtr moved = upload(value, Mapping{&mesh});
+  if (moved->strides != value->strides) {  // Results must lie as they would if x had not moved.
+    const std::shared_ptr<Value> turned = view_of(*moved, moved->layout);
+    turned->shards = moved->shards;
+    turned->strides = value->strides;
+    moved = turned;
+  }
+  Tensor copy = TensorImpl::make(moved, hints_of(x));
   WriteWatch(*value).extend_to(*value_of(copy)->storage);
   if (is_observed()) report_op(std::nullopt, std::array{&x}, copy);
   record_as_one(PassesGradient{}, {}, {x}, {copy});

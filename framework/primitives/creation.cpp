@@ -130,6 +130,11 @@ Tensor zeros_like(const Tensor& x) {
   return zeros(shape_of(x), laid_out_as(x, x.dtype()));
 }
 
+Tensor full_like(const Tensor& x, Scalar value) {
+  const OpScope scope("full_like");
+  return full(shape_of(x), value, laid_out_as(x, x.dtype()));
+}
+
 Tensor ones_like(const Tensor& x) {
   const OpScope scope("ones_like");
   return ones(shape_of(x), laid_out_as(x, x.dtype()));
@@ -176,6 +181,14 @@ Tensor linspace(double start, double stop, int64_t count, const TensorOptions& o
       fill(call.out().sliced(0, here - 1, 1), stop);
     }
   });
+}
+
+void detail::note_length(Shape& shape, int64_t depth, size_t length) {
+  if (depth == rank(shape)) shape.push_back(static_cast<int64_t>(length));
+  if (std::cmp_not_equal(shape[depth], length)) {
+    fail<ValueError>("tensor: the lists of dimension {} have different lengths, {} and {}", depth,
+                     shape[depth], length);
+  }
 }
 
 }  // namespace shardgrad

@@ -140,7 +140,10 @@ Tensor map(const Elementwise& op, OperandList operands) {
   const OpScope scope(op.name);
   const DType common = common_type(op, operands);
   const bool is_predicate = op.typing == Typing::predicate;
-  Map call{op.name, &op, is_predicate ? DType::boolean : common, compute_type(common)};
+  // Masks are combined in float32, which holds a byte exactly and has faster kernels than int64.
+  const DType working =
+      is_predicate && element_size(common) == 1 ? DType::float32 : compute_type(common);
+  Map call{op.name, &op, is_predicate ? DType::boolean : common, working};
   std::array<const Tensor*, kMaxArity> inputs{};
   SmallVector<Tensor, kMaxArity> rounded;
   // Kernels convert straight to the compute type, which would skip a rounding to 16 bits.

@@ -103,6 +103,16 @@ Tensor randn(const Shape& shape, const TensorOptions& options) {
   return sample_floats("randn", Distribution::Kind::normal, shape, options);
 }
 
+Tensor rand_like(const Tensor& x) {
+  const OpScope scope("rand_like");
+  return rand(shape_of(x), laid_out_as(x, x.dtype()));
+}
+
+Tensor randn_like(const Tensor& x) {
+  const OpScope scope("randn_like");
+  return randn(shape_of(x), laid_out_as(x, x.dtype()));
+}
+
 Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOptions& options) {
   const OpScope scope("randint");
   const DType dtype = options.dtype.value_or(DType::int64);

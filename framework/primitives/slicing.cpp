@@ -103,6 +103,50 @@ void TakeSpan::gradient(Backward& backward) const {
   add_gradient(backward, 0, op, part, Tensor());
 }
 
+struct Diagonal {
+  static constexpr std::string_view name = "diagonal";
+  int64_t offset, rows, columns;
+
+  [[nodiscard]] auto attributes() const { return std::tie(offset, rows, columns); }
+  void rule(Rule& rule) const {
+    const Shape& given = rule.shape(0);
+    Factors from;
+    Factors to;
+    Shape shape;
+    for (int64_t dim = 0; dim < rank(given); ++dim) {
+      from.push_back(dim == rows || dim == columns ? kWhole : rule.factor(given[dim]));
+      if (from[dim] == kWhole) continue;
+      to.push_back(from[dim]);
+      shape.push_back(given[dim]);
+    }
+    to.push_back(kWhole);
+    shape.push_back(std::min(given[rows] + std::min<int64_t>(offset, 0),
+                             given[columns] - std::max<int64_t>(offset, 0)));
+    rule.input(0, from);
+    rule.output(rule.dtype(0), to, shape);
+  }
+  [[nodiscard]] Strided view(const Strided& base, const Shape& result) const {
+    Strided line = base.sliced(offset > 0 ? columns : rows, std::abs(offset), result[-1]);
+    line.shape = result;
+    line.strides = {};
+    for (int64_t dim = 0; dim < base.rank(); ++dim) {
+      if (dim != rows && dim != columns) line.strides.push_back(base.strides[dim]);
+    }
+    line.strides.push_back(base.strides[rows] + base.strides[columns]);
+    return line;
+  }
+  void gradient(Backward& backward) const {
+    const Layout& input = backward.layout(0);
+    Mapping mapping = input.mapping.reduced();
+    for (const int64_t dim : {rows, columns}) {
+      for (const size_t axis : input.mapping.axes_of(dim)) mapping.set(axis, Use::replicated);
+    }
+    const Tensor whole = zeros(input.shape, {.dtype = input.dtype, .on = Plain::wrap(mapping)});
+    detail::view(*this, whole).copy_(backward.grad());
+    backward.set(0, whole);
+  }
+};
+
 int64_t existing_dim(int64_t dim, const Shape& shape) {
   if (shape.empty()) fail<IndexError>("a tensor of shape [] has no dimension to index");
   return wrap_dim(dim, shape);
@@ -178,24 +222,47 @@ Tensor slice_scatter(const Tensor& x, const Tensor& source, int64_t dim, Slice s
   return compute(PutSpan{span, shape[span.dim], 0}, source.to(x.dtype()), x);
 }
 
+Tensor diagonal(const Tensor& x, int64_t offset, int64_t dim0, int64_t dim1) {
+  const OpScope scope("diagonal");
+  const Shape& shape = shape_of(x);
+  const int64_t rows = existing_dim(dim0, shape);
+  const int64_t columns = existing_dim(dim1, shape);
+  if (rows == columns)
+    fail<ValueError>("needs two different dimensions, not {} and {}", dim0, dim1);
+  return view(Diagonal{std::clamp(offset, -shape[rows], shape[columns]), rows, columns}, x);
+}
+
 Tensor Tensor::slice(const std::vector<TensorIndex>& indices) const {
   const OpScope scope("slice");
   const Shape& shape = shape_of(*this);
-  if (indices.size() > shape.size()) {
+  const auto count_of = [&]<class Kind>(Kind) {
+    return std::ranges::count_if(indices, [](const TensorIndex& index) {
+      return std::holds_alternative<Kind>(index.value());
+    });
+  };
+  const int64_t named = count_of(int64_t{}) + count_of(Slice{});
+  const int64_t ellipses = count_of(Ellipsis{});
+  if (named > rank(shape))
     fail<IndexError>("the indices ({}) are too many for shape {}", join(indices), shape);
-  }
+  if (ellipses > 1) fail<IndexError>("the indices ({}) have more than one Ellipsis", join(indices));
   // From the last index, so that a dropped dimension does not renumber those still to come.
   Tensor view = *this;
-  for (int64_t dim = std::ssize(indices) - 1; dim >= 0; --dim) {
-    if (const auto* index = std::get_if<int64_t>(&indices[dim].value())) {
+  int64_t dim = ellipses > 0 ? rank(shape) : named;
+  for (auto term = indices.rbegin(); term != indices.rend(); ++term) {
+    if (const auto* index = std::get_if<int64_t>(&term->value())) {
+      --dim;
       if (*index < -shape[dim] || *index >= shape[dim]) {
         fail<IndexError>("index {} is out of range for dimension {} of shape {}", *index, dim,
                          shape);
       }
       view = select(view, dim, *index);
-    } else if (const Span span = resolve(std::get<Slice>(indices[dim].value()), dim, shape);
-               !covers(span, shape)) {
-      view = take_span(view, span);
+    } else if (const auto* slice = std::get_if<Slice>(&term->value())) {
+      const Span span = resolve(*slice, --dim, shape);
+      if (!covers(span, shape)) view = take_span(view, span);
+    } else if (std::holds_alternative<NewAxis>(term->value())) {
+      view = unsqueeze(view, dim);
+    } else {
+      dim -= rank(shape) - named;
     }
   }
   return view.impl_ == impl_ ? alias(*this) : view;
@@ -208,7 +275,9 @@ std::string to_string(const Slice& slice) {
 }
 
 std::string to_string(const TensorIndex& index) {
-  return std::visit([](const auto& value) { return detail::format("{}", value); }, index.value());
+  if (const auto* at = std::get_if<int64_t>(&index.value())) return std::to_string(*at);
+  if (const auto* slice = std::get_if<Slice>(&index.value())) return to_string(*slice);
+  return std::holds_alternative<NewAxis>(index.value()) ? "None" : "...";
 }
 
 }  // namespace shardgrad

@@ -1,8 +1,11 @@
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/ops/data/loader.h>
 #include <shardgrad/ops/indexing.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
 #include <numeric>
 
 #include "backends/api/philox.h"
@@ -11,6 +14,7 @@
 #include "backends/base/on_host.h"
 #include "framework/communication/agreement.h"
 #include "framework/communication/processes.h"
+#include "framework/context/background_job.h"
 #include "framework/context/thread_state.h"
 #include "framework/primitives/random.h"
 #include "framework/tensor/tensor_impl.h"
@@ -21,6 +25,43 @@ namespace shardgrad {
 std::string to_string(const data::Loader::Position& position) {
   return detail::format("epoch {}, batch {}", position.epoch, position.batch);
 }
+
+// A fetch that runs on another thread, before its batch is asked for.
+class detail::FetchAhead {
+ public:
+  using Fetch = std::function<Tensors(std::span<const int64_t>)>;
+
+  // A fetch of a process's own rows is of no use if it draws: see `fetch_own_rows`.
+  FetchAhead(const Fetch& fetch, std::vector<int64_t> rows, uint64_t seed, bool are_own_rows)
+      : rows_(std::move(rows)), seed_(seed), job_([this, fetch, are_own_rows] {
+          Generator generator(seed_);
+          const RandomGuard guard(generator);
+          std::optional<DrawProbe> probe;
+          if (are_own_rows) probe.emplace();
+          Tensors columns = fetch(rows_);
+          if (!probe || !probe->has_drawn()) columns_ = std::move(columns);
+        }) {}
+
+  // Nothing if it was another fetch, as after a `seek`.
+  std::optional<Tensors> take(std::span<const int64_t> rows, uint64_t seed) {
+    try {
+      if (job_.finish() && is(rows, seed)) return std::exchange(columns_, std::nullopt);
+    } catch (...) {
+      if (is(rows, seed)) throw;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  [[nodiscard]] bool is(std::span<const int64_t> rows, uint64_t seed) const {
+    return seed == seed_ && std::ranges::equal(rows, rows_);
+  }
+
+  std::vector<int64_t> rows_;
+  uint64_t seed_;
+  std::optional<Tensors> columns_;
+  BackgroundJob job_;  // Last, so that it ends before the rest.
+};
 
 namespace data {
 namespace {
@@ -66,11 +107,46 @@ std::vector<int64_t> shuffled(int64_t rows, uint64_t seed, int64_t epoch) {
   return order;
 }
 
+// What `fetch` draws depends on the batch alone, so it repeats after a `seek`.
+uint64_t seed_of(Loader::Position position, uint64_t seed) {
+  return hash_next(hash_next(hash_next(0, seed), position.epoch), position.batch);
+}
+
 // The end of an epoch is the start of the next.
 Loader::Position normalized(Loader::Position position, int64_t batches) {
   const bool is_past_the_end = position.batch > 0 && position.batch == batches;
   return is_past_the_end ? Loader::Position{checked_add(position.epoch, 1), 0} : position;
 }
+
+// Its copies share one fetch, so a thread can outlive its loader, and take turns to call it.
+class SharedFetch {
+ public:
+  explicit SharedFetch(FetchAhead::Fetch fetch) : state_(std::make_shared<State>()) {
+    state_->fetch = std::move(fetch);
+  }
+
+  Tensors operator()(std::span<const int64_t> rows) const {
+    const std::scoped_lock turn(*state_);
+    return state_->fetch(rows);
+  }
+
+ private:
+  // Not a mutex: a fork would inherit that locked, by a thread that it does not have.
+  struct State {
+    void lock() {
+      for (const pid_t own = getpid(); holder.exchange(own) == own;) holder.wait(own);
+    }
+    void unlock() {
+      holder = 0;
+      holder.notify_all();
+    }
+
+    FetchAhead::Fetch fetch;
+    std::atomic<pid_t> holder = 0;
+  };
+
+  std::shared_ptr<State> state_;
+};
 
 }  // namespace
 
@@ -81,6 +157,7 @@ Loader::Loader(const Tensors& columns, LoaderOptions options)
   for (const Tensor& column : columns) {
     if (!layout_of(column).mapping.mesh->is_all_local()) {
       fetches_whole_ = true;
+      options_.prefetch = false;  // Only one thread at a time may communicate.
     } else if (splits_rows_among_processes(on)) {
       check_same_data(*on.mesh, value_of(column));  // No process ever sees another's rows.
     }
@@ -93,6 +170,7 @@ Loader::Loader(int64_t rows, std::function<Tensors(std::span<const int64_t>)> fe
   const OpScope scope("Loader");
   if (rows < 0) fail<ValueError>("cannot have {} rows", rows);
   if (!fetch_) fail<ValueError>("needs a function that fetches rows");
+  if (options.prefetch) fetch_ = SharedFetch(std::move(fetch_));
   if (options.batch_size < 1) {
     fail<ValueError>("batch_size must be at least 1, not {}", options.batch_size);
   }
@@ -123,7 +201,18 @@ std::vector<int64_t> Loader::rows_at(Position position, uint64_t seed) {
   return rows;
 }
 
-Tensors Loader::batch_at(Position position, uint64_t seed) {
+std::shared_ptr<FetchAhead> Loader::start_fetch(Position position, uint64_t seed) {
+  if (!options_.prefetch || position.batch == size()) return nullptr;
+  const Mapping& on = Plain::of(options_.on);
+  const bool are_own_rows = splits_rows_among_processes(on) && !fetches_whole_;
+  std::vector<int64_t> rows = rows_at(position, seed);
+  if (are_own_rows) rows = own_rows_of(rows, on);
+  if (rows.empty()) return nullptr;
+  return std::make_shared<FetchAhead>(fetch_, std::move(rows), seed_of(position, seed),
+                                      are_own_rows);
+}
+
+Tensors Loader::batch_at(Position position, uint64_t seed, FetchAhead* ahead) {
   const std::vector<int64_t> rows = rows_at(position, seed);
   const Mapping& on = Plain::of(options_.on);
   if (const Processes processes(*on.mesh); processes.checks_calls()) {
@@ -134,14 +223,18 @@ Tensors Loader::batch_at(Position position, uint64_t seed) {
         "would load different batches",
         "Give every process the same Loader and seed: each takes its own rows of every batch");
   }
-  // What `fetch` draws depends on the batch alone, so it repeats after a `seek`.
-  Generator generator(hash_next(hash_next(hash_next(0, seed), position.epoch), position.batch));
+  Generator generator(seed_of(position, seed));
   const RandomGuard guard(generator);
+  const auto fetch = [&](std::span<const int64_t> wanted) {
+    std::optional<Tensors> early =
+        ahead != nullptr ? ahead->take(wanted, seed_of(position, seed)) : std::nullopt;
+    return early ? *std::move(early) : fetch_(wanted);
+  };
   if (splits_rows_among_processes(on) && !fetches_whole_) {
-    if (std::optional<Tensors> batch = fetch_own_rows(rows, on, fetch_)) return *std::move(batch);
+    if (std::optional<Tensors> batch = fetch_own_rows(rows, on, fetch)) return *std::move(batch);
     fetches_whole_ = true;
   }
-  Tensors batch = fetch_(rows);
+  Tensors batch = fetch(rows);
   for (Tensor& column : batch) column = column.to(Plain::wrap(mapping_for_rank(on, column.dim())));
   return batch;
 }
@@ -164,6 +257,7 @@ Loader::iterator& Loader::iterator::operator++() {
   batch_.clear();
   if (loader_ == nullptr) return *this;
   Loader& loader = *loader_;
+  const std::shared_ptr<FetchAhead> ahead = std::move(ahead_);
   if (loader.resumes_) {  // After a `seek`, a loop goes on only within its epoch.
     next_.batch = loader.position_.epoch == next_.epoch ? loader.position_.batch : loader.size();
   }
@@ -172,10 +266,11 @@ Loader::iterator& Loader::iterator::operator++() {
     return *this;
   }
   loader.seek(next_);  // If the fetch fails, the next loop tries it again.
-  batch_ = loader.batch_at(next_, seed_);
+  batch_ = loader.batch_at(next_, seed_, ahead.get());
   ++next_.batch;
   loader.position_ = normalized(next_, loader.size());
   loader.resumes_ = false;
+  ahead_ = loader.start_fetch(next_, seed_);
   return *this;
 }
 

@@ -129,14 +129,19 @@ bool splits_rows_among_processes(const Mapping& mapping) {
          std::ranges::none_of(mapping.axes, counts_back);
 }
 
-std::optional<Tensors> fetch_own_rows(std::span<const int64_t> rows, const Mapping& mapping,
-                                      FunctionRef<Tensors(std::span<const int64_t>)> fetch) {
+std::vector<int64_t> own_rows_of(std::span<const int64_t> rows, const Mapping& mapping) {
   const OwnRows own(std::ssize(rows), mapping);
   std::vector<int64_t> wanted;
   for (const auto& [start, run] : own.runs) {
     wanted.insert(wanted.end(), rows.begin() + start, rows.begin() + start + run.length);
   }
+  return wanted;
+}
 
+std::optional<Tensors> fetch_own_rows(std::span<const int64_t> rows, const Mapping& mapping,
+                                      FunctionRef<Tensors(std::span<const int64_t>)> fetch) {
+  const OwnRows own(std::ssize(rows), mapping);
+  const std::vector<int64_t> wanted = own_rows_of(rows, mapping);
   const Processes processes(*mapping.mesh);
   Tensors columns;
   Outline here;

@@ -1,6 +1,8 @@
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/random.h>
+#include <shardgrad/framework/views.h>
 #include <shardgrad/ops/elementwise.h>
+#include <shardgrad/ops/linalg.h>
 #include <shardgrad/ops/nn/init.h>
 
 #include <cmath>
@@ -97,6 +99,19 @@ const Tensor& kaiming_uniform(const Tensor& weight, double gain, Fan fan) {
 const Tensor& kaiming_normal(const Tensor& weight, double gain, Fan fan) {
   const OpScope scope("kaiming_normal");
   return normal(weight, 0, gain / std::sqrt(fan_of(weight, fan)));
+}
+
+// The signs of r's diagonal make every orthogonal matrix as likely as any other.
+const Tensor& orthogonal(const Tensor& weight, double gain) {
+  const OpScope scope("orthogonal");
+  static_cast<void>(fan_of(weight, Fan::in));
+  const NoGradGuard no_grad;
+  const Tensor drawn = flatten(drawn_for(weight, randn, 1, 0), 1);
+  const auto upright = [&](const Tensor& a) {
+    return drawn.size(0) < drawn.size(1) ? transpose(a, 0, 1) : a;
+  };
+  const auto [q, r] = linalg::qr(upright(drawn));
+  return weight.copy_(reshape(upright(where(diagonal(r) < 0, -q, q) * gain), weight.shape()));
 }
 
 }  // namespace shardgrad::nn::init

@@ -25,14 +25,29 @@ bool looks_inverted(const std::vector<uint8_t>& mask, int64_t size) {
   return (hides_all_own && first_blind < size) || (shows_all_later && first_blind < size - 1);
 }
 
+// With more keys than queries or fewer, it is not known which key is a query's own. But an inverted
+// causal mask shows each query only the last keys, and fewer to each in turn.
+bool looks_like_future(const std::vector<uint8_t>& mask, int64_t queries, int64_t keys) {
+  int64_t seen = keys - 1;
+  bool shrinks = false;
+  for (int64_t query = 0; query < queries; ++query) {
+    const std::span row(&mask[query * keys], keys);
+    const int64_t count = keys - std::ranges::count(row, 0);
+    if (!std::ranges::is_sorted(row) ||
+        (query == 0 ? count > seen : count != std::max<int64_t>(seen - 1, 0)))
+      return false;
+    shrinks = shrinks || (query > 0 && count < seen);
+    seen = count;
+  }
+  return shrinks;
+}
+
 }  // namespace
 
 void refuse_inverted_mask(const Tensor& mask) {
   if (!mask.defined() || mask.dtype() != DType::boolean || thread_state.modes.dry_run) return;
   // PyTorch's layer takes no mask of four dimensions.
-  if (mask.dim() < 2 || mask.dim() > 3 || mask.numel() == 0 || mask.size(-1) != mask.size(-2)) {
-    return;
-  }
+  if (mask.dim() < 2 || mask.dim() > 3 || mask.size(-2) < 2 || mask.numel() == 0) return;
   // Reading waits for a GPU, so the layers of a model read the mask that they share only once.
   const ValuePtr& value = value_of(mask);
   if (value->mesh().is_meta() || value->shards.empty() ||
@@ -42,7 +57,9 @@ void refuse_inverted_mask(const Tensor& mask) {
 
   const OpScope scope("MultiheadAttention");
   const auto copy = std::make_shared<std::vector<uint8_t>>(mask.to_vector<uint8_t>());
-  if (looks_inverted(*copy, mask.size(-1))) {
+  const int64_t queries = mask.size(-2);
+  const int64_t keys = mask.size(-1);
+  if (queries == keys ? looks_inverted(*copy, keys) : looks_like_future(*copy, queries, keys)) {
     fail<ValueError>(
         "the mask hides queries' own keys, as if true meant hidden, as in PyTorch's layer; here "
         "true means seen, so pass logical_not(mask), or .causal = true; if the mask is as you "

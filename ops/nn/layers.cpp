@@ -1,5 +1,6 @@
 #include <shardgrad/framework/random.h>
 #include <shardgrad/framework/views.h>
+#include <shardgrad/ops/activation.h>
 #include <shardgrad/ops/elementwise.h>
 #include <shardgrad/ops/indexing.h>
 #include <shardgrad/ops/nn/init.h>
@@ -110,6 +111,14 @@ Conv2d::Conv2d(int64_t in, int64_t out, const Dims& kernel, const ConvOptions& o
       options_(options) {}
 
 Tensor Conv2d::operator()(const Tensor& x) const { return conv2d(x, weight, bias, options_); }
+
+Conv3d::Conv3d(int64_t in, int64_t out, const Dims& kernel, const ConvOptions& options, bool bias)
+    : weight(
+          add_parameter("weight", initial_filters("Conv3d", out, in, kernel, 3, options.groups))),
+      bias(add_parameter("bias", initial_bias("Conv3d", bias, out, weight))),
+      options_(options) {}
+
+Tensor Conv3d::operator()(const Tensor& x) const { return conv3d(x, weight, bias, options_); }
 
 ConvTranspose2d::ConvTranspose2d(int64_t in, int64_t out, const Dims& kernel,
                                  const ConvOptions& options, bool bias, Dims output_padding)
@@ -234,6 +243,26 @@ Tensor MultiheadAttention::operator()(const Tensor& query, const Tensor& key, co
 
 Tensor MultiheadAttention::operator()(const Tensor& x, const AttentionOptions& options) const {
   return (*this)(x, x, x, options);
+}
+
+TransformerEncoderLayer::TransformerEncoderLayer(int64_t width, int64_t heads,
+                                                 const TransformerOptions& options)
+    : self_attn(add_module("self_attn", MultiheadAttention(width, heads, options.dropout))),
+      linear1(add_module("linear1", Linear(width, options.hidden))),
+      linear2(add_module("linear2", Linear(options.hidden, width))),
+      norm1(add_module("norm1", LayerNorm(width))),
+      norm2(add_module("norm2", LayerNorm(width))),
+      options_(options) {}
+
+Tensor TransformerEncoderLayer::operator()(const Tensor& x, const AttentionOptions& options) const {
+  const auto drop = [&](const Tensor& h) { return dropout(h, options_.dropout, is_training()); };
+  const auto attend = [&](const Tensor& h) { return drop(self_attn(h, options)); };
+  const auto feed_forward = [&](const Tensor& h) {
+    const Tensor hidden = linear1(h);
+    return drop(linear2(drop(options_.gelu ? gelu(hidden) : relu(hidden))));
+  };
+  const Tensor h = options_.norm_first ? x + attend(norm1(x)) : norm1(x + attend(x));
+  return options_.norm_first ? h + feed_forward(norm2(h)) : norm2(h + feed_forward(h));
 }
 
 }  // namespace shardgrad::nn

@@ -7,6 +7,8 @@
 #include <span>
 #include <unordered_set>
 
+#include "backends/base/function_ref.h"
+
 namespace shardgrad::detail {
 
 struct Vertex;
@@ -56,6 +58,12 @@ std::string abridged(std::span<const std::string> items);
 struct ModuleAccess {
   /// The defined parameters and buffers, each once: a module's own, then its children's.
   static std::vector<ModuleTensor> tensors_of(const nn::Module& module);
+  /// Calls `visit` for each pair of modules in the same place in the two, the two themselves first.
+  /// ValueError if their parts have different names.
+  static void for_each_pair(nn::Module& a, const nn::Module& b,
+                            FunctionRef<void(nn::Module&, const nn::Module&)> visit);
+  /// Null if it has none.
+  static ModuleMembers* members_of(const nn::Module& module) { return module.members_.get(); }
   static Tensor& add(nn::Module& module, std::string name, Tensor tensor, Role role);
 
  private:

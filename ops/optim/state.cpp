@@ -99,6 +99,13 @@ void OptimizerState::make_built_in(ParameterState& state) const {
   state.built_in = zero_states(state.parameter, built_in->size());
 }
 
+void ParameterState::finish_step(const Tensor& next_weights, const Tensors& next_state) {
+  weights().copy_(next_weights);
+  for (size_t i = 0; i < next_state.size(); ++i) built_in[i].copy_(next_state[i]);
+  if (master.tensor.defined()) master.round_into(parameter);
+  ++steps;
+}
+
 SmallVector<Update, 16> OptimizerState::prepare_step(std::span<const optim::ParamGroup> groups) {
   SmallVector<Update, 16> updates;
   if (thread_state.modes.dry_run) return updates;

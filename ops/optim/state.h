@@ -33,6 +33,12 @@ struct ParameterState {
 
   /// Moves the state to where the parameter now is.
   void follow_parameter();
+  /// What a step changes: the master copy if there is one, and else the parameter.
+  [[nodiscard]] const Tensor& weights() const {
+    return master.tensor.defined() ? master.tensor : parameter;
+  }
+  /// Writes the next values of `weights()` and of `built_in`.
+  void finish_step(const Tensor& next_weights, const Tensors& next_state);
 };
 
 using ParameterStates = std::unordered_map<const TensorImpl*, ParameterState>;

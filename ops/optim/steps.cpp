@@ -115,7 +115,7 @@ void SGD::step() {
   for (const auto& [group, state, grad] : OptimizerState::of(*this).prepare_step(groups())) {
     const SgdUpdate op{options_, group->lr, group->weight_decay};
     MasterCopy& master = state->master;
-    const Tensor& weights = master.tensor.defined() ? master.tensor : state->parameter;
+    const Tensor& weights = state->weights();
     if (options_.momentum == 0) {
       write(op, 1, weights, grad);
     } else {

@@ -34,7 +34,9 @@ TEST_CASE("vector maths is within a few ulp of libm, special values too") {
       {Formula::exp, std::exp},     {Formula::expm1, std::expm1},     {Formula::log, std::log},
       {Formula::log1p, std::log1p}, {Formula::sin, std::sin},         {Formula::cos, std::cos},
       {Formula::tanh, std::tanh},   {Formula::erf, std::erf},         {Formula::sqrt, std::sqrt},
-      {Formula::floor, std::floor}, {Formula::round, std::nearbyint}, {Formula::ceil, std::ceil}};
+      {Formula::floor, std::floor}, {Formula::round, std::nearbyint}, {Formula::ceil, std::ceil},
+      {Formula::log2, std::log2},   {Formula::log10, std::log10},     {Formula::atan, std::atan},
+      {Formula::asin, std::asin},   {Formula::acos, std::acos},       {Formula::atanh, std::atanh}};
   for_each_isa([&] {
     for (const auto& function : functions) {
       backend().map(out, {function.first, DType::float32, {in}});
@@ -46,6 +48,51 @@ TEST_CASE("vector maths is within a few ulp of libm, special values too") {
       }
       INFO("formula ", static_cast<int>(function.first), " at ", worst.second);
       CHECK(worst.first <= 4);
+    }
+  });
+}
+
+TEST_CASE("float64 maths is within a few ulp of libm in long double") {
+  Values inputs = kSpecial;
+  inputs.insert(inputs.end(), {5e-324, 1e-310, 709.7, 709.9, -708.5, -745, -746, 1.7e308});
+  for (uint64_t i = 0; i < 2000; ++i)
+    inputs.push_back(std::bit_cast<double>(i * 0x9E3779B97F4A7C15));
+  for (int i = -1000; i <= 1000; ++i) inputs.insert(inputs.end(), {i / 201.0, i * 7 * M_PI_2});
+  const Array in({std::ssize(inputs)}, inputs, DType::float64);
+  const Array out(in.shape, DType::float64);
+  using Long = long double;
+  const std::vector<std::tuple<Formula, double, Long (*)(Long)>> functions{
+      {Formula::exp, 0, std::exp},
+      {Formula::expm1, 0, std::expm1},
+      {Formula::log, 0, std::log},
+      {Formula::log1p, 0, std::log1p},
+      {Formula::log2, 0, std::log2},
+      {Formula::sin, 0, std::sin},
+      {Formula::cos, 0, std::cos},
+      {Formula::tan, 0, std::tan},
+      {Formula::tanh, 0, std::tanh},
+      {Formula::sinh, 0, std::sinh},
+      {Formula::cosh, 0, std::cosh},
+      {Formula::atan, 0, std::atan},
+      {Formula::atan2, -0.0, [](Long x) { return std::atan2(x, -0.0L); }},
+      {Formula::atan2, -kInfinity, [](Long x) { return std::atan2(x, Long{-kInfinity}); }},
+      {Formula::pow, 0.75, [](Long x) { return std::pow(x, 0.75L); }},
+      {Formula::pow, -130.5, [](Long x) { return std::pow(x, -130.5L); }}};
+  for_each_isa([&] {
+    for (const auto& [formula, second, function] : functions) {
+      backend().map(out, {formula, DType::float64, {in, Scalar(second)}});
+      std::pair<uint64_t, double> worst{0, 0};
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        const double got = out.as<double>()[i];
+        const auto wanted = static_cast<double>(function(inputs[i]));
+        if (std::isnan(got) && std::isnan(wanted)) continue;
+        const auto [low, high] =
+            std::minmax({std::bit_cast<uint64_t>(got), std::bit_cast<uint64_t>(wanted)});
+        worst = std::max(worst, {high - low, inputs[i]});
+      }
+      const int number = static_cast<int>(formula);
+      INFO("formula ", number, " at ", worst.second);
+      CHECK(worst.first <= 6);
     }
   });
 }

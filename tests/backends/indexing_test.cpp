@@ -36,7 +36,7 @@ TEST_CASE("gather and scatter_add use the entries that are held and not skipped"
         const Array out(in.shape, dtype, order);
         backend().gather(out, rows_of(shard, kPicks, {3, 8}), index);
         CHECK(values_of(out) == gathered);
-        backend().scatter_add(rows_of(shard, kPicks, {3, 8}), index, in);
+        backend().scatter(rows_of(shard, kPicks, {3, 8}), index, in, Combine::sum);
         CHECK(values_of(shard) == values_of(Array(shard.shape, sums, dtype)));
       }
     }
@@ -46,7 +46,8 @@ TEST_CASE("gather and scatter_add use the entries that are held and not skipped"
 TEST_CASE("a 16-bit scatter_add accumulates in float32") {
   const Array shard({1, 1}, Values{0}, DType::bfloat16);
   const Array ones({1024, 1}, Values(1024, 1), DType::bfloat16);
-  backend().scatter_add(rows_of(shard, 1024, {0, 1}), Array({1}, Values{0}, DType::int64), ones);
+  backend().scatter(rows_of(shard, 1024, {0, 1}), Array({1}, Values{0}, DType::int64), ones,
+                    Combine::sum);
   CHECK(values_of(shard) == Values{1024});
 }
 
@@ -58,7 +59,7 @@ TEST_CASE("a bad index is an IndexError, even where nothing is held") {
   const Array negative({1}, Values{-100}, DType::int32);
   CHECK_THROWS_WITH_AS(backend().gather(values, table, too_large),
                        "index 12 is out of range for a dimension of size 10", IndexError);
-  CHECK_THROWS_AS(backend().scatter_add(table, negative, values), IndexError);
+  CHECK_THROWS_AS(backend().scatter(table, negative, values, Combine::sum), IndexError);
   table.skipped = -100;
   backend().gather(values, table, negative);
   CHECK(values_of(values) == Values{0, 0, 0});

@@ -46,6 +46,18 @@ TEST_CASE("a random element depends on its global index alone") {
   }
 }
 
+TEST_CASE("normal draws are the Box-Muller transform of their blocks") {
+  const Draw draw{7, 3};
+  Values expected;
+  for (int64_t i = 5; i < 2505; ++i)
+    expected.push_back(standard_normals(philox(draw, i / 2))[i % 2]);
+  for_each_isa([&] {
+    const Array out({2500}, DType::float64);
+    backend().random(out, {Distribution::Kind::normal, draw}, {5, {1}});
+    CHECK(distance(values_of(out), expected) < 1e-15);
+  });
+}
+
 TEST_CASE("normal draws have mean 0 and variance 1") {
   const Array out({40000});
   backend().random(out, {Distribution::Kind::normal, {1, 2}}, {0, {1}});

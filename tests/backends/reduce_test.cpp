@@ -140,7 +140,7 @@ TEST_CASE("cumsum, argsort and softmax work along the last dimension") {
     for_each_variant([&](DType dtype, Order order) {
       const Array in(shape, values, dtype, order);
       const Array out(shape, dtype, order);
-      backend().cumsum(out, in);
+      backend().scan(out, in, Combine::sum);
       CHECK_VALUES(out, sums);
       backend().softmax(out, in, false);
       CHECK_VALUES(out, softmax);

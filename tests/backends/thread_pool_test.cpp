@@ -129,8 +129,8 @@ TEST_CASE("the number of threads does not change a bit") {
       const Array index({301, 1}, DType::int64);
       backend().random(index, {Distribution::Kind::integer, {}, 0, 7}, {0, {1, 1}});
       check_same_bits("scatter_add", out, [&] {
-        backend().scatter_add({out.sliced(0, 0, 1).broadcast_to(x.shape), 263, {0, 7}, 7}, index,
-                              x);
+        backend().scatter({out.sliced(0, 0, 1).broadcast_to(x.shape), 263, {0, 7}, 7}, index, x,
+                          Combine::sum);
       });
     }
     const Array image = noise({5, 4, 30, 30}), weight({4, 4, 3, 3}), out(image.shape);

@@ -76,7 +76,7 @@ void check_convolution(const Shape& image, int64_t filters, int64_t groups, cons
 TEST_CASE("any two arrays of a convolution give the third") {
   const Window same{{3, 3}, {1, 1}, {1, 1}};
   check_convolution({2, 1, 6, 7}, 9, 1, same);
-  check_convolution({3, 2, 13, 15}, 2, 1, same);  // Several tiles, which end inside a row.
+  check_convolution({3, 2, 13, 15}, 2, 1, same);  // Several blocks, which end inside a row.
   check_convolution({2, 9, 8, 9}, 5, 1, {{2, 3}, {3, 2}, {0, 4}, {2, 1}});
   check_convolution({1, 6, 5, 8}, 4, 2, {{3, 2}, {1, 3}, {2, 1}, {1, 2}});
   check_convolution({2, 7, 5, 9}, 7, 1,
@@ -86,8 +86,11 @@ TEST_CASE("any two arrays of a convolution give the third") {
   check_convolution({2, 11, 5, 6}, 11, 11, {{3, 3}, {2, 1}, {1, 1}});
   check_convolution({2, 3, 4, 4}, 6, 3, same);
   check_convolution({2, 8, 3, 4}, 17, 1, {{1, 1}, {1, 1}, {0, 0}});
-  check_convolution({2, 64, 3, 4}, 65, 1, same);    // Threads share the products, not the pixels.
-  check_convolution({1, 64, 1, 490}, 65, 1, same);  // The same, in two tiles.
+  check_convolution({2, 64, 3, 4}, 65, 1, same);    // Several blocks of terms.
+  check_convolution({1, 16, 11, 14}, 19, 1, same);  // By Winograd, with an odd side.
+  check_convolution({2, 5, 9, 4}, 3, 1, {{3, 3}, {1, 7}, {6, 5}, {8, 2}});  // Taps far apart.
+  check_convolution({3, 5, 4, 3}, 6, 1, {{4, 2}, {1, 2}, {0, 0}});          // One window.
+  check_convolution({1, 32, 4, 4}, 32, 32, {{2, 2}, {1, 1}, {0, 0}});
   check_convolution({0, 2, 4, 4}, 3, 1, same);
   check_convolution({2, 0, 4, 4}, 3, 1, same);
   check_convolution({2, 2, 4, 4}, 0, 1, same);

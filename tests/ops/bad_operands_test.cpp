@@ -34,9 +34,9 @@ Outcome try_op(const OpCase& op, const Tensors& inputs) {
 
 bool is_optional(const std::string& call, size_t input) {
   const std::pair<const char*, size_t> first_optional[] = {
-      {"linear", 2},    {"conv", 2},         {"layer_norm", 1},
-      {"rms_norm", 1},  {"group_norm", 1},   {"batch_norm(x[0], {}", 1},
-      {"attention", 3}, {"cross_entropy", 2}};
+      {"linear", 2},    {"conv", 2},          {"layer_norm", 1},
+      {"rms_norm", 1},  {"group_norm", 1},    {"batch_norm(x[0], {}", 1},
+      {"attention", 3}, {"instance_norm", 1}, {"cross_entropy", 2}};
   return std::ranges::any_of(first_optional, [&](const auto& entry) {
     return call.starts_with(entry.first) && input >= entry.second;
   });
@@ -92,7 +92,9 @@ TEST_CASE("every op refuses operands on different meshes or devices") {
 TEST_CASE("every op refuses an index out of range, however the table is split") {
   for_each_input([](const OpCase& op, const Tensors& inputs, size_t i) {
     if (op.inputs[i].kind != Input::Kind::index) return;
-    for (const int64_t index : {int64_t{-1}, op.inputs[i].limit, kBeyond32Bits, kMax, kMin}) {
+    const bool counts_back = op.call.starts_with("take_at") || op.call.starts_with("index_put");
+    const int64_t too_low = counts_back ? -op.inputs[i].limit - 1 : -1;
+    for (const int64_t index : {too_low, op.inputs[i].limit, kBeyond32Bits, kMax, kMin}) {
       const Tensors bad = with(inputs, i, inputs[i].clone());
       flatten(bad[i])(-1).fill_(index);
       for (const DeviceMapping& on :

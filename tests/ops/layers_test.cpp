@@ -167,5 +167,27 @@ TEST_CASE("layers refuse bad sizes and options by name") {
   CHECK_THROWS_AS(nn::init::uniform(arange(3)), ValueError);
 }
 
+TEST_CASE("an encoder layer is attention and a feed-forward net, each with a residual and a norm") {
+  const Tensor x = randn({2, 3, 8});
+  nn::TransformerEncoderLayer after(8, 2, {.hidden = 5});
+  after.eval();
+  Tensor h = after.norm1(x + after.self_attn(x, {.causal = true}));
+  CHECK_VALUES(after(x, {.causal = true}), after.norm2(h + after.linear2(relu(after.linear1(h)))));
+  const nn::TransformerEncoderLayer before(
+      8, 2, {.hidden = 5, .dropout = 0, .norm_first = true, .gelu = true});
+  h = x + before.self_attn(before.norm1(x));
+  CHECK_VALUES(before(x), h + before.linear2(gelu(before.linear1(before.norm2(h)))));
+}
+
+TEST_CASE("PyTorch's causal mask over cached keys is refused too") {
+  const nn::MultiheadAttention attention(8, 2);
+  const Tensor queries = randn({1, 3, 8}), keys = randn({1, 5, 8});
+  const Tensor future = arange(5) > unsqueeze(arange(2, 5), 1);
+  CHECK_ERROR(ValueError, attention(queries, keys, keys, {.mask = future}), "logical_not");
+  CHECK_VALUES(attention(queries, keys, keys, {.mask = !future}),
+               attention(queries, keys, keys, {.causal = true, .query_offset = 2}));
+  CHECK_NOTHROW(attention(queries, keys, keys, {.mask = expand(arange(5) > 1, {3, 5})}));
+}
+
 }  // namespace
 }  // namespace testing

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <set>
+#include <thread>
 
 #include "tests/ops/training_support.h"
 
@@ -163,6 +165,55 @@ TEST_CASE("a loader refuses bad columns and options") {
                        ValueError);
   CHECK_THROWS_AS(data::Loader({ones({2})}, {.batch_size = 0}), ValueError);
   CHECK_THROWS_AS(data::Loader(3, nullptr, {}), ValueError);
+}
+
+TEST_CASE("a loader that fetches ahead gives the same batches and errors, from another thread") {
+  int64_t bad_row = -1;
+  std::atomic<int> elsewhere = 0;
+  const auto fetch = [&, loop = std::this_thread::get_id()](std::span<const int64_t> rows) {
+    elsewhere += std::this_thread::get_id() != loop ? 1 : 0;
+    if (std::ranges::count(rows, bad_row) > 0) throw IoError("a bad row");
+    return Tensors{tensor(rows, {std::ssize(rows)}) + rand({std::ssize(rows)})};
+  };
+  const auto run = [&](bool prefetch) {
+    data::Loader loader(10, fetch,
+                        {.batch_size = 2, .shuffle = true, .seed = 5, .prefetch = prefetch});
+    Tensors seen;
+    for (const Tensors& batch : loader) {
+      seen.push_back(batch[0]);
+      if (seen.size() == 1) loader.seek({0, 3});
+    }
+    seen.push_back((*loader.begin())[0]);
+    for (const Tensors& batch : loader) seen.push_back(batch[0]);
+    return cat(seen);
+  };
+  const Tensor plain = run(false);
+  CHECK(elsewhere == 0);
+  CHECK_VALUES(run(true), plain, 0);
+  CHECK(elsewhere >= 5);
+
+  bad_row = 5;
+  data::Loader loader(10, fetch, {.batch_size = 2, .prefetch = true});
+  auto next = loader.begin();
+  ++next;
+  CHECK_ERROR(IoError, ++next, "a bad row");
+  CHECK(loader.position().batch == 2);
+}
+
+TEST_CASE("a fetch that runs ahead never overlaps another, and may outlive its loader") {
+  std::atomic<int> inside = 0, overlaps = 0;
+  const auto fetch = [&](std::span<const int64_t> rows) {
+    overlaps += ++inside > 1 ? 1 : 0;
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    --inside;
+    return Tensors{tensor(rows, {std::ssize(rows)})};
+  };
+  data::Loader loader(8, fetch, {.batch_size = 2, .prefetch = true});
+  for (const Tensors& batch : loader) CHECK((*loader.begin())[0].shape() == batch[0].shape());
+  CHECK(overlaps == 0);
+
+  const auto first = data::Loader({arange(8)}, {.batch_size = 2, .prefetch = true}).begin();
+  CHECK_VALUES((*first)[0], {0, 1});
 }
 
 }  // namespace

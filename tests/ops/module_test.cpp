@@ -276,5 +276,54 @@ TEST_CASE("fully_shard splits innermost, and ops gather the parameters") {
   CHECK(net.layers[0](input).mapping() == DeviceMapping::from_spec(mesh, {{}, "dp"}));
 }
 
+TEST_CASE("a copy of a module has its values, ties and layouts, and memory of its own") {
+  struct Net : nn::Module {
+    explicit Net(int64_t width = 2) : a(add_module("a", nn::Linear(width, width))) {}
+    nn::Linear& a;
+    nn::Linear& b = add_module("b", nn::Linear(2, 2));
+    nn::BatchNorm1d& norm = add_module("norm", nn::BatchNorm1d(2));
+  };
+  Net net;
+  net.b.weight = net.a.weight;
+  net.a.bias.set_requires_grad(false);
+  net.norm.eval();
+  nn::shard(net, line(2), {{"a.weight", {Sharded{0}}}});
+  manual_seed(3);
+  Net copy = nn::copy_of(net);
+  const Tensor drawn = rand({2});
+  manual_seed(3);
+  CHECK_VALUES(drawn, rand({2}), 0);
+  CHECK_VALUES(copy.b.weight, net.a.weight, 0);
+  CHECK((copy.b.weight.id() == copy.a.weight.id() &&
+         copy.a.weight.mapping() == net.a.weight.mapping()));
+  CHECK((copy.a.weight.requires_grad() && !copy.a.bias.requires_grad()));
+  CHECK((copy.is_training() && !copy.norm.is_training()));
+
+  copy.a.weight.detach().fill_(8);
+  net.a.weight.detach().fill_(4);
+  net.norm.num_batches_tracked.fill_(5);
+  nn::update_average(copy, net, 0.25);
+  CHECK_VALUES(copy.a.weight, {7, 7, 7, 7});
+  CHECK_VALUES(copy.norm.num_batches_tracked, {5});
+  CHECK_ERROR(ValueError, nn::copy_of(net, 3), "weight", "[3, 3]");
+  copy.to(DType::bfloat16);
+  CHECK_ERROR(ValueError, nn::update_average(copy, net, 0.25), "float32");
+}
+
+TEST_CASE("orthogonal weights have orthogonal rows or columns") {
+  const Tensor wide = nn::init::orthogonal(zeros({2, 2, 3}), 2);
+  CHECK_VALUES(linear(flatten(wide, 1), flatten(wide, 1)), eye(2) * 4);
+  const Tensor tall = nn::init::orthogonal(zeros({5, 3}));
+  CHECK_VALUES(matmul(transpose(tall, 0, 1), tall), eye(3));
+}
+
+TEST_CASE("an average keeps the infinities that it shares with the model") {
+  const nn::Linear model(1, 1);
+  model.bias.detach().fill_(-INFINITY);
+  nn::Linear average = nn::copy_of(model, 1, 1);
+  nn::update_average(average, model, 0.5);
+  CHECK(average.bias.item<float>() == -INFINITY);
+}
+
 }  // namespace
 }  // namespace testing

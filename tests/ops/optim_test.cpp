@@ -471,5 +471,62 @@ TEST_CASE("a copy of an optimizer has state of its own") {
   CHECK_EQ(w.item<float>(), -1 - 1.5F - 1.5F);
 }
 
+TEST_CASE("RMSprop follows its equations, and resumes from its state") {
+  const Tensor p = leaf(floats({1, -2})).to(DType::float64).detach().set_requires_grad();
+  const optim::RMSpropOptions options{
+      .lr = 0.1, .alpha = 0.5, .weight_decay = 0.25, .momentum = 0.5};
+  double value = 1, squares = 0, velocity = 0;
+  StateDict state;
+  for (int step = 0; step < 3; ++step) {
+    optim::RMSprop optimizer({p}, options);
+    if (step > 0) optimizer.load_state_dict(state);
+    p.set_grad(full_like(p, step + 1));
+    optimizer.step();
+    state = optimizer.state_dict();
+    const double g = step + 1 + 0.25 * value;
+    squares = (squares + g * g) / 2;
+    velocity = velocity / 2 + g / (std::sqrt(squares) + 1e-8);
+    value -= 0.1 * velocity;
+  }
+  CHECK_VALUES(p(0), {value}, 1e-12);
+}
+
+TEST_CASE("Muon steps about as far along each singular direction, on any layout") {
+  Tensor first;
+  for (const DeviceMapping& on : {DeviceMapping(cpu()), split_on(line(3), 0)}) {
+    const Tensor p = zeros({8, 2}, {.on = on, .requires_grad = true});
+    optim::Muon optimizer({p}, {.lr = 1});
+    p.set_grad(pad(tensor({{5.0F, 0.0F}, {0.0F, -0.1F}}), {0, 0, 0, 6}));
+    optimizer.step();
+    const Tensor sizes = diagonal(p) * tensor({-0.5F, 0.5F});  // Four times as tall as wide.
+    CHECK(all((sizes > 0.6) & (sizes < 1.3)).item<bool>());
+    if (first.defined()) CHECK_VALUES(p, first);
+    first = p;
+  }
+  CHECK_ERROR(ValueError, optim::Muon({leaf(zeros({3}))}), "matrices");
+}
+
+TEST_CASE(
+    "L-BFGS finds the end of Rosenbrock's valley, and steps back from where the loss is NaN") {
+  const Tensor p = tensor({-1.2, 1.0}, {.on = split_on(line(2), 0), .requires_grad = true});
+  optim::LBFGS({p}, {.max_iterations = 60}).minimize([&] {
+    return 100 * square(p(1) - square(p(0))) + square(1 - p(0));
+  });
+  CHECK_VALUES(p, {1, 1}, 1e-6);
+  const Tensor q = tensor({0.5}, {.requires_grad = true});
+  optim::LBFGS({q}).minimize([&] { return sum(100 * q - log(q)); });
+  CHECK_VALUES(q, {0.01}, 1e-6);
+}
+
+TEST_CASE("one huge gradient leaves RMSprop's weights finite") {
+  const Tensor weight = ones({1}, {.requires_grad = true});
+  optim::RMSprop optimizer({weight});
+  for (const double gradient : {1e30, 1.0}) {
+    weight.set_grad(full({1}, gradient));
+    optimizer.step();
+  }
+  CHECK_VALUES(weight, Numbers{1});
+}
+
 }  // namespace
 }  // namespace testing

@@ -110,8 +110,8 @@ TEST_CASE("the host's memory runs out with the same error" *
     CHECK_ERROR(OutOfMemory, huge.to_vector<float>(), "to_vector: ", "no room");
     CHECK_ERROR(OutOfMemory, huge.to_vector<bool>(), "to_vector: ", "no room");
     CHECK_ERROR(OutOfMemory, huge.to_vector<long double>(), "to_vector: ", "no room");
-    CHECK_ERROR(OutOfMemory, matmul(huge, huge), "matmul: ");
   }
+  CHECK_ERROR(OutOfMemory, linalg::det(expand(ones({}), {1 << 28, 1 << 28})), "det: ");
   const auto fetch = [](std::span<const int64_t>) { return Tensors(); };
   for (const int64_t rows : {int64_t{1} << 50, INT64_MAX}) {
     CHECK_ERROR(OutOfMemory, data::Loader(rows, fetch, {.shuffle = true}).begin(), "Loader: ");

@@ -119,3 +119,40 @@ TEST_CASE("backward may read a grad() that it also adds to") {
     CHECK_VALUES(b.grad(), {2, 3});
   }
 }
+
+TEST_CASE("a sum whose parts overflow is the same on a mesh") {
+  const Tensor x = floats({3e38, 3e38, -3e38});
+  for (const int64_t devices : {2, 3})
+    CHECK_VALUES(sum(x.to(split_on(line(devices), 0))) / 1e38, {3});
+}
+
+TEST_CASE("a result lies the same whether or not its operand had to be uploaded") {
+  const Tensor query = transpose(randn({2, 4}), 0, 1), key = randn({4, 2});
+  const AutocastGuard autocast(DType::bfloat16);
+  const auto flattens_to_a_view = [&](const Tensor& keys) {
+    const Tensor y = scaled_dot_product_attention(query, keys, query);
+    flatten(y).fill_(7);
+    return all(eq(y, 7)).item<bool>();
+  };
+  CHECK(flattens_to_a_view(key.to(line(2))) == flattens_to_a_view(key));
+}
+
+TEST_CASE("a second derivative of a float16 product refuses a changed operand on every layout") {
+  for (const DeviceMapping& on : {DeviceMapping(cpu()), split_on(line(2), 1)}) {
+    const TensorOptions options{.dtype = DType::float16, .on = on, .requires_grad = true};
+    const Tensor x = ones({1, 4}, options).clone(), weight = ones({2, 4}, options);
+    const Tensor scale = ones({}, {.dtype = DType::float16, .requires_grad = true});
+    const Tensor slope =
+        grad({sum(linear(x, weight) * scale)}, {weight}, {}, {.create_graph = true})[0];
+    x += 1;
+    CHECK_ERROR(AutogradError, grad({sum(slope)}, {scale}), "written to");
+  }
+}
+
+TEST_CASE("a channels-last image gets a channels-last gradient") {
+  const Tensor image = permute(randn({2, 4, 5, 3}), {0, 3, 1, 2}).set_requires_grad();
+  const Tensor weights = randn({2, 3, 4, 5});
+  for (int pass = 0; pass < 2; ++pass) sum(weights * image).backward();
+  CHECK(image.grad().strides() == image.strides());
+  CHECK_VALUES(image.grad(), weights * 2);
+}

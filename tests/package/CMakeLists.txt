@@ -51,6 +51,7 @@ if(CONFORMANCE_DIR)
     add_executable(conformance_${suite})
     target_link_libraries(conformance_${suite} PRIVATE ${suite} shardgrad::cuda)
   endforeach()
+  target_compile_definitions(ops PRIVATE MORE_OPS)
   if(STAND_IN_DIR)
     add_executable(conformance_ops_on_stand_in)
     target_link_libraries(conformance_ops_on_stand_in PRIVATE ops

@@ -50,7 +50,7 @@ struct Loops {
   }
 
   template <Combine kHow>
-  static T fold(const T* in, int64_t count) {
+  static HWY_INLINE T fold(const T* in, int64_t count) {
     constexpr T kIdentity = identity_of<T>(kHow);
     V a = kIdentity, b = a, c = a, d = a;  // Four chains hide the latency of one.
     int64_t i = 0;
@@ -65,6 +65,11 @@ struct Loops {
       a = combined<kHow>(a, at.load(in, kIdentity));
     });
     return across_lanes(a, Combining<kHow>());
+  }
+
+  template <Combine kHow>
+  static void fold_rows(T* out, const T* in, int64_t rows, int64_t width) {
+    for (int64_t row = 0; row < rows; ++row) out[row] = fold<kHow>(in + row * width, width);
   }
 
   // The columns that are left, in pieces of kCount, half that, and so on. Each piece goes down all
@@ -137,11 +142,13 @@ struct Loops {
 
   static constexpr FormulaKernels<T> table() {
     using enum Combine;
-    FormulaKernels<T> kernels{.fold = {fold<sum>, fold<prod>, fold<max>, fold<min>},
-                              .combine_rows = {update<Combining<sum>>, update<Combining<prod>>,
-                                               update<Combining<max>>, update<Combining<min>>},
-                              .copy_rows = update<Replacing>,
-                              .fill = fill};
+    FormulaKernels<T> kernels{
+        .fold = {fold<sum>, fold<prod>, fold<max>, fold<min>},
+        .fold_rows = {fold_rows<sum>, fold_rows<prod>, fold_rows<max>, fold_rows<min>},
+        .combine_rows = {update<Combining<sum>>, update<Combining<prod>>, update<Combining<max>>,
+                         update<Combining<min>>},
+        .copy_rows = update<Replacing>,
+        .fill = fill};
     constexpr bool any = true;
     constexpr bool real = std::is_floating_point_v<T>;
 #define FORMULA(name, arity, domain, ...) \
@@ -153,7 +160,8 @@ struct Loops {
   }
 };
 
-constexpr FormulaKernels<float> kTable = Loops<Floats>::table();
+template <class T>
+constexpr FormulaKernels<T> kTable = Loops<Vector<T>>::table();
 
 }  // namespace
 }  // namespace shardgrad::detail::HWY_NAMESPACE
@@ -164,8 +172,9 @@ namespace shardgrad::detail {
 
 template <class T>
 const FormulaKernels<T>& formula_kernels() {
-  if constexpr (std::is_same_v<T, float>) {
-    static constexpr std::array<const FormulaKernels<T>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable);
+  if constexpr (std::is_floating_point_v<T>) {
+    static constexpr std::array<const FormulaKernels<T>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(
+        kTable<T>);
     return active_entry(by_isa);
   } else {
     static constexpr FormulaKernels<T> table = HWY_NAMESPACE::Loops<Lane<T>>::table();

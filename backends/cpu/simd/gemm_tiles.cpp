@@ -1,4 +1,4 @@
-// The float32 matrix product on one thread. A tile of c stays in registers while k runs; the few
+// The matrix product on one thread. A tile of c stays in registers while k runs; the few
 // rows of a that it needs stay in L1, and a block of b, packed into panels as wide as the tile,
 // stays in L2.
 #include <pthread.h>
@@ -22,43 +22,26 @@ HWY_BEFORE_NAMESPACE();
 namespace shardgrad::detail::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kLanes = Floats::kCount;
-constexpr int64_t kTileRows = 6;
-constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
-constexpr int64_t kTileColumns = kTileVectors * kLanes;
-
-constexpr int64_t kBlockDepth = 256;
-constexpr int64_t kBlockFloats = kBlockDepth * 256;  // Of b.
-constexpr int64_t kBlockRows = 16 * kTileRows;       // Of a, when it is packed.
-constexpr int64_t kGatheredRows = 1200;              // Of a, when it is copied to stay in L3.
-constexpr int64_t kL1Floats = 6144, kPageFloats = 1024;
-constexpr int64_t kRowsAhead = 4;  // The CPU does not foresee reads that are pages apart.
-
-// The room for each row of a packed a. The padding keeps its panels in different cache sets.
-constexpr int64_t packed_depth(int64_t k) { return k + 8; }
-static_assert(kBlockFloats + std::max(kBlockRows, kGatheredRows) * packed_depth(kBlockDepth) <=
-              kPackingFloats);
-
 #if SHARDGRAD_HAS_VECTORS
-// Four adjacent floats from each of rows 0, 4, 8, ...
-template <class Tag>
-HWY_INLINE hn::Vec<Tag> load_quads(Tag tag, const float* from, int64_t stride) {
-  if constexpr (hn::MaxLanes(Tag()) == 4) {
+// 16 adjacent bytes from each of rows 0, n, 2n, ..., where they hold n elements.
+template <class Tag, class T>
+HWY_INLINE hn::Vec<Tag> load_blocks(Tag tag, const T* from, int64_t stride) {
+  if constexpr (hn::MaxLanes(Tag()) * sizeof(T) == 16) {
     return hn::LoadU(tag, from);
   } else {
     const hn::Half<Tag> half;
-    const float* upper = from + static_cast<int64_t>(hn::MaxLanes(half)) * stride;
-    return hn::Combine(tag, load_quads(half, upper, stride), load_quads(half, from, stride));
+    const T* upper = from + static_cast<int64_t>(hn::MaxLanes(half)) * stride;
+    return hn::Combine(tag, load_blocks(half, upper, stride), load_blocks(half, from, stride));
   }
 }
 
-// Of kLanes rows and four columns.
+// Of as many rows as a vector has lanes, and four columns.
 HWY_INLINE void transpose_strip(Rows<float> to, Rows<const float> from) {
-  const FloatTag tag;
-  const auto row0 = load_quads(tag, from[0], from.stride);
-  const auto row1 = load_quads(tag, from[1], from.stride);
-  const auto row2 = load_quads(tag, from[2], from.stride);
-  const auto row3 = load_quads(tag, from[3], from.stride);
+  const Floats::Tag tag;
+  const auto row0 = load_blocks(tag, from[0], from.stride);
+  const auto row1 = load_blocks(tag, from[1], from.stride);
+  const auto row2 = load_blocks(tag, from[2], from.stride);
+  const auto row3 = load_blocks(tag, from[3], from.stride);
   const auto even_low = hn::InterleaveLower(tag, row0, row2);
   const auto even_high = hn::InterleaveUpper(tag, row0, row2);
   const auto odd_low = hn::InterleaveLower(tag, row1, row3);
@@ -68,302 +51,358 @@ HWY_INLINE void transpose_strip(Rows<float> to, Rows<const float> from) {
   hn::StoreU(hn::InterleaveLower(tag, even_high, odd_high), tag, to[2]);
   hn::StoreU(hn::InterleaveUpper(tag, even_high, odd_high), tag, to[3]);
 }
+
+HWY_INLINE void transpose_strip(Rows<double> to, Rows<const double> from) {
+  const Doubles::Tag tag;
+  for (int64_t j = 0; j < 4; j += 2) {
+    const auto even = load_blocks(tag, from[0] + j, from.stride);
+    const auto odd = load_blocks(tag, from[1] + j, from.stride);
+    hn::StoreU(hn::InterleaveLower(tag, even, odd), tag, to[j]);
+    hn::StoreU(hn::InterleaveUpper(tag, even, odd), tag, to[j + 1]);
+  }
+}
 #else
-HWY_INLINE void transpose_strip(Rows<float> to, Rows<const float> from) {
+template <class T>
+HWY_INLINE void transpose_strip(Rows<T> to, Rows<const T> from) {
   for (int64_t j = 0; j < 4; ++j) *to[j] = from.data[j];
 }
 #endif
 
-void transpose(Rows<float> to, Rows<const float> from, int64_t rows, int64_t width) {
-  const int64_t whole_rows = rows - rows % kLanes;
-  const int64_t whole_width = width - width % 4;
-  for (int64_t i = 0; i < whole_rows; i += kLanes) {
-    for (int64_t j = 0; j < whole_width; j += 4) {
-      transpose_strip({to[j] + i, to.stride}, {from[i] + j, from.stride});
+template <class T>
+struct Tiles {
+  using V = Vector<T>;
+  static constexpr int64_t kLanes = V::kCount;
+  static constexpr int64_t kTileColumns = kTileVectors * kLanes;
+  static constexpr int64_t kBlockDepth = 256;
+  static constexpr int64_t kBlockSize = kBlockDepth * 1024 / sizeof(T);  // Of b.
+  static constexpr int64_t kBlockRows = 16 * kTileRows;                  // Of a, when it is packed.
+  static constexpr int64_t kGatheredRows =
+      4800 / sizeof(T);  // Of a, when it is copied to stay in L3.
+  static constexpr int64_t kL1Size = 24576 / sizeof(T), kPageSize = 4096 / sizeof(T);
+  static constexpr int64_t kRowsAhead = 4;  // The CPU does not foresee reads that are pages apart.
+  static constexpr int64_t kRowPadding = 8;
+
+  // The room for each row of a packed a. The padding keeps its panels in different cache sets.
+  static int64_t packed_depth(int64_t k) { return k + kRowPadding; }
+  static T* packing_room() { return reinterpret_cast<T*>(packing_space()); }
+  static_assert((kBlockSize + kGatheredRows * (kBlockDepth + kRowPadding)) * sizeof(T) <=
+                kPackingFloats * sizeof(float));
+
+  static void transpose(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width) {
+#if SHARDGRAD_HAS_VECTORS
+    // Colour images and points in space.
+    const typename V::Tag tag;
+    int64_t done = 0;
+    for (; width == 3 && from.stride == 3 && done + kLanes <= rows; done += kLanes) {
+      V a, b, c;
+      hn::LoadInterleaved3(tag, from[done], a.raw, b.raw, c.raw);
+      a.store(to[0] + done);
+      b.store(to[1] + done);
+      c.store(to[2] + done);
+    }
+    if (done > 0) return transpose({to.data + done, to.stride}, {from[done], 3}, rows - done, 3);
+    for (; rows == 3 && to.stride == 3 && done + kLanes <= width; done += kLanes) {
+      hn::StoreInterleaved3(V::load(from[0] + done).raw, V::load(from[1] + done).raw,
+                            V::load(from[2] + done).raw, tag, to[done]);
+    }
+    if (done > 0) return transpose({to[done], 3}, {from.data + done, from.stride}, 3, width - done);
+#endif
+    const int64_t whole_rows = rows - rows % kLanes;
+    const int64_t whole_width = width - width % 4;
+    for (int64_t i = 0; i < whole_rows; i += kLanes) {
+      for (int64_t j = 0; j < whole_width; j += 4) {
+        transpose_strip(Rows<T>{to[j] + i, to.stride}, Rows<const T>{from[i] + j, from.stride});
+      }
+    }
+    for (int64_t i = whole_width == width ? whole_rows : 0; i < rows; ++i) {
+      for (int64_t j = i < whole_rows ? whole_width : 0; j < width; ++j) to[j][i] = from[i][j];
     }
   }
-  for (int64_t i = whole_width == width ? whole_rows : 0; i < rows; ++i) {
-    for (int64_t j = i < whole_rows ? whole_width : 0; j < width; ++j) to[j][i] = from[i][j];
-  }
-}
 
-// Lays b out as panels of (k, kTileColumns). The last vector of each row is padded with zeros.
-void pack_b(float* packed, Matrix<float> b, int64_t k, int64_t n) {
-  const int64_t whole = n - n % kTileColumns;
-  if (b.column_stride == 1) {
+  // Lays b out as panels of (k, kTileColumns). The last vector of each row is padded with zeros.
+  static void pack_b(T* packed, Matrix<T> b, int64_t k, int64_t n) {
+    const int64_t whole = n - n % kTileColumns;
+    if (b.column_stride == 1) {
+      for (int64_t p = 0; p < k; ++p) {
+        const T* row = b.from(p, 0).data;
+        T* const to = packed + p * kTileColumns;
+        for (int64_t j = 0; j < whole; j += kTileColumns) {
+          __builtin_prefetch(b.from(std::min(p + kRowsAhead, k - 1), j).data);
+          for (int64_t v = 0; v < kTileColumns; v += kLanes) {
+            V::load(row + j + v).store(to + j * k + v);
+          }
+        }
+        for_each_place<V>(0, n - whole, [&](Place<V> at) SHARDGRAD_SIMD_LAMBDA {
+          at.load(row + whole).store(to + whole * k + at.first);
+        });
+      }
+      return;
+    }
+    if (whole < n) std::fill_n(packed + whole * k, k * kTileColumns, T{0});
+    for (int64_t j = 0; j < n; j += kTileColumns) {
+      const Rows<T> panel{packed + j * k, kTileColumns};
+      const int64_t width = std::min(kTileColumns, n - j);
+      if (b.row_stride == 1) {
+        transpose(panel, {b.from(0, j).data, b.column_stride}, width, k);
+        continue;
+      }
+      for (int64_t i = 0; i < width; ++i) {
+        for (int64_t p = 0; p < k; ++p) panel[p][i] = *b.from(p, j + i).data;
+      }
+    }
+  }
+
+  // Lays a column-major a out as panels of (k, kTileRows).
+  static void pack_a(T* packed, Matrix<T> a, int64_t m, int64_t k) {
+    const int64_t whole = m - m % kTileRows;
     for (int64_t p = 0; p < k; ++p) {
-      const float* row = b.from(p, 0).data;
-      float* const to = packed + p * kTileColumns;
-      for (int64_t j = 0; j < whole; j += kTileColumns) {
-        __builtin_prefetch(b.from(std::min(p + kRowsAhead, k - 1), j).data);
-        for (int64_t v = 0; v < kTileColumns; v += kLanes) {
-          Floats::load(row + j + v).store(to + j * k + v);
+      const T* column = a.from(0, p).data;
+      T* to = packed + p * kTileRows;
+      for (int64_t i = 0; i < whole; i += kTileRows) {
+        __builtin_prefetch(a.from(i, std::min(p + kRowsAhead, k - 1)).data);
+        std::memcpy(to + i * packed_depth(k), column + i, kTileRows * sizeof(T));
+      }
+      for (int64_t i = whole; i < m; ++i) to[whole * packed_depth(k) + i - whole] = column[i];
+    }
+  }
+
+  // Columns of b, of which those of one tile are adjacent.
+  struct Panels {
+    const T* data;
+    int64_t row_stride, panel_stride;
+  };
+
+  // At most kTileRows rows of a product, with b in panels.
+  struct Strip {
+    int64_t n, k;
+    Matrix<T> a;
+    Panels b;
+    Rows<T> c;
+    Rows<const T> start;
+    bool prefetches = true;
+    const T* next_a = nullptr;  // The next strip's rows, to fetch a little with each tile.
+  };
+
+  // The CPU foresees neither a tile of c nor the next strip's rows of a.
+  template <int64_t kRows>
+  static HWY_INLINE void prefetch_around(const Strip& strip, int64_t column) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kRows; ++i)
+      __builtin_prefetch(strip.c[i] + column + kTileColumns - 1, 1);
+    if (strip.next_a == nullptr || column >= strip.k) return;
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kRows; ++i) {
+      __builtin_prefetch(strip.next_a + i * strip.a.row_stride + column, 0, 2);
+    }
+  }
+
+  // The last vector of each row has `last_count` columns of c, but is whole in b.
+  template <int64_t kRows, int64_t kVectors>
+  static HWY_INLINE void multiply_tile(const Strip& strip, int64_t column, int64_t last_count) {
+    std::array<std::array<V, kVectors>, kRows> sums;
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) sums[i][v] = 0;
+    }
+    const T* a = strip.a.data;
+    const T* b = strip.b.data + column / kTileColumns * strip.b.panel_stride;
+#pragma GCC unroll 4
+    for (int64_t p = strip.k; p > 0; --p, a += strip.a.column_stride, b += strip.b.row_stride) {
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < kRows; ++i) {
+        const V factor = a[i * strip.a.row_stride];
+#pragma GCC unroll 4
+        for (int64_t v = 0; v < kVectors; ++v) {
+          sums[i][v] = mul_add(factor, V::load(b + v * kLanes), sums[i][v]);
         }
       }
-      for_each_place<Floats>(0, n - whole, [&](Place<Floats> at) SHARDGRAD_SIMD_LAMBDA {
-        at.load(row + whole).store(to + whole * k + at.first);
-      });
     }
-    return;
-  }
-  if (whole < n) std::fill_n(packed + whole * k, k * kTileColumns, 0.0F);
-  for (int64_t j = 0; j < n; j += kTileColumns) {
-    const Rows<float> panel{packed + j * k, kTileColumns};
-    const int64_t width = std::min(kTileColumns, n - j);
-    if (b.row_stride == 1) {
-      transpose(panel, {b.from(0, j).data, b.column_stride}, width, k);
-      continue;
-    }
-    for (int64_t i = 0; i < width; ++i) {
-      for (int64_t p = 0; p < k; ++p) panel[p][i] = *b.from(p, j + i).data;
-    }
-  }
-}
 
-// Lays a column-major a out as panels of (k, kTileRows).
-void pack_a(float* packed, Matrix<float> a, int64_t m, int64_t k) {
-  const int64_t whole = m - m % kTileRows;
-  for (int64_t p = 0; p < k; ++p) {
-    const float* column = a.from(0, p).data;
-    float* to = packed + p * kTileRows;
-    for (int64_t i = 0; i < whole; i += kTileRows) {
-      __builtin_prefetch(a.from(i, std::min(p + kRowsAhead, k - 1)).data);
-      std::memcpy(to + i * packed_depth(k), column + i, kTileRows * sizeof(float));
-    }
-    for (int64_t i = whole; i < m; ++i) to[whole * packed_depth(k) + i - whole] = column[i];
-  }
-}
-
-// Columns of b, of which those of one tile are adjacent.
-struct Panels {
-  const float* data;
-  int64_t row_stride, panel_stride;
-};
-
-// At most kTileRows rows of a product, with b in panels.
-struct Strip {
-  int64_t n, k;
-  Matrix<float> a;
-  Panels b;
-  Rows<float> c;
-  Rows<const float> start;
-  bool prefetches = true;
-  const float* next_a = nullptr;  // The next strip's rows, to fetch a little with each tile.
-};
-
-// The CPU foresees neither a tile of c nor the next strip's rows of a.
-template <int64_t kRows>
-HWY_INLINE void prefetch_around(const Strip& strip, int64_t column) {
+    const auto place = [&](int64_t v) {
+      return Place<V>{v * kLanes, v + 1 == kVectors ? last_count : kLanes};
+    };
+    if (strip.start.data != nullptr) {
+      const Rows<const T> start{strip.start.data + column, strip.start.stride};
 #pragma GCC unroll 8
-  for (int64_t i = 0; i < kRows; ++i) __builtin_prefetch(strip.c[i] + column + kTileColumns - 1, 1);
-  if (strip.next_a == nullptr || column >= strip.k) return;
-#pragma GCC unroll 8
-  for (int64_t i = 0; i < kRows; ++i) {
-    __builtin_prefetch(strip.next_a + i * strip.a.row_stride + column, 0, 2);
-  }
-}
-
-// The last vector of each row has `last_count` columns of c, but is whole in b.
-template <int64_t kRows, int64_t kVectors>
-HWY_INLINE void multiply_tile(const Strip& strip, int64_t column, int64_t last_count) {
-  std::array<std::array<Floats, kVectors>, kRows> sums;
-#pragma GCC unroll 8
-  for (int64_t i = 0; i < kRows; ++i) {
+      for (int64_t i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-    for (int64_t v = 0; v < kVectors; ++v) sums[i][v] = 0;
-  }
-  const float* a = strip.a.data;
-  const float* b = strip.b.data + column / kTileColumns * strip.b.panel_stride;
-#pragma GCC unroll 4
-  for (int64_t p = strip.k; p > 0; --p, a += strip.a.column_stride, b += strip.b.row_stride) {
+        for (int64_t v = 0; v < kVectors; ++v) sums[i][v] = sums[i][v] + place(v).load(start[i]);
+      }
+    }
+    const Rows<T> c{strip.c.data + column, strip.c.stride};  // The stores cannot alias a copy.
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kRows; ++i) {
-      const Floats factor = a[i * strip.a.row_stride];
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) {
-        sums[i][v] = mul_add(factor, Floats::load(b + v * kLanes), sums[i][v]);
+      for (int64_t v = 0; v < kVectors; ++v) place(v).store(c[i], sums[i][v]);
+    }
+  }
+
+  template <int64_t kRows, int64_t kVectors = kTileVectors>
+  static HWY_NOINLINE void multiply_edge(const Strip& strip, int64_t column) {
+    const int64_t last_count = strip.n - column - (kVectors - 1) * kLanes;
+    if constexpr (kVectors > 1) {
+      if (last_count <= 0) return multiply_edge<kRows, kVectors - 1>(strip, column);
+    }
+    multiply_tile<kRows, kVectors>(strip, column, last_count);
+  }
+
+  template <int64_t kRows>
+  static void multiply_strip(const Strip& strip) {
+    int64_t column = 0;
+    for (; column + kTileColumns <= strip.n; column += kTileColumns) {
+      if (strip.prefetches) prefetch_around<kRows>(strip, column);
+      multiply_tile<kRows, kTileVectors>(strip, column, kLanes);
+    }
+    if (column < strip.n) multiply_edge<kRows>(strip, column);
+  }
+
+  static constexpr std::array<void (*)(const Strip&), kTileRows> kStrips{
+      multiply_strip<1>, multiply_strip<2>, multiply_strip<3>,
+      multiply_strip<4>, multiply_strip<5>, multiply_strip<6>};
+
+  static Rows<const T> part_of(Rows<const T> start, int64_t row, int64_t column) {
+    return {start.data == nullptr ? nullptr : start[row] + column, start.stride};
+  }
+
+  // A product whose b fits in the packing space.
+  static void multiply_block(const Product<T>& block) {
+    const auto& [m, n, k, a, b, c, start] = block;
+    T* const space = packing_room();
+    Panels panels{b.data, b.row_stride, kTileColumns};
+    // Packing pays unless b fits in L1, or is compact and is read only once or twice.
+    const int64_t b_spacing = std::abs(b.row_stride);
+    const bool b_in_place = b.column_stride == 1 && n % kLanes == 0 &&
+                            (k * b_spacing <= kL1Size || (m <= 2 * kTileRows && b_spacing <= 128));
+    if (!b_in_place) {
+      pack_b(space, b, k, n);
+      panels = {space, kTileColumns, k * kTileColumns};
+    }
+    const bool a_in_place =
+        a.row_stride != 1 || n <= kTileColumns || k * std::abs(a.column_stride) <= kL1Size;
+    T* const packed_a = space + kBlockSize;
+    const bool prefetches = m * std::max(n, k) > kL1Size;
+    for (int64_t i = 0, height = 0; i < m; i += height) {
+      const int64_t left = m - i;
+      height = std::min(kTileRows, left);
+      // One or two rows alone have too few sums to keep the multipliers busy.
+      if (a_in_place && left > kTileRows && left <= kTileRows + 2) height = 4;
+      Matrix<T> rows = a.from(i, 0);
+      if (!a_in_place) {
+        if (i % kBlockRows == 0) pack_a(packed_a, rows, std::min(kBlockRows, left), k);
+        rows = {packed_a + i % kBlockRows * packed_depth(k), 1, kTileRows};
+      }
+      const T* next_a =
+          a.column_stride == 1 && left >= 2 * height ? a.from(i + height, 0).data : nullptr;
+      kStrips[height - 1](
+          {n, k, rows, panels, {c[i], c.stride}, part_of(start, i, 0), prefetches, next_a});
+    }
+  }
+
+  // The size of the fewest equal parts that are no larger than `most`.
+  static int64_t even_part(int64_t size, int64_t most) {
+    return size <= most ? size : ceil_div(size, ceil_div(size, most));
+  }
+
+  // For products that use each element of b only a few times, and so mostly wait for it to arrive:
+  // it is read in place, as a few long streams.
+  static void multiply_few_rows(const Product<T>& product) {
+    constexpr int64_t kStreams = 8;
+    const auto& [m, n, k, a, b, c, start] = product;
+    const int64_t whole = n - n % kLanes;
+    std::array<T, kStreams * kLanes> edge{};
+    for (int64_t p = 0; p < k; p += kStreams) {
+      const int64_t depth = std::min(kStreams, k - p);
+      const Rows<const T> sums = p == 0 ? start : c;
+      const Panels in_place{b.from(p, 0).data, b.row_stride, kTileColumns};
+      kStrips[m - 1]({whole, depth, a.from(0, p), in_place, c, sums});
+      if (whole == n) continue;
+      for (int64_t i = 0; i < depth; ++i) {
+        V::load_first(b.from(p + i, whole).data, n - whole, 0).store(&edge[i * kLanes]);
+      }
+      kStrips[m - 1]({n - whole,
+                      depth,
+                      a.from(0, p),
+                      {edge.data(), kLanes, 0},
+                      {c.data + whole, c.stride},
+                      part_of(sums, 0, whole)});
+    }
+  }
+
+  // A copy of a, row by row, where a packed one would be: rows are never packed again. One of a's
+  // strides is 1.
+  static Matrix<T> gathered(Matrix<T> a, int64_t m, int64_t k) {
+    const Rows<T> to{packing_room() + kBlockSize, packed_depth(k)};
+    if (a.column_stride == 1) {
+      for (int64_t i = 0; i < m; ++i) std::memcpy(to[i], a.from(i, 0).data, k * sizeof(T));
+    } else {
+      transpose(to, {a.data, a.column_stride}, k, m);
+    }
+    return {to.data, to.stride, 1};
+  }
+
+  static void multiply_tiles(const Product<T>& product) {
+    const auto& [m, n, k, a, b, c, start] = product;
+    const int64_t depth = even_part(k, kBlockDepth);
+    const int64_t width =
+        kTileColumns * even_part(ceil_div(n, kTileColumns), kBlockSize / kTileColumns / depth);
+    // An a that meets several blocks of b is worth a copy, unless its rows already lie close.
+    const bool gathers =
+        n > width && (a.column_stride == 1 ? a.row_stride >= kPageSize : a.row_stride == 1);
+    const int64_t height = gathers ? even_part(m, kGatheredRows) : m;
+    for (int64_t i = 0; i < m; i += height) {
+      const int64_t rows = std::min(height, m - i);
+      for (int64_t p = 0; p < k; p += depth) {
+        const int64_t terms = std::min(depth, k - p);
+        const Matrix<T> left = gathers ? gathered(a.from(i, p), rows, terms) : a.from(i, p);
+        for (int64_t j = 0; j < n; j += width) {
+          const Rows<T> out{c[i] + j, c.stride};
+          multiply_block({rows, std::min(width, n - j), terms, left, b.from(p, j), out,
+                          p == 0 ? part_of(start, i, j) : out});
+        }
       }
     }
   }
 
-  const auto place = [&](int64_t v) {
-    return Place<Floats>{v * kLanes, v + 1 == kVectors ? last_count : kLanes};
-  };
-  if (strip.start.data != nullptr) {
-    const Rows<const float> start{strip.start.data + column, strip.start.stride};
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < kRows; ++i) {
+  template <int64_t kColumns>
+  static HWY_INLINE void multiply_dot_columns(const Product<T>& product, int64_t column) {
+    constexpr int64_t kRun = 256 * kLanes;  // Short runs keep the digits of a long sum.
+    const Rows<const T> b{product.b.from(0, column).data, product.b.column_stride};
+    for (int64_t i = 0; i < product.m; ++i) {
+      const T* a = product.a.from(i, 0).data;
+      std::array<T, kColumns> totals{};
+      for (int64_t p = 0; p < product.k; p += kRun) {
+        std::array<V, kColumns> sums;
+        for (V& sum : sums) sum = 0;
+        const int64_t end = std::min(product.k, p + kRun);
+        for_each_place<V>(p, end, [&](Place<V> at) SHARDGRAD_SIMD_LAMBDA {
+          const V factor = at.load(a);
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) sums[i][v] = sums[i][v] + place(v).load(start[i]);
-    }
-  }
-  const Rows<float> c{strip.c.data + column, strip.c.stride};  // The stores cannot alias a copy.
-#pragma GCC unroll 8
-  for (int64_t i = 0; i < kRows; ++i) {
+          for (int64_t j = 0; j < kColumns; ++j) sums[j] = mul_add(factor, at.load(b[j]), sums[j]);
+        });
 #pragma GCC unroll 4
-    for (int64_t v = 0; v < kVectors; ++v) place(v).store(c[i], sums[i][v]);
-  }
-}
-
-template <int64_t kRows, int64_t kVectors = kTileVectors>
-HWY_NOINLINE void multiply_edge(const Strip& strip, int64_t column) {
-  const int64_t last_count = strip.n - column - (kVectors - 1) * kLanes;
-  if constexpr (kVectors > 1) {
-    if (last_count <= 0) return multiply_edge<kRows, kVectors - 1>(strip, column);
-  }
-  multiply_tile<kRows, kVectors>(strip, column, last_count);
-}
-
-template <int64_t kRows>
-void multiply_strip(const Strip& strip) {
-  int64_t column = 0;
-  for (; column + kTileColumns <= strip.n; column += kTileColumns) {
-    if (strip.prefetches) prefetch_around<kRows>(strip, column);
-    multiply_tile<kRows, kTileVectors>(strip, column, kLanes);
-  }
-  if (column < strip.n) multiply_edge<kRows>(strip, column);
-}
-
-constexpr std::array kStrips{multiply_strip<1>, multiply_strip<2>, multiply_strip<3>,
-                             multiply_strip<4>, multiply_strip<5>, multiply_strip<6>};
-
-Rows<const float> part_of(Rows<const float> start, int64_t row, int64_t column) {
-  return {start.data == nullptr ? nullptr : start[row] + column, start.stride};
-}
-
-// A product whose b fits in the packing space.
-void multiply_block(const Product<float>& block) {
-  const auto& [m, n, k, a, b, c, start] = block;
-  float* const space = packing_space();
-  Panels panels{b.data, b.row_stride, kTileColumns};
-  // Packing pays unless b fits in L1, or is compact and is read only once or twice.
-  const int64_t b_spacing = std::abs(b.row_stride);
-  const bool b_in_place = b.column_stride == 1 && n % kLanes == 0 &&
-                          (k * b_spacing <= kL1Floats || (m <= 2 * kTileRows && b_spacing <= 128));
-  if (!b_in_place) {
-    pack_b(space, b, k, n);
-    panels = {space, kTileColumns, k * kTileColumns};
-  }
-  const bool a_in_place =
-      a.row_stride != 1 || n <= kTileColumns || k * std::abs(a.column_stride) <= kL1Floats;
-  float* const packed_a = space + kBlockFloats;
-  const bool prefetches = m * std::max(n, k) > kL1Floats;
-  for (int64_t i = 0, height = 0; i < m; i += height) {
-    const int64_t left = m - i;
-    height = std::min(kTileRows, left);
-    // One or two rows alone have too few sums to keep the multipliers busy.
-    if (a_in_place && left > kTileRows && left <= kTileRows + 2) height = 4;
-    Matrix<float> rows = a.from(i, 0);
-    if (!a_in_place) {
-      if (i % kBlockRows == 0) pack_a(packed_a, rows, std::min(kBlockRows, left), k);
-      rows = {packed_a + i % kBlockRows * packed_depth(k), 1, kTileRows};
-    }
-    const float* next_a =
-        a.column_stride == 1 && left >= 2 * height ? a.from(i + height, 0).data : nullptr;
-    kStrips[height - 1](
-        {n, k, rows, panels, {c[i], c.stride}, part_of(start, i, 0), prefetches, next_a});
-  }
-}
-
-// The size of the fewest equal parts that are no larger than `most`.
-int64_t even_part(int64_t size, int64_t most) {
-  return size <= most ? size : ceil_div(size, ceil_div(size, most));
-}
-
-// For products that use each element of b only a few times, and so mostly wait for it to arrive:
-// it is read in place, as a few long streams.
-void multiply_few_rows(const Product<float>& product) {
-  constexpr int64_t kStreams = 8;
-  const auto& [m, n, k, a, b, c, start] = product;
-  const int64_t whole = n - n % kLanes;
-  std::array<float, kStreams * kLanes> edge{};
-  for (int64_t p = 0; p < k; p += kStreams) {
-    const int64_t depth = std::min(kStreams, k - p);
-    const Rows<const float> sums = p == 0 ? start : c;
-    const Panels in_place{b.from(p, 0).data, b.row_stride, kTileColumns};
-    kStrips[m - 1]({whole, depth, a.from(0, p), in_place, c, sums});
-    if (whole == n) continue;
-    for (int64_t i = 0; i < depth; ++i) {
-      Floats::load_first(b.from(p + i, whole).data, n - whole, 0).store(&edge[i * kLanes]);
-    }
-    kStrips[m - 1]({n - whole,
-                    depth,
-                    a.from(0, p),
-                    {edge.data(), kLanes, 0},
-                    {c.data + whole, c.stride},
-                    part_of(sums, 0, whole)});
-  }
-}
-
-// A copy of a, row by row, where a packed one would be: rows are never packed again. One of a's
-// strides is 1.
-Matrix<float> gathered(Matrix<float> a, int64_t m, int64_t k) {
-  const Rows<float> to{packing_space() + kBlockFloats, packed_depth(k)};
-  if (a.column_stride == 1) {
-    for (int64_t i = 0; i < m; ++i) std::memcpy(to[i], a.from(i, 0).data, k * sizeof(float));
-  } else {
-    transpose(to, {a.data, a.column_stride}, k, m);
-  }
-  return {to.data, to.stride, 1};
-}
-
-void multiply_tiles(const Product<float>& product) {
-  const auto& [m, n, k, a, b, c, start] = product;
-  const int64_t depth = even_part(k, kBlockDepth);
-  const int64_t width =
-      kTileColumns * even_part(ceil_div(n, kTileColumns), kBlockFloats / kTileColumns / depth);
-  // An a that meets several blocks of b is worth a copy, unless its rows already lie close.
-  const bool gathers =
-      n > width && (a.column_stride == 1 ? a.row_stride >= kPageFloats : a.row_stride == 1);
-  const int64_t height = gathers ? even_part(m, kGatheredRows) : m;
-  for (int64_t i = 0; i < m; i += height) {
-    const int64_t rows = std::min(height, m - i);
-    for (int64_t p = 0; p < k; p += depth) {
-      const int64_t terms = std::min(depth, k - p);
-      const Matrix<float> left = gathers ? gathered(a.from(i, p), rows, terms) : a.from(i, p);
-      for (int64_t j = 0; j < n; j += width) {
-        const Rows<float> out{c[i] + j, c.stride};
-        multiply_block({rows, std::min(width, n - j), terms, left, b.from(p, j), out,
-                        p == 0 ? part_of(start, i, j) : out});
+        for (int64_t j = 0; j < kColumns; ++j) totals[j] += sums[j].sum();
+      }
+      for (int64_t j = 0; j < kColumns; ++j) {
+        const T start = product.start.data == nullptr ? 0 : product.start[i][column + j];
+        product.c[i][column + j] = start + totals[j];
       }
     }
   }
-}
 
-template <int64_t kColumns>
-HWY_INLINE void multiply_dot_columns(const Product<float>& product, int64_t column) {
-  constexpr int64_t kRun = 256 * kLanes;  // Short runs keep the digits of a long sum.
-  const Rows<const float> b{product.b.from(0, column).data, product.b.column_stride};
-  for (int64_t i = 0; i < product.m; ++i) {
-    const float* a = product.a.from(i, 0).data;
-    std::array<float, kColumns> totals{};
-    for (int64_t p = 0; p < product.k; p += kRun) {
-      std::array<Floats, kColumns> sums;
-      for (Floats& sum : sums) sum = 0;
-      const int64_t end = std::min(product.k, p + kRun);
-      for_each_place<Floats>(p, end, [&](Place<Floats> at) SHARDGRAD_SIMD_LAMBDA {
-        const Floats factor = at.load(a);
-#pragma GCC unroll 4
-        for (int64_t j = 0; j < kColumns; ++j) sums[j] = mul_add(factor, at.load(b[j]), sums[j]);
-      });
-#pragma GCC unroll 4
-      for (int64_t j = 0; j < kColumns; ++j) totals[j] += sums[j].sum();
-    }
-    for (int64_t j = 0; j < kColumns; ++j) {
-      const float start = product.start.data == nullptr ? 0 : product.start[i][column + j];
-      product.c[i][column + j] = start + totals[j];
-    }
+  static void multiply_dots(const Product<T>& product) {
+    int64_t column = 0;
+    for (; column + 4 <= product.n; column += 4) multiply_dot_columns<4>(product, column);
+    for (; column < product.n; ++column) multiply_dot_columns<1>(product, column);
   }
-}
 
-void multiply_dots(const Product<float>& product) {
-  int64_t column = 0;
-  for (; column + 4 <= product.n; column += 4) multiply_dot_columns<4>(product, column);
-  for (; column < product.n; ++column) multiply_dot_columns<1>(product, column);
-}
+  static constexpr GemmKernels<T> table() {
+    return {kTileRows, kTileColumns, multiply_tiles, multiply_dots, multiply_few_rows, transpose};
+  }
+};
 
-constexpr GemmKernels kTable{kTileRows,     kTileColumns,      multiply_tiles,
-                             multiply_dots, multiply_few_rows, transpose};
+template <class T>
+constexpr GemmKernels<T> kTable = Tiles<T>::table();
 
 }  // namespace
 }  // namespace shardgrad::detail::HWY_NAMESPACE
@@ -372,10 +411,14 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardgrad::detail {
 
-const GemmKernels& gemm_kernels() {
-  static constexpr std::array<const GemmKernels*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable);
+template <class T>
+const GemmKernels<T>& gemm_kernels() {
+  static constexpr std::array<const GemmKernels<T>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable<T>);
   return active_entry(by_isa);
 }
+
+template const GemmKernels<float>& gemm_kernels();
+template const GemmKernels<double>& gemm_kernels();
 
 float* packing_space() {
   // A key's value outlives the thread_local objects, whose destructors may multiply matrices.

@@ -1,5 +1,5 @@
-// `Floats`: as many floats as a register holds, with the members of Lane<float>. The guard lets
-// this header in once for each instruction set.
+// `Vector<T>`: as many floats or doubles as a register holds, with the members of Lane<T>. The
+// guard lets this header in once for each instruction set.
 #if defined(SHARDGRAD_SIMD_LANES_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDGRAD_SIMD_LANES_H
 #undef SHARDGRAD_SIMD_LANES_H
@@ -21,127 +21,153 @@ namespace shardgrad::detail::HWY_NAMESPACE {
 #if SHARDGRAD_HAS_VECTORS
 
 namespace hn = hwy::HWY_NAMESPACE;
-using FloatTag = hn::ScalableTag<float>;
 
+template <class T>
 struct Truths {
-  hn::Mask<FloatTag> raw;
+  hn::Mask<hn::ScalableTag<T>> raw;
 };
 
-struct Floats {
-  using Element = float;
-  static constexpr int64_t kCount = hn::MaxLanes(FloatTag());
+template <class T>
+struct Vector {
+  using Element = T;
+  using Tag = hn::ScalableTag<T>;
+  using IntTag = hn::RebindToSigned<Tag>;
+  static constexpr int64_t kCount = hn::MaxLanes(Tag());
 
-  hn::Vec<FloatTag> raw;
+  hn::Vec<Tag> raw;
 
-  Floats() = default;
-  HWY_INLINE Floats(hn::Vec<FloatTag> vector) : raw(vector) {}
-  HWY_INLINE Floats(double number) : raw(hn::Set(FloatTag(), static_cast<float>(number))) {}
-  HWY_INLINE Floats(float number) : raw(hn::Set(FloatTag(), number)) {}
-  HWY_INLINE Floats(int number) : Floats(static_cast<float>(number)) {}
+  Vector() = default;
+  HWY_INLINE Vector(hn::Vec<Tag> vector) : raw(vector) {}
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  HWY_INLINE Vector(Number number) : raw(hn::Set(Tag(), static_cast<T>(number))) {}
 
-  static HWY_INLINE Floats load(const float* from) { return hn::LoadU(FloatTag(), from); }
-  HWY_INLINE void store(float* to) const { hn::StoreU(raw, FloatTag(), to); }
+  static HWY_INLINE Vector load(const T* from) { return hn::LoadU(Tag(), from); }
+  HWY_INLINE void store(T* to) const { hn::StoreU(raw, Tag(), to); }
 
   // Highway's masked loads and stores may touch the memory of the lanes that are off.
-  static HWY_INLINE Floats load_first(const float* from, int64_t count, float rest) {
+  static HWY_INLINE Vector load_first(const T* from, int64_t count, T rest) {
     if (count == kCount) return load(from);
-    Floats result = rest;
-    const auto lane = hn::Iota(FloatTag(), 0);
+    Vector result = rest;
+    const auto lane = hn::Iota(Tag(), 0);
     if (constexpr int kHalf = kCount / 2; count >= kHalf) {
       // Two halves that overlap, of which the upper then slides down.
-      const hn::Half<FloatTag> half;
-      const hn::RebindToSigned<FloatTag> ints;
+      const hn::Half<Tag> half;
+      const IntTag ints;
       const auto ends =
-          hn::Combine(FloatTag(), hn::LoadU(half, from + count - kHalf), hn::LoadU(half, from));
+          hn::Combine(Tag(), hn::LoadU(half, from + count - kHalf), hn::LoadU(half, from));
       const auto slide = hn::IfThenZeroElse(hn::FirstN(ints, kHalf),
-                                            hn::Set(ints, static_cast<int32_t>(kCount - count)));
+                                            hn::Set(ints, static_cast<int>(kCount - count)));
       const auto places = hn::And(hn::Add(hn::Iota(ints, 0), slide), hn::Set(ints, kCount - 1));
-      return hn::IfThenElse(hn::FirstN(FloatTag(), count),
-                            hn::TableLookupLanes(ends, hn::IndicesFromVec(FloatTag(), places)),
+      return hn::IfThenElse(hn::FirstN(Tag(), count),
+                            hn::TableLookupLanes(ends, hn::IndicesFromVec(Tag(), places)),
                             result.raw);
     }
     for (int i = 0; i < count; ++i) {
-      result.raw = hn::IfThenElse(hn::Eq(lane, Floats(i).raw), Floats(from[i]).raw, result.raw);
+      result.raw = hn::IfThenElse(hn::Eq(lane, Vector(i).raw), Vector(from[i]).raw, result.raw);
     }
     return result;
   }
-  HWY_INLINE void store_first(float* to, int64_t count) const {
+  HWY_INLINE void store_first(T* to, int64_t count) const {
     if (count == kCount) return store(to);
-    std::array<float, kCount> lanes;
+    std::array<T, kCount> lanes;
     store(lanes.data());
     int64_t done = 0;
 #pragma GCC unroll 4
     for (int64_t piece = kCount / 2; piece > 0; piece /= 2) {
       if ((count & piece) == 0) continue;
-      __builtin_memcpy(to + done, lanes.data() + done, piece * sizeof(float));
+      __builtin_memcpy(to + done, lanes.data() + done, piece * sizeof(T));
       done += piece;
     }
   }
 
-  [[nodiscard]] HWY_INLINE float sum() const {
-    return hn::GetLane(hn::SumOfLanes(FloatTag(), raw));
+  [[nodiscard]] HWY_INLINE T sum() const { return hn::GetLane(hn::SumOfLanes(Tag(), raw)); }
+  [[nodiscard]] HWY_INLINE Truths<T> is_nan() const { return {hn::Not(hn::Eq(raw, raw))}; }
+  [[nodiscard]] HWY_INLINE Vector abs() const { return hn::Abs(raw); }
+  [[nodiscard]] HWY_INLINE Vector floor() const { return hn::Floor(raw); }
+  [[nodiscard]] HWY_INLINE Vector round() const { return hn::Round(raw); }
+  [[nodiscard]] HWY_INLINE Vector sqrt() const { return hn::Sqrt(raw); }
+
+  [[nodiscard]] HWY_INLINE Vector whole_quotient(Vector divisor) const {
+    return hn::Round(hn::Div(raw, divisor.raw));
   }
-  [[nodiscard]] HWY_INLINE Truths is_nan() const { return {hn::Not(hn::Eq(raw, raw))}; }
-  [[nodiscard]] HWY_INLINE Floats abs() const { return hn::Abs(raw); }
-  [[nodiscard]] HWY_INLINE Floats floor() const { return hn::Floor(raw); }
-  [[nodiscard]] HWY_INLINE Floats round() const { return hn::Round(raw); }
-  [[nodiscard]] HWY_INLINE Floats sqrt() const { return hn::Sqrt(raw); }
 
   // These are in math.h.
-  [[nodiscard]] HWY_INLINE Floats exp() const;
-  [[nodiscard]] HWY_INLINE Floats expm1() const;
-  [[nodiscard]] HWY_INLINE Floats log() const;
-  [[nodiscard]] HWY_INLINE Floats log1p() const;
-  [[nodiscard]] HWY_INLINE Floats sin() const;
-  [[nodiscard]] HWY_INLINE Floats cos() const;
-  [[nodiscard]] HWY_INLINE Floats tanh() const;
-  [[nodiscard]] HWY_INLINE Floats erf() const;
-  [[nodiscard]] HWY_INLINE Floats atan2(Floats x) const;
-  [[nodiscard]] HWY_INLINE Floats fmod(Floats divisor) const;
-  [[nodiscard]] HWY_INLINE Floats pow(Floats exponent) const;
+  [[nodiscard]] HWY_INLINE Vector exp() const;
+  [[nodiscard]] HWY_INLINE Vector expm1() const;
+  [[nodiscard]] HWY_INLINE Vector log() const;
+  [[nodiscard]] HWY_INLINE Vector log1p() const;
+  [[nodiscard]] HWY_INLINE Vector log2() const;
+  [[nodiscard]] HWY_INLINE Vector log10() const;
+  [[nodiscard]] HWY_INLINE Vector sin() const;
+  [[nodiscard]] HWY_INLINE Vector cos() const;
+  [[nodiscard]] HWY_INLINE Vector tanh() const;
+  [[nodiscard]] HWY_INLINE Vector erf() const;
+  [[nodiscard]] HWY_INLINE Vector atan2(Vector x) const;
+  [[nodiscard]] HWY_INLINE Vector fmod(Vector divisor) const;
+  [[nodiscard]] HWY_INLINE Vector pow(Vector exponent) const;
 };
 
-// Not friends in the class, which g++ would compile without the target's instructions.
-HWY_INLINE Floats operator+(Floats a, Floats b) { return hn::Add(a.raw, b.raw); }
-HWY_INLINE Floats operator-(Floats a, Floats b) { return hn::Sub(a.raw, b.raw); }
-HWY_INLINE Floats operator*(Floats a, Floats b) { return hn::Mul(a.raw, b.raw); }
-HWY_INLINE Floats operator/(Floats a, Floats b) { return hn::Div(a.raw, b.raw); }
-HWY_INLINE Floats operator-(Floats a) { return hn::Neg(a.raw); }
-HWY_INLINE Truths operator==(Floats a, Floats b) { return {hn::Eq(a.raw, b.raw)}; }
-HWY_INLINE Truths operator<(Floats a, Floats b) { return {hn::Lt(a.raw, b.raw)}; }
-HWY_INLINE Truths operator<=(Floats a, Floats b) { return {hn::Le(a.raw, b.raw)}; }
-HWY_INLINE Truths operator>(Floats a, Floats b) { return {hn::Gt(a.raw, b.raw)}; }
-HWY_INLINE Truths operator&(Truths a, Truths b) { return {hn::And(a.raw, b.raw)}; }
-HWY_INLINE Truths operator|(Truths a, Truths b) { return {hn::Or(a.raw, b.raw)}; }
-HWY_INLINE Floats select(Truths condition, Floats yes, Floats no) {
-  return hn::IfThenElse(condition.raw, yes.raw, no.raw);
-}
-HWY_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return hn::MulAdd(a.raw, b.raw, c.raw); }
+// Not friends in the class, which g++ would compile without the target's instructions; and not
+// templates, so that a number converts to a vector.
+// clang-format off
+#define SHARDGRAD_VECTOR_FUNCTIONS(V, Mask) \
+  HWY_INLINE V operator+(V a, V b) { return hn::Add(a.raw, b.raw); } \
+  HWY_INLINE V operator-(V a, V b) { return hn::Sub(a.raw, b.raw); } \
+  HWY_INLINE V operator*(V a, V b) { return hn::Mul(a.raw, b.raw); } \
+  HWY_INLINE V operator/(V a, V b) { return hn::Div(a.raw, b.raw); } \
+  HWY_INLINE V operator-(V a) { return hn::Neg(a.raw); } \
+  HWY_INLINE Mask operator==(V a, V b) { return {hn::Eq(a.raw, b.raw)}; } \
+  HWY_INLINE Mask operator<(V a, V b) { return {hn::Lt(a.raw, b.raw)}; } \
+  HWY_INLINE Mask operator<=(V a, V b) { return {hn::Le(a.raw, b.raw)}; } \
+  HWY_INLINE Mask operator>(V a, V b) { return {hn::Gt(a.raw, b.raw)}; } \
+  HWY_INLINE Mask operator&(Mask a, Mask b) { return {hn::And(a.raw, b.raw)}; } \
+  HWY_INLINE Mask operator|(Mask a, Mask b) { return {hn::Or(a.raw, b.raw)}; } \
+  HWY_INLINE V select(Mask condition, V yes, V no) { \
+    return hn::IfThenElse(condition.raw, yes.raw, no.raw); \
+  } \
+  HWY_INLINE V mul_add(V a, V b, V c) { return hn::MulAdd(a.raw, b.raw, c.raw); }
+// clang-format on
+SHARDGRAD_VECTOR_FUNCTIONS(Vector<float>, Truths<float>)
+SHARDGRAD_VECTOR_FUNCTIONS(Vector<double>, Truths<double>)
+#undef SHARDGRAD_VECTOR_FUNCTIONS
 
 /// Combines all the lanes, in pairs.
-template <class Function>
-HWY_INLINE float across_lanes(Floats values, const Function& combine) {
-  const hn::RebindToSigned<FloatTag> ints;
+template <class T, class Function>
+HWY_INLINE T across_lanes(Vector<T> values, const Function& combine) {
+  const typename Vector<T>::Tag tag;
+  const typename Vector<T>::IntTag ints;
 #pragma GCC unroll 4
-  for (int distance = Floats::kCount / 2; distance > 0; distance /= 2) {
+  for (int distance = Vector<T>::kCount / 2; distance > 0; distance /= 2) {
     const auto partners = hn::Xor(hn::Iota(ints, 0), hn::Set(ints, distance));
     values = combine(
-        values, Floats(hn::TableLookupLanes(values.raw, hn::IndicesFromVec(FloatTag(), partners))));
+        values, Vector<T>(hn::TableLookupLanes(values.raw, hn::IndicesFromVec(tag, partners))));
   }
   return hn::GetLane(values.raw);
 }
 
 #else
 
-using Floats = Lane<float>;
-HWY_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
+template <class T>
+using Vector = Lane<T>;
+template <class T>
+HWY_INLINE Lane<T> mul_add(Lane<T> a, Lane<T> b, Lane<T> c) {
+  return a * b + c;
+}
 
 #endif
+
+using Floats = Vector<float>;
+using Doubles = Vector<double>;
 
 template <class T, class Function>
 HWY_INLINE T across_lanes(Lane<T> value, const Function& /*combine*/) {
   return value.value;
 }
+
+/// A tile of a product, whose sums stay in registers.
+inline constexpr int64_t kTileRows = 6;
+inline constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
 /// The place of one vector in a row. Only the last may have fewer than V::kCount elements.
 template <class V>

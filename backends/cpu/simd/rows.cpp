@@ -1,4 +1,4 @@
-// The fused loops of softmax, the norms, Adam, pooling and random numbers.
+// The fused loops of softmax, the norms, Adam, resizing, pooling and random numbers.
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -52,6 +52,32 @@ struct Loops {
     return largest == -kInfinity ? largest : largest + log_sum;
   }
 
+  static void softmax_columns(Rows<T> values, int64_t rows, int64_t width, bool logarithm) {
+    constexpr int64_t kRun = 64;
+    for (int64_t column = 0; column < width; column += V::kCount) {
+      const Rows<T> at{values.data + column, values.stride};
+      V largest = -kInfinity;
+      for (int64_t i = 0; i < rows; ++i) {
+        const V value = V::load(at[i]);
+        largest = select(value > largest, value, largest);
+      }
+      V sum = 0;
+      for (int64_t begin = 0; begin < rows; begin += kRun) {
+        V part = 0;
+        for (int64_t i = begin; i < std::min(rows, begin + kRun); ++i) {
+          const V shifted = V::load(at[i]) - largest;
+          const V weight = shifted.exp();
+          (logarithm ? shifted : weight).store(at[i]);
+          part = part + weight;
+        }
+        sum = sum + part;
+      }
+      const V factor = logarithm ? V(1) : 1 / sum;
+      const V shift = logarithm ? -sum.log() : V(0);
+      for (int64_t i = 0; i < rows; ++i) mul_add(V::load(at[i]), factor, shift).store(at[i]);
+    }
+  }
+
   static void softmax_backward(T* grad, const T* probabilities, T factor, int64_t count) {
     const V expected = sum_over(
         count, [&](At at) SHARDGRAD_SIMD_LAMBDA { return at.load(grad) * at.load(probabilities); });
@@ -65,26 +91,28 @@ struct Loops {
         0, count, [&](At at) SHARDGRAD_SIMD_LAMBDA { at.store(values, at.load(values) * factor); });
   }
 
-  static void normalize(T* out, NormRow<T>& row, const T* bias, double eps) {
-    const T* x = row.x;
-    const T* weight = row.weight;
-    const int64_t width = row.width;
-    const T mean =
-        row.centered
-            ? sum_over(width, [&](At at) SHARDGRAD_SIMD_LAMBDA { return at.load(x); }) / width
-            : 0;
-    const double squares = sum_over(width, [&](At at) SHARDGRAD_SIMD_LAMBDA {
-      const V deviation = at.load(x, mean) - mean;
-      return deviation * deviation;
-    });
-    const T rstd = 1 / std::sqrt(squares / width + eps);
-    for_each_place<V>(0, width, [&](At at) SHARDGRAD_SIMD_LAMBDA {
-      V y = (at.load(x) - mean) * rstd;
-      if (weight != nullptr) y = y * at.load(weight);
-      at.store(out, bias != nullptr ? y + at.load(bias) : y);
-    });
-    row.mean = mean;
-    row.rstd = rstd;
+  // Each pass goes over all the rows, so that one row's sum need not wait for its last.
+  static void normalize(Rows<T> out, std::span<NormRow<T>> rows, const T* bias, double eps) {
+    const int64_t width = rows[0].width;
+    for (NormRow<T>& row : rows) {
+      const auto value = [x = row.x](At at) SHARDGRAD_SIMD_LAMBDA { return at.load(x); };
+      row.mean = row.centered ? sum_over(width, value) / width : 0;
+    }
+    for (NormRow<T>& row : rows) {
+      const double squares =
+          sum_over(width, [x = row.x, mean = row.mean](At at) SHARDGRAD_SIMD_LAMBDA {
+            const V deviation = at.load(x, mean) - mean;
+            return deviation * deviation;
+          });
+      row.rstd = 1 / std::sqrt(squares / width + eps);
+    }
+    for (size_t i = 0; i < rows.size(); ++i) {
+      for_each_place<V>(0, width, [row = rows[i], to = out[i], bias](At at) SHARDGRAD_SIMD_LAMBDA {
+        V y = (at.load(row.x) - row.mean) * row.rstd;
+        if (row.weight != nullptr) y = y * at.load(row.weight);
+        at.store(to, bias != nullptr ? y + at.load(bias) : y);
+      });
+    }
   }
 
   static void normalize_backward(T* x_grad, T* weight_grad, T* bias_grad, const NormRow<T>& given,
@@ -123,13 +151,95 @@ struct Loops {
     });
   }
 
-  static void add_products(Rows<T> to, Rows<const T> a, Rows<const T> b, int64_t rows,
-                           int64_t width) {
-    for (int64_t row = 0; row < rows; ++row) {
-      for_each_place<V>(0, width, [&](At at) SHARDGRAD_SIMD_LAMBDA {
-        at.store(to[row], at.load(to[row]) + at.load(a[row]) * at.load(b[row]));
+  template <int64_t kVectors, class W>
+  static HWY_INLINE void blend_vectors(T* out, Rows<const T> in, const int64_t* index,
+                                       const T* weights, int64_t taps) {
+    std::array<W, kVectors> sums;
+#pragma GCC unroll 4
+    for (W& sum : sums) sum = 0;
+    for (int64_t tap = 0; tap < taps && index[tap] >= 0; ++tap) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v)
+        sums[v] = sums[v] + W::load(in[index[tap]] + v * W::kCount) * weights[tap];
+    }
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kVectors; ++v) sums[v].store(out + v * W::kCount);
+  }
+
+  static void blend_rows(Rows<T> out, Rows<const T> in, const Blend<T>& given, int64_t width) {
+    const Blend<T> blend = given;
+    for (int64_t row = 0; row < blend.rows; ++row) {
+      int64_t done = 0;
+      const auto go_on_by = [&]<int64_t kVectors, class W>() SHARDGRAD_SIMD_LAMBDA {
+        for (; done + kVectors * W::kCount <= width; done += kVectors * W::kCount) {
+          blend_vectors<kVectors, W>(out[row] + done, {in.data + done, in.stride},
+                                     blend.index + row * blend.taps,
+                                     blend.weights + row * blend.taps, blend.taps);
+        }
+      };
+      go_on_by.template operator()<4, V>();
+      go_on_by.template operator()<2, V>();
+      go_on_by.template operator()<1, V>();
+      go_on_by.template operator()<3, Lane<T>>();
+      go_on_by.template operator()<1, Lane<T>>();
+    }
+  }
+
+  static void channel_sums(T* first, T* second, const ChannelBlock<T>& given) {
+    const ChannelBlock<T> block = given;
+    struct Sums {
+      V first, second;
+    };
+    const auto add = [&](Sums& sums, int64_t row, At at, V deviation) SHARDGRAD_SIMD_LAMBDA {
+      const V u = block.grad.data != nullptr ? at.load(block.grad[row]) : deviation;
+      sums = {sums.first + u, mul_add(u, deviation, sums.second)};
+    };
+    for (int64_t row = 0; !block.by_columns && row < block.rows; ++row) {
+      const T center = block.center[row];
+      Sums sums{0, 0}, others = sums;  // Two chains hide the latency of one.
+      for_each_place<V>(0, block.width, [&](At at) SHARDGRAD_SIMD_LAMBDA {
+        add(sums, row, at, at.load(block.x[row], center) - center);
+        std::swap(sums, others);
+      });
+      first[row] = (sums.first + others.first).sum();
+      second[row] = (sums.second + others.second).sum();
+    }
+    for_each_place<V>(0, block.by_columns ? block.width : 0, [&](At at) SHARDGRAD_SIMD_LAMBDA {
+      const V center = at.load(block.center);
+      Sums sums{0, 0}, others = sums;
+      for (int64_t row = 0; row < block.rows; ++row) {
+        add(sums, row, at, at.load(block.x[row]) - center);
+        std::swap(sums, others);
+      }
+      at.store(first, sums.first + others.first);
+      at.store(second, sums.second + others.second);
+    });
+  }
+
+  template <bool kByColumns, bool kHasGrad>
+  static void apply_affine(Rows<T> out, const ChannelBlock<T> block, const T* slope, const T* shift,
+                           const T* gain) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      std::array<T, 4> of_row{};
+      if (!kByColumns)
+        of_row = {block.center[row], slope[row], shift[row], kHasGrad ? gain[row] : 0};
+      for_each_place<V>(0, block.width, [&](At at) SHARDGRAD_SIMD_LAMBDA {
+        const auto factor = [&](size_t i, const T* of_columns) SHARDGRAD_SIMD_LAMBDA {
+          return kByColumns ? at.load(of_columns) : V(of_row[i]);
+        };
+        const V y = mul_add(at.load(block.x[row], of_row[0]) - factor(0, block.center),
+                            factor(1, slope), factor(2, shift));
+        at.store(out[row], kHasGrad ? mul_add(at.load(block.grad[row]), factor(3, gain), y) : y);
       });
     }
+  }
+
+  static void channel_affine(Rows<T> out, const ChannelBlock<T>& block, const T* slope,
+                             const T* shift, const T* gain) {
+    constexpr std::array kForms{apply_affine<false, false>, apply_affine<false, true>,
+                                apply_affine<true, false>, apply_affine<true, true>};
+    kForms[(block.by_columns ? 2 : 0) + (block.grad.data != nullptr ? 1 : 0)](out, block, slope,
+                                                                              shift, gain);
   }
 
   // An index travels through `select` as the bits of a float, on which nothing is calculated.
@@ -158,8 +268,10 @@ struct Loops {
   }
 
   static constexpr RowKernels<T> table() {
-    return {softmax, softmax_backward, scale,        normalize, normalize_backward,
-            adam,    add_products,     max_of_pixels};
+    return {softmax,        softmax_columns, softmax_backward,
+            scale,          normalize,       normalize_backward,
+            adam,           blend_rows,      channel_sums,
+            channel_affine, max_of_pixels};
   }
 };
 
@@ -197,7 +309,8 @@ void fill_blocks(uint32_t* words, Draw draw, uint64_t first, int64_t count) {
   for (; done < count; ++done) std::ranges::copy(philox(draw, first + done), words + 4 * done);
 }
 
-constexpr RowKernels<float> kTable = Loops<Floats>::table();
+template <class T>
+constexpr RowKernels<T> kTable = Loops<Vector<T>>::table();
 
 }  // namespace
 }  // namespace shardgrad::detail::HWY_NAMESPACE
@@ -208,13 +321,8 @@ namespace shardgrad::detail {
 
 template <class T>
 const RowKernels<T>& row_kernels() {
-  if constexpr (std::is_same_v<T, float>) {
-    static constexpr std::array<const RowKernels<T>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable);
-    return active_entry(by_isa);
-  } else {
-    static constexpr RowKernels<T> table = HWY_NAMESPACE::Loops<Lane<T>>::table();
-    return table;
-  }
+  static constexpr std::array<const RowKernels<T>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable<T>);
+  return active_entry(by_isa);
 }
 
 template const RowKernels<float>& row_kernels();

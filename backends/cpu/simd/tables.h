@@ -1,9 +1,10 @@
-// The innermost loops, as tables of functions over rows of unit stride. Those for float32 are
+// The innermost loops, as tables of functions over rows of unit stride. Those for floats are
 // compiled once for each instruction set, and the active one's are returned.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "backends/api/formula.h"
 #include "backends/api/philox.h"
@@ -25,10 +26,12 @@ template <class T>
 struct FormulaKernels {
   using Map = void (*)(T* out, const T* const* operands, int64_t count);
   using Fold = T (*)(const T* in, int64_t count);
+  using FoldRows = void (*)(T* out, const T* in, int64_t rows, int64_t width);
   using Update = void (*)(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width);
 
   std::array<Map, kFormulaCount> map;  // By Formula; null if it has no meaning for T.
   std::array<Fold, 4> fold;            // By Combine.
+  std::array<FoldRows, 4> fold_rows;   // By Combine.
   std::array<Update, 4> combine_rows;  // By Combine: to = combine(to, from).
   Update copy_rows;
   void (*fill)(T* out, T value, int64_t count);
@@ -51,23 +54,47 @@ struct AdamFactors {
   T shrink, l2, mean_rate, beta2, variance_rate, step_size, root_correction, eps;
 };
 
+/// The tables of `Backend::resample`.
+template <class T>
+struct Blend {
+  int64_t rows, taps;
+  const int64_t* index;
+  const T* weights;
+};
+
+/// Pixels of some channels: each row is a channel's or, if `by_columns`, each column is.
+template <class T>
+struct ChannelBlock {
+  Rows<const T> x, grad;  // The second may be null.
+  const T* center;        // For each channel.
+  int64_t rows, width;
+  bool by_columns;
+};
+
 /// T is float or double.
 template <class T>
 struct RowKernels {
   /// Returns the row's logsumexp. `out` may be `in`.
   T (*softmax)(T* out, const T* in, int64_t count, bool logarithm);
+  /// In place, down each column. It goes on to the end of a vector, so rows need room for that.
+  void (*softmax_columns)(Rows<T> values, int64_t rows, int64_t width, bool logarithm);
   /// Turns the gradient of the probabilities into that of the scores, times `scale`.
   void (*softmax_backward)(T* grad, const T* probabilities, T scale, int64_t count);
   void (*scale)(T* values, T factor, int64_t count);
-  /// Sets the row's statistics too. `bias` may be null.
-  void (*normalize)(T* out, NormRow<T>& row, const T* bias, double eps);
+  /// Sets the rows' statistics too. `bias` may be null.
+  void (*normalize)(Rows<T> out, std::span<NormRow<T>> rows, const T* bias, double eps);
   /// Adds to `weight_grad` and `bias_grad`.
   void (*normalize_backward)(T* x_grad, T* weight_grad, T* bias_grad, const NormRow<T>& row,
                              const T* out_grad);
   void (*adam)(T* parameter, T* mean, T* variance, const T* grad, const AdamFactors<T>& factors,
                int64_t count);
-  /// to += a * b.
-  void (*add_products)(Rows<T> to, Rows<const T> a, Rows<const T> b, int64_t rows, int64_t width);
+  /// Each row of `out` is a weighted sum of rows of `in`.
+  void (*blend_rows)(Rows<T> out, Rows<const T> in, const Blend<T>& blend, int64_t width);
+  /// For each channel, the sums of u and of u * (x - center), where u is `grad` or else x - center.
+  void (*channel_sums)(T* first, T* second, const ChannelBlock<T>& block);
+  /// out = (x - center) * slope + shift, plus grad * gain. Each has a value for each channel.
+  void (*channel_affine)(Rows<T> out, const ChannelBlock<T>& block, const T* slope, const T* shift,
+                         const T* gain);
   /// For each channel, the largest of these pixels of a channels-last image, and which it is.
   void (*max_of_pixels)(T* out, int32_t* index, const T* image, int64_t channels,
                         const int32_t* pixels, int64_t count);
@@ -100,19 +127,60 @@ struct Product {
   Rows<const T> start{};  // Null for zeros, a bias with stride 0, or c itself to accumulate.
 };
 
+/// T is float or double.
+template <class T>
 struct GemmKernels {
   int64_t tile_rows, tile_columns;
   /// By register tiles. An element's value does not depend on m, n or its place in c.
-  void (*multiply_tiles)(const Product<float>& product);
+  void (*multiply_tiles)(const Product<T>& product);
   /// By dot products, if both operands have unit stride along k. The same holds for the values.
-  void (*multiply_dots)(const Product<float>& product);
+  void (*multiply_dots)(const Product<T>& product);
   /// For at most `tile_rows` rows, if b's rows have unit stride. The same holds again.
-  void (*multiply_few_rows)(const Product<float>& product);
+  void (*multiply_few_rows)(const Product<T>& product);
   /// to[j][i] = from[i][j], for i < rows and j < width.
-  void (*transpose)(Rows<float> to, Rows<const float> from, int64_t rows, int64_t width);
+  void (*transpose)(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width);
 };
 
-const GemmKernels& gemm_kernels();
+template <class T>
+const GemmKernels<T>& gemm_kernels();
+
+/// A product that finds its elements through tables of offsets, so that the patches of a
+/// convolution need no copy: c[c_rows[i] + j] = the sum over p of a[a_rows[i] + a_terms[p]] *
+/// b[p][j].
+template <class T>
+struct IndirectProduct {
+  int64_t m, n, k;
+  const T* a;
+  const int64_t *a_rows, *a_terms;
+  const T* b;  // A panel of (k, tile_columns) after another.
+  T* c;
+  const int64_t* c_rows;
+  const T* bias = nullptr;
+  bool accumulates = false;
+};
+
+/// Winograd's F(2 x 2, 3 x 3) makes a tile of 2 x 2 outputs from 4 x 4 inputs, by 16 products.
+inline constexpr int64_t kWinogradPoints = 16;
+
+/// T is float or double.
+template <class T>
+struct ConvolutionKernels {
+  void (*multiply)(const IndirectProduct<T>& product);
+  /// The same, but column j reads a[... + j], as the channels of a depthwise convolution do. It
+  /// reads on to the end of a vector.
+  void (*multiply_by_lanes)(const IndirectProduct<T>& product);
+
+  /// From a tile's 16 pixels, a row of channels for each point.
+  void (*transform_input)(Rows<T> points, const T* const* pixels, int64_t channels);
+  /// From a panel of (channels * 9, tile_columns), one of (channels, tile_columns) for each point.
+  void (*transform_weights)(Rows<T> points, const T* panel, int64_t channels);
+  /// From a row of `tile_columns` for each point, `width` channels of the 4 pixels that are not
+  /// null. Returns whether all were finite.
+  bool (*transform_output)(T* const* pixels, Rows<const T> points, const T* bias, int64_t width);
+};
+
+template <class T>
+const ConvolutionKernels<T>& convolution_kernels();
 
 /// This thread's own aligned space for packed or turned operands.
 inline constexpr int64_t kPackingFloats = int64_t{384} * 1024;

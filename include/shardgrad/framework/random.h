@@ -39,6 +39,9 @@ class RandomGuard {
 /// Uniform in [0, 1).
 Tensor rand(const Shape& shape, const TensorOptions& options = {});
 Tensor randn(const Shape& shape, const TensorOptions& options = {});
+/// With the tensor's dtype, shape and layout (Replicated for Partial).
+Tensor rand_like(const Tensor& x);
+Tensor randn_like(const Tensor& x);
 /// Uniform in [low, high); int64 unless the options name a dtype.
 Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOptions& options = {});
 

@@ -21,19 +21,31 @@ struct Slice {
 };
 SHARDGRAD_PRINTABLE(Slice);
 
-/// One element of a dimension, which drops the dimension, or a Slice of it.
+/// Python's `...`: as many whole dimensions as the other indices leave.
+struct Ellipsis {};
+/// Python's `None`: a new dimension of size 1.
+struct NewAxis {};
+
+/// An index that gives a view. An integer picks one element of a dimension, and drops the
+/// dimension.
 class TensorIndex {
  public:
+  using Value = std::variant<int64_t, Slice, Ellipsis, NewAxis>;
+
   template <std::integral I>
   TensorIndex(I index) : index_(static_cast<int64_t>(index)) {}
   TensorIndex(Slice slice) : index_(slice) {}
+  TensorIndex(Ellipsis ellipsis) : index_(ellipsis) {}
+  TensorIndex(NewAxis axis) : index_(axis) {}
 
-  [[nodiscard]] const std::variant<int64_t, Slice>& value() const { return index_; }
+  [[nodiscard]] const Value& value() const { return index_; }
 
  private:
-  std::variant<int64_t, Slice> index_;
+  Value index_;
 };
 SHARDGRAD_PRINTABLE(TensorIndex);
+
+class Selection;
 
 struct BackwardOptions {
   ByName _ = ByName();
@@ -83,6 +95,10 @@ class Tensor {
   [[nodiscard]] Tensor operator()(const I&... indices) const {
     return slice({TensorIndex(indices)...});
   }
+  /// x(mask), or x(rows, Slice{1}): with a tensor among the indices, a copy. See ops/indexing.h.
+  template <class... I>
+    requires(std::derived_from<I, Tensor> || ...)
+  [[nodiscard]] Selection operator()(const I&... indices) const;
   [[nodiscard]] Tensor slice(const std::vector<TensorIndex>& indices) const;
 
   /// Raw access, for one device only. Autograd does not record what is written through these, and

@@ -18,6 +18,9 @@ namespace shardgrad {
 [[nodiscard]] Tensor narrow(const Tensor& x, int64_t dim, int64_t start, int64_t length);
 [[nodiscard]] Tensor select(const Tensor& x, int64_t dim, int64_t index);
 
+/// The elements (i, i + offset) of two dimensions, which give way to a last one.
+[[nodiscard]] Tensor diagonal(const Tensor& x, int64_t offset = 0, int64_t dim0 = 0,
+                              int64_t dim1 = 1);
 /// A copy of x in which `source` replaces that slice.
 [[nodiscard]] Tensor slice_scatter(const Tensor& x, const Tensor& source, int64_t dim, Slice slice);
 

@@ -7,6 +7,11 @@ namespace shardgrad {
 [[nodiscard]] Tensor relu(const Tensor& x);
 [[nodiscard]] Tensor sigmoid(const Tensor& x);
 [[nodiscard]] Tensor silu(const Tensor& x);
+[[nodiscard]] Tensor relu6(const Tensor& x);
+[[nodiscard]] Tensor hardsigmoid(const Tensor& x);
+[[nodiscard]] Tensor hardswish(const Tensor& x);
+[[nodiscard]] Tensor mish(const Tensor& x);
+[[nodiscard]] Tensor log_sigmoid(const Tensor& x);
 
 enum class Gelu { exact, tanh };
 SHARDGRAD_PRINTABLE(Gelu);

@@ -19,12 +19,21 @@ namespace shardgrad {
 [[nodiscard]] Tensor expm1(const Tensor& x);
 [[nodiscard]] Tensor log(const Tensor& x);
 [[nodiscard]] Tensor log1p(const Tensor& x);
+[[nodiscard]] Tensor log2(const Tensor& x);
+[[nodiscard]] Tensor log10(const Tensor& x);
 [[nodiscard]] Tensor sqrt(const Tensor& x);
 [[nodiscard]] Tensor rsqrt(const Tensor& x);
 [[nodiscard]] Tensor reciprocal(const Tensor& x);
 [[nodiscard]] Tensor sin(const Tensor& x);
 [[nodiscard]] Tensor cos(const Tensor& x);
+[[nodiscard]] Tensor tan(const Tensor& x);
+[[nodiscard]] Tensor asin(const Tensor& x);
+[[nodiscard]] Tensor acos(const Tensor& x);
+[[nodiscard]] Tensor atan(const Tensor& x);
+[[nodiscard]] Tensor sinh(const Tensor& x);
+[[nodiscard]] Tensor cosh(const Tensor& x);
 [[nodiscard]] Tensor tanh(const Tensor& x);
+[[nodiscard]] Tensor atanh(const Tensor& x);
 [[nodiscard]] Tensor erf(const Tensor& x);
 
 [[nodiscard]] Tensor add(const Operand& a, const Operand& b);
@@ -35,6 +44,12 @@ namespace shardgrad {
 [[nodiscard]] Tensor pow(const Operand& a, const Operand& b);
 /// With the sign of b, as in Python.
 [[nodiscard]] Tensor remainder(const Operand& a, const Operand& b);
+/// Python's a // b.
+[[nodiscard]] Tensor floor_divide(const Operand& a, const Operand& b);
+/// log(exp(a) + exp(b))
+[[nodiscard]] Tensor logaddexp(const Operand& a, const Operand& b);
+/// start + weight * (end - start)
+[[nodiscard]] Tensor lerp(const Tensor& start, const Tensor& end, const Operand& weight);
 [[nodiscard]] Tensor atan2(const Operand& a, const Operand& b);
 /// NaN wins.
 [[nodiscard]] Tensor maximum(const Operand& a, const Operand& b);
@@ -54,9 +69,12 @@ namespace shardgrad {
 [[nodiscard]] Tensor logical_not(const Tensor& x);
 [[nodiscard]] Tensor isnan(const Tensor& x);
 [[nodiscard]] Tensor isinf(const Tensor& x);
+[[nodiscard]] Tensor isfinite(const Tensor& x);
 
 [[nodiscard]] Tensor where(const Tensor& condition, const Operand& a, const Operand& b);
 [[nodiscard]] Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value);
+/// Infinities become the dtype's largest and lowest values.
+[[nodiscard]] Tensor nan_to_num(const Tensor& x, double nan = 0);
 
 [[nodiscard]] inline Tensor operator-(const Tensor& x) { return neg(x); }
 [[nodiscard]] inline Tensor operator+(const Operand& a, const Operand& b) { return add(a, b); }
@@ -67,6 +85,10 @@ namespace shardgrad {
 [[nodiscard]] inline Tensor operator<=(const Operand& a, const Operand& b) { return le(a, b); }
 [[nodiscard]] inline Tensor operator>(const Operand& a, const Operand& b) { return gt(a, b); }
 [[nodiscard]] inline Tensor operator>=(const Operand& a, const Operand& b) { return ge(a, b); }
+[[nodiscard]] inline Tensor operator!(const Tensor& x) { return logical_not(x); }
+/// Of booleans only: these are not bitwise.
+[[nodiscard]] Tensor operator&(const Operand& a, const Operand& b);
+[[nodiscard]] Tensor operator|(const Operand& a, const Operand& b);
 
 /// In place, under the rules of Tensor::copy_.
 const Tensor& operator+=(const Tensor& target, const Operand& operand);

@@ -31,4 +31,11 @@ struct ClassLossOptions {
 [[nodiscard]] Tensor huber_loss(const Tensor& x, const Tensor& target,
                                 Reduction reduction = Reduction::mean, double delta = 1);
 
+/// x holds probabilities, in the target's shape. Their logarithms count as at least -100.
+[[nodiscard]] Tensor binary_cross_entropy(const Tensor& x, const Tensor& target,
+                                          Reduction reduction = Reduction::mean);
+/// The two have one shape. `mean` divides by the batch size, as PyTorch's "batchmean" does.
+[[nodiscard]] Tensor kl_div(const Tensor& log_probabilities, const Tensor& target,
+                            Reduction reduction = Reduction::mean);
+
 }  // namespace shardgrad

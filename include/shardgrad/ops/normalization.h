@@ -12,6 +12,8 @@ namespace shardgrad {
 /// x is (batch, channels, ...).
 [[nodiscard]] Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight = {},
                                 const Tensor& bias = {}, double eps = 1e-5);
+[[nodiscard]] Tensor instance_norm(const Tensor& x, const Tensor& weight = {},
+                                   const Tensor& bias = {}, double eps = 1e-5);
 /// In training, uses the whole batch's statistics however it is split, and updates the running
 /// ones in place if they are defined.
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,

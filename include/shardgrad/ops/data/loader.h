@@ -7,6 +7,10 @@
 #include <span>
 
 namespace shardgrad {
+namespace detail {
+class FetchAhead;
+}
+
 namespace data {
 
 /// As a Loader's seed: that of `manual_seed`, as it is when a loop begins.
@@ -20,6 +24,8 @@ struct LoaderOptions {
   uint64_t seed = kProgramSeed;
   /// Where batches go. A column that lacks a dimension which this splits is replicated instead.
   DeviceMapping on = cpu();
+  /// While a loop works on one batch, another thread fetches the next. The batches are the same.
+  bool prefetch = false;
 };
 
 /// for (const Tensors& batch : loader) ...
@@ -49,6 +55,7 @@ class Loader {
     Position next_{0, 0};
     uint64_t seed_ = 0;
     Tensors batch_;
+    std::shared_ptr<detail::FetchAhead> ahead_;
   };
 
   /// Row i of the data is index i of each column's first dimension.
@@ -71,7 +78,8 @@ class Loader {
 
  private:
   std::vector<int64_t> rows_at(Position position, uint64_t seed);
-  Tensors batch_at(Position position, uint64_t seed);
+  Tensors batch_at(Position position, uint64_t seed, detail::FetchAhead* ahead);
+  std::shared_ptr<detail::FetchAhead> start_fetch(Position position, uint64_t seed);
 
   int64_t rows_;
   std::function<Tensors(std::span<const int64_t>)> fetch_;

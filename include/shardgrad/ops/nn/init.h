@@ -23,4 +23,7 @@ const Tensor& kaiming_uniform(const Tensor& weight, double gain = std::numbers::
 const Tensor& kaiming_normal(const Tensor& weight, double gain = std::numbers::sqrt2,
                              Fan fan = Fan::in);
 
+/// Its rows, or its columns if they are fewer, are orthogonal and have the length `gain`.
+const Tensor& orthogonal(const Tensor& weight, double gain = 1);
+
 }  // namespace shardgrad::nn::init

@@ -40,6 +40,18 @@ struct Conv2d : Module {
   ConvOptions options_;
 };
 
+struct Conv3d : Module {
+  Conv3d(int64_t in, int64_t out, const Dims& kernel, const ConvOptions& options = {},
+         bool bias = true);
+  Tensor operator()(const Tensor& x) const;
+
+  Tensor& weight;  ///< (out, in / groups, kernel depth, kernel height, kernel width)
+  Tensor& bias;    ///< (out)
+
+ private:
+  ConvOptions options_;
+};
+
 struct ConvTranspose2d : Module {
   ConvTranspose2d(int64_t in, int64_t out, const Dims& kernel, const ConvOptions& options = {},
                   bool bias = true, Dims output_padding = 0);
@@ -145,6 +157,27 @@ struct MultiheadAttention : Module {
  private:
   int64_t heads_;
   double dropout_;
+};
+
+struct TransformerOptions {
+  ByName _ = ByName();
+  int64_t hidden = 2048;  ///< The width of the feed-forward layer.
+  double dropout = 0.1;
+  bool norm_first = false;
+  bool gelu = false;  ///< In place of relu.
+};
+
+/// The input and the result are (batch, sequence, width).
+struct TransformerEncoderLayer : Module {
+  TransformerEncoderLayer(int64_t width, int64_t heads, const TransformerOptions& options = {});
+  Tensor operator()(const Tensor& x, const AttentionOptions& options = {}) const;
+
+  MultiheadAttention& self_attn;
+  Linear &linear1, &linear2;
+  LayerNorm &norm1, &norm2;
+
+ private:
+  TransformerOptions options_;
 };
 
 }  // namespace shardgrad::nn

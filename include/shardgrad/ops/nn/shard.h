@@ -1,4 +1,4 @@
-// Destination a model on a mesh. These change its tensors in place, all or none, so ties, handles
+// Placing a model on a mesh. These change its tensors in place, all or none, so ties, handles
 // and optimizers survive.
 #pragma once
 

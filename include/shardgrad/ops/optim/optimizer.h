@@ -112,6 +112,34 @@ struct AdamW : Optimizer {
   AdamOptions options_;
 };
 
+struct RMSpropOptions {
+  ByName _ = ByName();
+  double lr = 1e-2, alpha = 0.99, eps = 1e-8, weight_decay = 0, momentum = 0;
+};
+
+struct RMSprop : Optimizer {
+  explicit RMSprop(Tensors parameters, RMSpropOptions options = {});
+  void step() override;
+
+ private:
+  RMSpropOptions options_;
+};
+
+struct MuonOptions {
+  ByName _ = ByName();
+  double lr = 1e-3, weight_decay = 0.1, momentum = 0.95;
+};
+
+/// For matrices only: give the other parameters to AdamW. Its step multiplies matrices, so it takes
+/// memory and, for a split parameter, communicates.
+struct Muon : Optimizer {
+  explicit Muon(Tensors parameters, MuonOptions options = {});
+  void step() override;
+
+ private:
+  MuonOptions options_;
+};
+
 }  // namespace optim
 
 SHARDGRAD_PRINTABLE(optim::ParamGroup);
