@@ -1,4 +1,4 @@
-foreach(program train_mlp train_cnn train_gpt gpt2 dump_graph)
+foreach(program train_mlp train_cnn train_gpt gpt2 classify dump_graph)
   shardgrad_add_program(${program})
 endforeach()
 

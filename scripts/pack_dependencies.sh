@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 
 pack_headers() {
   dpkg --listfiles libeigen3-dev libfmt-dev libhwy-dev nlohmann-json3-dev libprotozero-dev \
-    libcli11-dev doctest-dev zlib1g-dev |
+    libcli11-dev libstb-dev doctest-dev zlib1g-dev |
     grep -E '^/usr/include/|/cmake/(CLI11|doctest)/|/libz\.a$' |
     while read -r path; do [[ -d $path ]] || printf '%s\0' "$path"; done |
     xargs -0 cp --parents --target-directory="$deps"

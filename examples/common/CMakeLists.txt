@@ -1,5 +1,5 @@
 # The models and their parallel styles. The tests use them too, so they need only the library.
-add_library(example_models STATIC models.cpp styles.cpp)
+add_library(example_models STATIC models.cpp resnet.cpp styles.cpp)
 shardgrad_configure(example_models)
 target_include_directories(example_models PUBLIC ${PROJECT_SOURCE_DIR}/examples)
 target_link_libraries(example_models PUBLIC shardgrad::shardgrad)
@@ -15,13 +15,15 @@ if(NOT SHARDGRAD_BUILD_PROGRAMS)
 endif()
 
 find_package(CLI11 REQUIRED)
+find_path(SHARDGRAD_STB_INCLUDE_DIR stb_image.h PATH_SUFFIXES stb REQUIRED)
 
 # What the programs share.
 add_library(example_support STATIC
-            fashion_mnist.cpp flags.cpp gpt2_folder.cpp job.cpp language.cpp resuming.cpp
-            terminal.cpp)
+            fashion_mnist.cpp flags.cpp gpt2_folder.cpp image_files.cpp job.cpp language.cpp
+            resnet_folder.cpp resuming.cpp terminal.cpp)
 shardgrad_configure(example_support)
-target_include_directories(example_support SYSTEM PRIVATE ${SHARDGRAD_JSON_INCLUDE_DIR})
+target_include_directories(example_support SYSTEM PRIVATE
+                           ${SHARDGRAD_JSON_INCLUDE_DIR} ${SHARDGRAD_STB_INCLUDE_DIR})
 target_link_libraries(example_support PUBLIC example_images example_models PRIVATE CLI11::CLI11)
 if(TARGET shardgrad::mpi)
   target_link_libraries(example_support PRIVATE shardgrad::mpi)
@@ -46,4 +48,5 @@ function(shardgrad_add_program name)
 endfunction()
 
 # These run once and instantiate large headers, so they are compiled for build time.
-set_source_files_properties(flags.cpp gpt2_folder.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(flags.cpp gpt2_folder.cpp resnet_folder.cpp PROPERTIES
+                            COMPILE_OPTIONS -O0)

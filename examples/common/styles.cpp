@@ -144,6 +144,13 @@ void Parallelism::place(Cnn& model) const {
   shard(model, {"fc1.*"}, {"out.weight"});
 }
 
+void Parallelism::place(ResNet& model) const {
+  refuse_gpt_styles();
+  shard(model,
+        {"layer*.conv1.weight", "layer*.bn1.weight", "layer*.bn1.bias", "layer*.bn1.running_*"},
+        {"layer*.conv2.weight"});
+}
+
 void Parallelism::place_by_plan(Gpt& model) const {
   if (!mesh_) return;
   model.config.residual.reset();

@@ -8,7 +8,7 @@
 //   auto        A GPT's q, k, v and hidden values are annotated, and plan_sharding infers the rest.
 #pragma once
 
-#include "common/models.h"
+#include "common/resnet.h"
 
 namespace examples {
 
@@ -37,6 +37,7 @@ class Parallelism {
   void place(Mlp& model) const;
   void place(Cnn& model) const;
   void place(Gpt& model) const;
+  void place(ResNet& model) const;
   /// Where inputs and targets go.
   [[nodiscard]] DeviceMapping batch_mapping() const;
 

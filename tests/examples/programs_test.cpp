@@ -3,7 +3,11 @@
 #include <sys/wait.h>
 #include <zlib.h>
 
+#define STB_IMAGE_WRITE_IMPLEMENTATION
+#include <stb_image_write.h>
+
 #include "common/gpt2_folder.h"
+#include "common/resnet.h"
 #include "tests/support/scratch_folder.h"
 
 namespace examples {
@@ -237,6 +241,52 @@ TEST_CASE_FIXTURE(Workspace, "the step benchmark reports each workload, and noti
   saved["losses"] = tensor({4.002}, {1});
   save_safetensors(path() / "wrong", saved);
   check_refused("benchmarks/step tiny --check wrong", "not within 3e-4");
+}
+
+// A small-input ResNet with random weights, and two classes of pictures: dark ones and light ones.
+struct Pictures : Workspace {
+  Pictures() {
+    for (const char* folder : {"model", "data/dark", "data/light/more"})
+      std::filesystem::create_directories(path() / folder);
+    write("model/config.json",
+          "\xEF\xBB\xBF{\"architecture\": \"ResNet18\",\r\n\"num_classes\": 3, \"pretrained_cfg\": "
+          "{\"input_size\": [3, 48, 48]}}");
+    save_safetensors(path() / "model/model.safetensors", ResNet({.classes = 3}).state_dict());
+    for (int i = 0; i < 4; ++i) {
+      write_picture("data/dark/" + std::to_string(i) + ".JPG", 10 * i, 3);
+      write_picture("data/light/more/" + std::to_string(i) + ".png", 200 + 10 * i, i + 1);
+    }
+    write("data/dark/cut.jpg", read("data/dark/0.JPG").substr(0, 900));
+    write("data/dark/.DS_Store", "");
+  }
+
+  void write_picture(const std::string& name, int brightness, int channels) const {
+    const std::vector<uint8_t> pixels =
+        randint(brightness, brightness + 25, {50, 70, channels}).to_vector<uint8_t>();
+    const std::string file = path() / name;
+    REQUIRE((name.ends_with("png")
+                 ? stbi_write_png(file.c_str(), 70, 50, channels, pixels.data(), 0)
+                 : stbi_write_jpg(file.c_str(), 70, 50, channels, pixels.data(), 90)));
+  }
+};
+
+TEST_CASE_FIXTURE(Pictures,
+                  "classify fine-tunes past a broken image, in any style, and uses the result") {
+  const std::string command = "examples/classify model data --batch 8 --print-losses --finetune ";
+  const Outcome plain = run(command + "plain --epochs 2 --lr 1e-6");
+  CHECK(plain.text.find("skipped: data/dark/cut.jpg") != std::string::npos);
+  CHECK(plain.text.find("8 images in 2 classes") != std::string::npos);
+  check_same_losses(
+      run(command + "split --epochs 2 --lr 1e-6 --mesh dp=2,tp=2 --parallel fsdp,tensor"), plain);
+
+  static_cast<void>(run(command + "tuned --epochs 25"));
+  CHECK(run("examples/classify tuned data/dark/1.JPG --top 1").text.ends_with("dark (0)\n"));
+  CHECK(run("examples/classify tuned data/light/more/1.png --top 1 --parallel tensor")
+            .text.ends_with("light (1)\n"));
+  check_refused("examples/classify model data/dark/cut.jpg", "cut.jpg");
+  check_refused(command + "model", "overwrite");
+  write("model/config.json", R"({"architecture": "resnet18d"})");
+  check_refused("examples/classify model data/dark/1.JPG", "architecture");
 }
 
 }  // namespace
