@@ -7,7 +7,8 @@ JOBS ?= $(shell nproc 2>/dev/null || echo 1)
 export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 
-.PHONY: demo test test-large sanitize lint lint-all embedding fuzz bench gpu-budget gpu-check clean
+.PHONY: demo test test-large sanitize lint lint-all embedding fuzz bench sweep \
+  benchmark-programs gpu-budget gpu-check clean
 
 # make demo ARGS="--devices 3 --parallel tensor"
 demo:
@@ -63,13 +64,21 @@ fuzz:
 	cmake --build --preset fuzz
 	scripts/fuzz.sh build/fuzz $(SECONDS) $(TARGETS)
 
-# make bench ARGS="--rows mlp cnn --batch 77". It also builds $(BUILD)/benchmarks/micro/micro.
-bench:
+# make bench ARGS="--rows mlp cnn --batch 77" times those steps. With no ARGS it times all of them,
+# and then the sweep. It also builds $(BUILD)/benchmarks/micro/micro.
+bench: benchmark-programs
+	benchmarks/compare.py --step $(BUILD)/benchmarks/step $(ARGS)
+	$(if $(ARGS),,benchmarks/sweep.py --program $(BUILD)/benchmarks/sweep)
+
+# make sweep ARGS="--only depthwise"
+sweep: benchmark-programs
+	benchmarks/sweep.py --program $(BUILD)/benchmarks/sweep $(ARGS)
+
+benchmark-programs:
 	scripts/install_packages.sh build bench
 	scripts/install_cudnn_frontend.sh
 	cmake --preset release $(CMAKE_ARGS)
-	cmake --build --preset release --target step micro
-	benchmarks/compare.py --step $(BUILD)/benchmarks/step $(ARGS)
+	cmake --build --preset release --target step micro sweep
 
 # What a step would cost a GPU, counted without one. make gpu-budget ARGS="--only gpt2 --kernels"
 gpu-budget:

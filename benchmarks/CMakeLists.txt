@@ -5,6 +5,11 @@ add_executable(styles_table styles_table.cpp)
 shardgrad_configure(styles_table)
 target_link_libraries(styles_table PRIVATE example_support)
 
+add_executable(sweep sweep.cpp)
+shardgrad_configure(sweep)
+target_compile_options(sweep PRIVATE -O1)  # It is a long table, and the time is the library's.
+target_link_libraries(sweep PRIVATE example_models)
+
 add_subdirectory(micro)
 
 # The layouts of CUPTI's records are those of CUDA 13.
