@@ -12,10 +12,13 @@ namespace {
 
 Tensor direction_of(const Tensor& x, int64_t dim, double eps) {
   require_floats(x);
-  // A direction is in range even where the length is not.
-  const Tensor is_long = isinf(vector_norm(widened(x).detach(), 2, dim, true));
-  const Tensor wide = widened(x) * where(is_long, 0x1p-32, 1);
-  const Tensor norm = vector_norm(wide, 2, dim, true);
+  Tensor wide = widened(x);
+  Tensor norm = vector_norm(wide, 2, dim, true);
+  // A direction is in range even where the length is not. To ask a GPU would wait for it.
+  if (!is_on_cpu(x) || !has_values(norm) || any(isinf(norm)).item<bool>()) {
+    wide = wide * where(isinf(norm), 0x1p-32, 1);
+    norm = vector_norm(wide, 2, dim, true);
+  }
   return wide / where(norm < eps, eps, norm);
 }
 

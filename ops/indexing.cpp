@@ -136,7 +136,7 @@ Tensor scatter_reduced(const Scattered& s, Scatter reduction, bool include_self)
                             base_counts);
   }
   if (reduction == Scatter::prod) return where(base_counts, s.base, true) * scatter_product(s);
-  const Tensor total = where(base_counts, s.base, false) + s.sum_of(s.values);
+  Tensor total = where(base_counts, s.base, false) + s.sum_of(s.values);
   if (reduction == Scatter::sum) return total;
   return is_floating_point(total.dtype()) ? total / (counts + base_counts)
                                           : floor_divide(total, counts + base_counts);

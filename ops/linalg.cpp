@@ -67,6 +67,7 @@ struct Factorize {
       return Staged::reshaped(call.in(i), {count, call.in(i).shape[-2], call.in(i).shape[-1]});
     };
     std::vector<Strided> outputs;
+    outputs.reserve(results.size());
     for (size_t i = 0; i < results.size(); ++i) {
       outputs.push_back(
           call.out(i).viewed(concat(concat({count}, filled(2 - rank(results[i]), 1)), results[i])));

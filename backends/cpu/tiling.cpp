@@ -1,5 +1,6 @@
 #include "backends/cpu/tiling.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "backends/api/with_type.h"
@@ -41,6 +42,16 @@ size_t densest_dim(const Loop& loop, size_t array) {
 void Tile::copy(const Plane& to, const Plane& from) const {
   if (to.row_stride == 1 && to.column_stride != 1 && rows.size >= 8) {
     return Tile{offsets, columns, rows}.copy(to.transposed(), from.transposed());
+  }
+  if (from.row_stride == 0 && rows.size >= 8 && to.column_stride == 1 &&
+      to.row_stride == columns.size) {
+    // One row, repeated: each copy doubles what is there.
+    Tile{offsets, {1, rows.strides}, columns}.convert(to, from);
+    const int64_t row_bytes = columns.size * element_size(to.dtype);
+    for (int64_t done = 1; done < rows.size; done *= 2)
+      std::copy_n(to.data, std::min(done, rows.size - done) * row_bytes,
+                  to.data + done * row_bytes);
+    return;
   }
   if (from.dtype == to.dtype && (to.dtype == DType::float32 || to.dtype == DType::float64)) {
     bool is_done = false;

@@ -144,4 +144,4 @@
 "sandbar", "seashore", "valley", "volcano", "ballplayer", "groom", "scuba diver", "rapeseed",
 "daisy", "yellow lady's slipper", "corn", "acorn", "hip", "buckeye", "coral fungus", "agaric",
 "gyromitra", "stinkhorn", "earthstar", "hen-of-the-woods", "bolete", "ear", "toilet tissue",
-// clang-format on
+    // clang-format on

@@ -1,14 +1,16 @@
 // Views of some of the elements, and the ops that put such a part back.
+#include "framework/primitives/slicing.h"
+
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/framework/views.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "backends/api/dtypes.h"
 #include "framework/communication/reshard.h"
 #include "framework/dispatch/dispatch.h"
 #include "framework/primitives/copies.h"
-#include "framework/primitives/slicing.h"
 
 namespace shardgrad {
 namespace detail {
@@ -248,18 +250,18 @@ Tensor Tensor::slice(const std::vector<TensorIndex>& indices) const {
   // From the last index, so that a dropped dimension does not renumber those still to come.
   Tensor view = *this;
   int64_t dim = ellipses > 0 ? rank(shape) : named;
-  for (auto term = indices.rbegin(); term != indices.rend(); ++term) {
-    if (const auto* index = std::get_if<int64_t>(&term->value())) {
+  for (const TensorIndex& term : std::views::reverse(indices)) {
+    if (const auto* index = std::get_if<int64_t>(&term.value())) {
       --dim;
       if (*index < -shape[dim] || *index >= shape[dim]) {
         fail<IndexError>("index {} is out of range for dimension {} of shape {}", *index, dim,
                          shape);
       }
       view = select(view, dim, *index);
-    } else if (const auto* slice = std::get_if<Slice>(&term->value())) {
+    } else if (const auto* slice = std::get_if<Slice>(&term.value())) {
       const Span span = resolve(*slice, --dim, shape);
       if (!covers(span, shape)) view = take_span(view, span);
-    } else if (std::holds_alternative<NewAxis>(term->value())) {
+    } else if (std::holds_alternative<NewAxis>(term.value())) {
       view = unsqueeze(view, dim);
     } else {
       dim -= rank(shape) - named;
