@@ -1,11 +1,8 @@
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/ops/data/loader.h>
 #include <shardgrad/ops/indexing.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
-#include <mutex>
 #include <numeric>
 
 #include "backends/api/philox.h"
@@ -16,6 +13,7 @@
 #include "framework/communication/processes.h"
 #include "framework/context/background_job.h"
 #include "framework/context/thread_state.h"
+#include "framework/context/turns.h"
 #include "framework/primitives/random.h"
 #include "framework/tensor/tensor_impl.h"
 #include "ops/data/own_rows.h"
@@ -126,23 +124,15 @@ class SharedFetch {
   }
 
   Tensors operator()(std::span<const int64_t> rows) const {
-    const std::scoped_lock turn(*state_);
-    return state_->fetch(rows);
+    Tensors columns;
+    state_->turns.run([&] { columns = state_->fetch(rows); });
+    return columns;
   }
 
  private:
-  // Not a mutex: a fork would inherit that locked, by a thread that it does not have.
   struct State {
-    void lock() {
-      for (const pid_t own = getpid(); holder.exchange(own) == own;) holder.wait(own);
-    }
-    void unlock() {
-      holder = 0;
-      holder.notify_all();
-    }
-
     FetchAhead::Fetch fetch;
-    std::atomic<pid_t> holder = 0;
+    Turns turns;
   };
 
   std::shared_ptr<State> state_;
