@@ -66,14 +66,16 @@ void check_pivots(const Dense& triangle) {
 void solve(const Problem& problem) {
   const Eigen::PartialPivLU<Dense> lu(problem.input(0));
   check_pivots(lu.matrixLU());
-  problem.set(0, lu.solve(problem.input(1)));
+  // Eigen reads the first element of a right side, even if it has none.
+  if (const Dense b = problem.input(1); b.size() > 0) problem.set(0, lu.solve(b));
 }
 
 template <Eigen::UpLoType kPart>
 void solve_triangle(const Problem& problem) {
   const Dense a = problem.input(0);
   check_pivots(a);
-  problem.set(0, a.triangularView<kPart>().solve(problem.input(1)));
+  if (const Dense b = problem.input(1); b.size() > 0)
+    problem.set(0, a.triangularView<kPart>().solve(b));
 }
 
 void find_cholesky(const Problem& problem) {
