@@ -35,6 +35,12 @@ AutocastGuard::AutocastGuard(std::optional<DType> dtype) : previous_(thread_stat
 }
 AutocastGuard::~AutocastGuard() { thread_state.modes.autocast = previous_; }
 
+Device default_device() { return thread_state.modes.default_device.value_or(cpu()); }
+
+DefaultDeviceGuard::DefaultDeviceGuard(Device device)
+    : previous_(std::exchange(thread_state.modes.default_device, device)) {}
+DefaultDeviceGuard::~DefaultDeviceGuard() { thread_state.modes.default_device = previous_; }
+
 ReshardGuard::ReshardGuard(ReshardMode mode)
     : previous_(std::exchange(thread_state.modes.reshard_mode, mode)) {}
 ReshardGuard::~ReshardGuard() { thread_state.modes.reshard_mode = previous_; }

@@ -20,6 +20,7 @@ class Observer;
 struct Modes {
   bool grad_enabled = true;
   std::optional<DType> autocast;
+  std::optional<Device> default_device;
   ReshardMode reshard_mode = ReshardMode::silent;
   Generator* generator = nullptr;  // Null for the process's own.
   bool dry_run = false;            // Ops run on meta, whatever their inputs: `plan_sharding`.

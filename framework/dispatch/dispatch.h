@@ -5,7 +5,7 @@
 //   write(op, count, inputs...)    Changes the first `count` inputs.
 //   move(name, x, mapping)         Makes a copy in another layout.
 //
-// An op is a struct of attributes, with:
+// An op is a struct of attributes, which it owns if it has a rule, since it may run later. It has:
 //
 //   name                                    For errors, logs and charts.
 //   void rule(Rule&) const;                 How its dimensions relate. A write may have none, and
@@ -19,6 +19,7 @@
 // and optionally:
 //
 //   static constexpr bool keeps_values;     If only the layout or the memory is new.
+//   static constexpr bool overwrites;       If it is a write that does not read its target.
 //   Span span;                              If it is a view of just that span.
 //   void gradient(Backward&) const;         Written in ops, on global tensors.
 //   Saves saves(const Needs&) const;        What the gradient reads.
@@ -42,6 +43,10 @@ struct OpType {
   std::optional<Strided> (*view)(const void* op, const Strided& base, const Shape& result);
   const Span& (*span)(const void* op);
   std::shared_ptr<ViewStep> (*make_step)(const void* op, const Layout& result);
+
+  /// For one that has a rule and a kernel, so that a command can keep it: see command.h.
+  std::shared_ptr<const void> (*copy)(const void* op);
+  bool overwrites;
 };
 
 /// An op with its type erased, so that the paths are compiled once.
@@ -100,6 +105,15 @@ constexpr OpType describe_op() {
     type.kernel = [](const void* op, const KernelCall& call) {
       static_cast<Self>(op)->kernel(call);
     };
+  }
+  if constexpr (requires { &Op::rule; } && requires { &Op::kernel; }) {
+    type.copy = [](const void* op) {
+      // With a deleter, so that all ops share one kind of control block.
+      void (*const destroy)(const void*) = [](const void* own) { delete static_cast<Self>(own); };
+      return std::shared_ptr<const void>(static_cast<const void*>(new Op(*static_cast<Self>(op))),
+                                         destroy);
+    };
+    type.overwrites = requires { Op::overwrites; };
   }
   if constexpr (requires { &Op::gradient; }) {
     type.make_node = [](const void* op, const Needs& needs, Saves& saves) {

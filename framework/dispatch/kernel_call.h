@@ -14,6 +14,11 @@ class KernelCall {
   KernelCall(std::span<const Value* const> inputs, std::span<const std::shared_ptr<Value>> outputs,
              const Mesh& mesh, size_t shard, bool accumulates = false)
       : inputs_(inputs), outputs_(outputs), mesh_(mesh), shard_(shard), accumulates_(accumulates) {}
+  /// On a CPU. The arrays hold just this block of an element-wise op's result and of its operands,
+  /// which broadcast to it. With no ranges, they are whole.
+  KernelCall(std::span<const Value* const> inputs, std::span<const std::shared_ptr<Value>> outputs,
+             std::span<const Range> block)
+      : inputs_(inputs), outputs_(outputs), mesh_(Mesh::of(cpu())), block_(block) {}
 
   [[nodiscard]] Backend& backend() const { return device().backend(); }
   [[nodiscard]] LocalDevice& device() const { return mesh_.device_of(shard_); }
@@ -32,7 +37,8 @@ class KernelCall {
   [[nodiscard]] const Layout& out_layout(size_t i = 0) const { return outputs_[i]->layout; }
   /// Where this position's shard lies in the whole tensor.
   [[nodiscard]] Range range(const Layout& layout, int64_t dim) const {
-    return layout.range(dim, mesh_.local_positions[shard_]);
+    if (block_.empty()) return layout.range(dim, mesh_.local_positions[shard_]);
+    return layout.shape[dim] == 1 ? Range{0, 1} : block_.last(layout.shape.size())[dim];
   }
   /// Numbers the shard's elements by these strides over the whole tensor.
   [[nodiscard]] GlobalIndex global_index(const Layout& layout, const Shape& strides) const {
@@ -47,8 +53,9 @@ class KernelCall {
   std::span<const Value* const> inputs_;
   std::span<const std::shared_ptr<Value>> outputs_;
   const Mesh& mesh_;
-  size_t shard_;
-  bool accumulates_;
+  size_t shard_ = 0;
+  bool accumulates_ = false;
+  std::span<const Range> block_;
 };
 
 }  // namespace shardgrad::detail

@@ -10,22 +10,6 @@ namespace shardgrad {
 namespace detail {
 namespace {
 
-struct Create {
-  std::string_view name;
-  const Layout& layout;
-  FunctionRef<Digest()> source;
-  FunctionRef<void(const KernelCall&)> write;
-
-  [[nodiscard]] Digest attributes() const {
-    return Digest(name, layout.dtype, layout.shape, source());
-  }
-  void rule(Rule& rule) const {
-    rule.output(layout.dtype, rule.factors_of(layout.shape));
-    rule.preferred = layout.mapping;
-  }
-  void kernel(const KernelCall& call) const { write(call); }
-};
-
 DType default_dtype(Scalar value) {
   return value.dtype() == DType::float64 ? DType::float32 : value.dtype();
 }
@@ -33,8 +17,8 @@ DType default_dtype(Scalar value) {
 Tensor constant(std::string_view name, const Shape& shape, Scalar value, DType dtype,
                 const TensorOptions& options) {
   return create(
-      name, shape, dtype, options, [&] { return Digest(value); },
-      [&](const KernelCall& call) { fill(call.out(), value); });
+      name, shape, dtype, options, [=] { return Digest(value); },
+      [=](const KernelCall& call) { fill(call.out(), value); });
 }
 
 void write_steps(const KernelCall& call, Scalar start, Scalar step) {
@@ -56,16 +40,12 @@ int64_t count_steps(Scalar start, Scalar stop, Scalar step, bool integers) {
 
 }  // namespace
 
-Tensor create(std::string_view name, const Shape& shape, DType default_dtype,
-              const TensorOptions& options, FunctionRef<Digest()> source,
-              FunctionRef<void(const KernelCall&)> write) {
-  const OpScope scope(name);
+Layout layout_to_create(const Shape& shape, DType default_dtype, const TensorOptions& options) {
   check_shape(shape);
-  const Layout layout{options.dtype.value_or(default_dtype), shape,
-                      resolve(options.on, shape).reduced()};
+  Layout layout{options.dtype.value_or(default_dtype), shape, resolve(options.on, shape).reduced()};
   check_valid(layout.dtype);
   check_known(layout);
-  return finish_creation(compute(Create{name, layout, source, write}), options);
+  return layout;
 }
 
 Tensor finish_creation(const Tensor& made, const TensorOptions& options) {
@@ -89,14 +69,21 @@ Tensor copy_of(const void* values, size_t count, DType dtype, const Shape& shape
   if (static_cast<size_t>(numel(shape)) != count) {
     fail<ValueError>("shape {} needs {} values, but got {}", shape, numel(shape), count);
   }
-  const Strided host = host_array(const_cast<void*>(values), dtype, shape);
-  check_same_data(*Plain::of(options.on).mesh, host);
-  const auto source = [&] {
-    return Digest(dtype, std::string_view(static_cast<const char*>(values), host.bytes()));
+  const Mesh& mesh = *Plain::of(options.on).mesh;
+  Strided host = host_array(const_cast<void*>(values), dtype, shape);
+  check_same_data(mesh, host);
+  ValuePtr kept;  // On meta the caller's values are needed after it has let go of them.
+  if (mesh.is_meta()) {
+    kept = unpooled_value(dtype, shape);
+    copy(kept->shards[0], host);
+    host = kept->shards[0];
+  }
+  const auto source = [host] {
+    return Digest(host.dtype, std::string_view(host.as<const char>(), host.bytes()));
   };
-  return create("tensor", shape, dtype, options, source, [&](const KernelCall& call) {
+  return create("tensor", shape, dtype, options, source, [host, kept](const KernelCall& call) {
     Strided part = host;
-    for (int64_t dim = 0; dim < rank(shape); ++dim) {
+    for (int64_t dim = 0; dim < host.rank(); ++dim) {
       part = part.sliced(dim, call.range(call.out_layout(), dim));
     }
     copy(call.out(), part);
@@ -166,14 +153,14 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, const TensorOptions& optio
       !is_floating_point(promote(promote(start.dtype(), stop.dtype()), step.dtype()));
   return create(
       "arange", {count_steps(start, stop, step, integers)},
-      integers ? DType::int64 : DType::float32, options, [&] { return Digest(start, step); },
-      [&](const KernelCall& call) { write_steps(call, start, step); });
+      integers ? DType::int64 : DType::float32, options, [=] { return Digest(start, step); },
+      [=](const KernelCall& call) { write_steps(call, start, step); });
 }
 
 Tensor linspace(double start, double stop, int64_t count, const TensorOptions& options) {
   const double step = count > 1 ? (stop - start) / static_cast<double>(count - 1) : 0;
-  const auto source = [&] { return Digest(start, stop); };
-  return create("linspace", {count}, DType::float32, options, source, [&](const KernelCall& call) {
+  const auto source = [=] { return Digest(start, stop); };
+  return create("linspace", {count}, DType::float32, options, source, [=](const KernelCall& call) {
     write_steps(call, start, step);
     // The steps' rounding must not move the end.
     const int64_t here = call.out().shape[0];

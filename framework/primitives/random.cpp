@@ -29,10 +29,11 @@ Tensor sample(std::string_view name, const Shape& shape, DType dtype, const Tens
               const Distribution& distribution) {
   const OpScope scope(name);
   check_same_draw(*Plain::of(options.on).mesh, distribution.draw);
-  const auto source = [&] { return Digest(distribution); };
-  return create(name, shape, dtype, options, source, [&](const KernelCall& call) {
+  const auto source = [=] { return Digest(distribution); };
+  return create(name, shape, dtype, options, source, [=](const KernelCall& call) {
+    const Layout& layout = call.out_layout();
     call.backend().random(call.out(), distribution,
-                          call.global_index(call.out_layout(), row_major_strides(shape)));
+                          call.global_index(layout, row_major_strides(layout.shape)));
   });
 }
 

@@ -8,6 +8,7 @@ namespace detail {
 namespace {
 
 struct Assign {
+  static constexpr bool overwrites = true;
   std::string_view name;
 
   [[nodiscard]] static auto attributes() { return std::tuple(); }
@@ -21,6 +22,7 @@ struct Assign {
 
 struct Fill {
   static constexpr std::string_view name = "fill_";
+  static constexpr bool overwrites = true;
   Scalar value;
 
   [[nodiscard]] auto attributes() const { return std::tie(value); }

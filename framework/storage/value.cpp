@@ -167,6 +167,17 @@ std::shared_ptr<Value> value_over(const Strided& array, std::shared_ptr<const vo
   return value;
 }
 
+std::shared_ptr<Value> unpooled_value(DType dtype, const Shape& shape, const Shape& memory_order) {
+  Strided array = host_array(nullptr, dtype, shape);
+  array.set_dense_strides(memory_order);
+  Backend& host = array.backend();
+  array.data = host.allocate(0, std::max<int64_t>(array.bytes(), 1));
+  if (array.data == nullptr)
+    fail<OutOfMemory>("the host has no room for {} elements", numel(shape));
+  const auto release = [&host](std::byte* memory) { host.free(0, memory); };
+  return value_over(array, std::shared_ptr<std::byte>(array.data, release));
+}
+
 std::shared_ptr<Value> view_of(const Value& base, const Layout& layout) {
   auto view = make_recycled<Value>(layout.dtype, layout.shape, layout.mapping);
   view->strides = base.strides;

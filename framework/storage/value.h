@@ -13,6 +13,7 @@
 namespace shardgrad::detail {
 
 struct CachedCopy;
+struct Recipe;
 struct Value;
 using ValuePtr = std::shared_ptr<const Value>;
 
@@ -81,6 +82,10 @@ struct Value {
   uint64_t view_lineage = 0;  // See lineage.h.
   bool read_only = false;
 
+  // These two belong to recipe.h.
+  mutable std::shared_ptr<Recipe> recipe;  // Null unless it is on meta.
+  int64_t offset = 0;                      // Of its first element, on one device.
+
   [[nodiscard]] const Mesh& mesh() const { return *layout.mapping.mesh; }
   [[nodiscard]] int64_t local_bytes() const;
   /// The array that this would be on one device, with no memory behind it.
@@ -120,6 +125,10 @@ std::shared_ptr<Value> allocate(const Layout& layout, FunctionRef<Shape(int64_t)
 
 /// A value on one device, in memory that `owner` keeps alive.
 std::shared_ptr<Value> value_over(const Strided& array, std::shared_ptr<const void> owner);
+
+/// Uninitialised, in host memory that no device's limit or statistics count.
+std::shared_ptr<Value> unpooled_value(DType dtype, const Shape& shape,
+                                      const Shape& memory_order = {});
 
 /// A value with the base's strides and no shards yet, which will point into the base's memory.
 std::shared_ptr<Value> view_of(const Value& base, const Layout& layout);

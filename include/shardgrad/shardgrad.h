@@ -10,6 +10,7 @@
 #include <shardgrad/framework/axis_group_graph.h>
 #include <shardgrad/framework/communication.h>
 #include <shardgrad/framework/creation.h>
+#include <shardgrad/framework/default_device.h>
 #include <shardgrad/framework/device_tensor.h>
 #include <shardgrad/framework/io.h>
 #include <shardgrad/framework/layout.h>
@@ -39,6 +40,7 @@
 #include <shardgrad/ops/nn/copy.h>
 #include <shardgrad/ops/nn/init.h>
 #include <shardgrad/ops/nn/layers.h>
+#include <shardgrad/ops/nn/materialize.h>
 #include <shardgrad/ops/nn/module.h>
 #include <shardgrad/ops/nn/pooling.h>
 #include <shardgrad/ops/nn/recurrent.h>

@@ -98,7 +98,7 @@ Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
     dtype = promote(dtype, grad.dtype());
     grads.push_back(grad);
   }
-  if (grads.empty()) return zeros({});
+  if (grads.empty()) return zeros({}, {.on = cpu()});
 
   const Shape shape = dtype == DType::float64 ? Shape{std::ssize(kScales)} : Shape{};
   Tensor total = sum_of_squares(grads, *meshes[0], shape);

@@ -260,7 +260,7 @@ void save_checkpoint(const std::filesystem::path& path, const nn::Module& module
   }
   const Draw next = GeneratorState::get();
   const std::vector random{static_cast<int64_t>(next.seed), static_cast<int64_t>(next.number)};
-  tensors.push_back({kRandom, tensor(random, {2})});
+  tensors.push_back({kRandom, tensor(random, {2}, {.on = cpu()})});
   write_together(path, std::move(tensors), stored);
 }
 

@@ -11,7 +11,7 @@ namespace shardgrad {
 struct TensorOptions {
   ByName _ = ByName();
   std::optional<DType> dtype = {};
-  DeviceMapping on = cpu();
+  DeviceMapping on = default_device();
   bool requires_grad = false;
 };
 

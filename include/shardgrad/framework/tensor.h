@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardgrad/backends/error.h>
+#include <shardgrad/framework/default_device.h>
 #include <shardgrad/framework/device_tensor.h>
 #include <shardgrad/framework/layout.h>
 
@@ -61,7 +62,7 @@ class Tensor {
   Tensor() = default;
   /// Zeros.
   explicit Tensor(const Shape& shape, DType dtype = DType::float32,
-                  const DeviceMapping& on = cpu());
+                  const DeviceMapping& on = default_device());
   Tensor(const Shape& shape, Device device);
   explicit Tensor(DeviceTensor&& memory);
   Tensor(const Tensor&) = default;
