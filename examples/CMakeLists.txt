@@ -1,3 +1,5 @@
+add_subdirectory(llm/tokenizer tokenizer)
+
 foreach(program train_mlp train_cnn train_gpt gpt2 classify dump_graph)
   shardgrad_add_program(${program})
 endforeach()

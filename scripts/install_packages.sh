@@ -8,7 +8,8 @@ packages=()
 for group in "$@"; do
   case $group in
     build) packages+=(g++ cmake ninja-build ccache libeigen3-dev libfmt-dev libhwy-dev
-      nlohmann-json3-dev libprotozero-dev libcli11-dev zlib1g-dev libstb-dev doctest-dev) ;;
+      nlohmann-json3-dev libprotozero-dev libcli11-dev zlib1g-dev libstb-dev doctest-dev
+      libpcre2-dev libutf8proc-dev) ;;
     demo) packages+=(dataset-fashion-mnist) ;;
     test) packages+=(libbenchmark-dev libdlpack-dev libopenmpi-dev openmpi-bin) ;;
     lint) packages+=(clang-format-19 clang-tidy-19 clang-tools-19 python3 python3-venv) ;;

@@ -8,8 +8,8 @@ cd "$(dirname "$0")/.."
 
 pack_headers() {
   dpkg --listfiles libeigen3-dev libfmt-dev libhwy-dev nlohmann-json3-dev libprotozero-dev \
-    libcli11-dev libstb-dev doctest-dev zlib1g-dev |
-    grep -E '^/usr/include/|/cmake/(CLI11|doctest)/|/libz\.a$' |
+    libcli11-dev libstb-dev doctest-dev zlib1g-dev libpcre2-dev libutf8proc-dev |
+    grep -E '^/usr/include/|/cmake/(CLI11|doctest)/|/lib(z|pcre2-32|utf8proc)\.a$' |
     while read -r path; do [[ -d $path ]] || printf '%s\0' "$path"; done |
     xargs -0 cp --parents --target-directory="$deps"
   if [[ -d build/cudnn-frontend ]]; then cp -r build/cudnn-frontend/include "$deps/usr"; fi
