@@ -11,6 +11,7 @@ import random
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -118,12 +119,11 @@ def sentencepiece_style(text: str, legacy: bool) -> Tokenizer:
     special = ["<unk>", "<s>", "</s>"]
     byte_tokens = [f"<0x{byte:02X}>" for byte in range(256 if legacy else 0xF0)]
     trainer = trainers.BpeTrainer(
-        vocab_size=2500,
-        limit_alphabet=600,
-        special_tokens=special + byte_tokens,
-        show_progress=False,
+        vocab_size=2500, special_tokens=special + byte_tokens, show_progress=False
     )
-    trained.train_from_iterator([text], trainer)
+    # The trainer's own limit on the alphabet breaks ties at random.
+    common = {character for character, _ in Counter(text).most_common(600)}
+    trained.train_from_iterator(["".join(c for c in text if c in common)], trainer)
     model = json.loads(trained.to_str())["model"]
     merges = [tuple(merge) for merge in model["merges"]]
     tokenizer = Tokenizer(

@@ -35,6 +35,7 @@ class Setting {
   }
   [[nodiscard]] std::vector<Setting> elements() const {
     std::vector<Setting> elements;
+    elements.reserve(array().size());
     for (size_t i = 0; i < array().size(); ++i) elements.push_back(at(i));
     return elements;
   }
@@ -47,9 +48,13 @@ class Setting {
     if (!json_->is_array()) refuse("must be an array");
     return json_->get_ref<const Json::array_t&>();
   }
-  [[nodiscard]] const std::string& text() const {
-    if (!json_->is_string() || *json_ == "") refuse("must be a string that is not empty");
+  [[nodiscard]] const std::string& text_or_empty() const {
+    if (!json_->is_string()) refuse("must be a string");
     return json_->get_ref<const std::string&>();
+  }
+  [[nodiscard]] const std::string& text() const {
+    if (text_or_empty().empty()) refuse("must not be empty");
+    return text_or_empty();
   }
   [[nodiscard]] bool flag(bool if_missing = false) const {
     if (is_set() && !json_->is_boolean()) refuse("must be true or false");
@@ -65,8 +70,7 @@ class Setting {
 
   /// The text, which must be one of those.
   const std::string& one_of(Names choices) const {
-    if (!json_->is_string() ||
-        std::ranges::count(choices, *json_->get_ptr<const std::string*>()) == 0) {
+    if (std::ranges::count(choices, text()) == 0) {
       std::string list;
       for (const std::string_view choice : choices) list.append(list.empty() ? "" : ", ") += choice;
       refuse("only these are implemented: " + list);

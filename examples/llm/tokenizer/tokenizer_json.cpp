@@ -36,7 +36,7 @@ const std::string& read_character(const Setting& setting) {
 Decoder::Replacement read_replace(const Setting& step) {
   step.allow_keys({"type", "pattern", "content"});
   step["pattern"].allow_keys({"String"});
-  const std::string to = step["content"].json() == "" ? "" : step["content"].text();
+  const std::string to = step["content"].text_or_empty();
   return {step["pattern"]["String"].text(), to, to};
 }
 

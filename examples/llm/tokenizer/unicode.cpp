@@ -113,8 +113,8 @@ std::string_view first_character(std::string_view text) {
 }
 
 std::string_view last_character(std::string_view text) {
-  size_t start = text.size();
-  while (start > 0 && is_continuation(text[--start])) continue;
+  size_t start = text.empty() ? 0 : text.size() - 1;
+  while (start > 0 && is_continuation(text[start])) --start;
   return text.substr(start);
 }
 
