@@ -23,9 +23,10 @@ constexpr size_t kQuery = 0, kKey = 1, kValue = 2, kMask = 3;
 struct Settings {
   double scale;
   std::optional<int64_t> first_query;  // If causal.
+  int64_t window;                      // 0 unless it hides something.
   Distribution keep;
 
-  [[nodiscard]] auto attributes() const { return std::tie(scale, first_query, keep); }
+  [[nodiscard]] auto attributes() const { return std::tie(scale, first_query, window, keep); }
   struct Dims {
     Factors query, key, row;
   };
@@ -65,7 +66,8 @@ struct Settings {
             scale,
             first_query ? std::optional(*first_query + call.range(q, 2).start) : std::nullopt,
             keep,
-            call.global_index(q, row_major_strides(scores))};
+            call.global_index(q, row_major_strides(scores)),
+            window};
   }
 
   // The composite form, whose memory is quadratic: for second derivatives and a mask's gradient.
@@ -85,7 +87,9 @@ struct Settings {
     if (first_query) {
       const Tensor every =
           ones({scores.size(2), scores.size(3)}, replicated_like(scores, DType::boolean));
-      scores = where(tril(every, *first_query), scores, -kInfinity);
+      Tensor seen = tril(every, *first_query);
+      if (window > 0) seen = triu(seen, *first_query + 1 - window);
+      scores = where(seen, scores, -kInfinity);
     }
     const Tensor blind = all(eq(scores, -kInfinity), 3, true);
     Tensor weights = where(blind, 0, softmax(where(blind, 0, scores), 3));
@@ -232,16 +236,27 @@ void check_shapes(const Shape& q, const Shape& k, const Shape& v) {
   }
 }
 
-Settings settings_for(const AttentionOptions& options, int64_t head_size, int64_t keys) {
+Settings settings_for(const AttentionOptions& options, int64_t head_size, int64_t queries,
+                      int64_t keys) {
   if (!(options.dropout >= 0 && options.dropout <= 1)) {
     fail<ValueError>("the dropout must be from 0 to 1, not {}", options.dropout);
   }
   if (options.query_offset < 0) {
     fail<ValueError>("the query offset must not be negative, but is {}", options.query_offset);
   }
+  if (options.window < 0) {
+    fail<ValueError>("the window must not be negative, but is {}", options.window);
+  }
+  if (options.window > 0 && !options.causal) {
+    fail<ValueError>("a window of {} needs .causal = true", options.window);
+  }
+  // An offset beyond the keys is cut, so that positions cannot overflow. The window's start stays.
+  const int64_t offset = std::min(options.query_offset, keys);
+  const int64_t window = std::max<int64_t>(options.window - (options.query_offset - offset), 1);
   return {
       options.scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(head_size, 1)))),
-      options.causal ? std::optional(std::min(options.query_offset, keys)) : std::nullopt,
+      options.causal ? std::optional(offset) : std::nullopt,
+      options.window > 0 && window < offset + queries ? window : 0,
       {.kind = Distribution::Kind::bernoulli,
        .draw = options.dropout > 0 ? next_draw() : Draw(),
        .probability = 1 - options.dropout}};
@@ -272,7 +287,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   check_shape(scores);  // They are never all in memory, but they are numbered.
   const Tensor mask = prepared_mask(options, batch, scores);
 
-  const Settings settings = settings_for(options, qs[-1], ks[-2]);
+  const Settings settings = settings_for(options, qs[-1], qs[-2], ks[-2]);
   if (options.dropout > 0) check_same_draw(*layout_of(q).mapping.mesh, settings.keep.draw);
   const Tensor out = compute(Attend{settings}, as_4d(q, batch, heads), as_4d(k, batch, key_heads),
                              as_4d(v, batch, key_heads), mask);

@@ -112,6 +112,16 @@ struct Attention {
   std::optional<int64_t> first_query;  // If causal: query i sees keys up to first_query + i.
   Distribution keep;                   // Dropout, unless its probability is 1...
   GlobalIndex score_index;             // ...drawn by the index of each score.
+  int64_t window = 0;                  // If causal and not 0: it sees only the last so many.
+
+  /// The keys that any of `count` queries from `first` on may see, before the mask.
+  [[nodiscard]] Range visible_keys(int64_t first, int64_t count = 1) const {
+    const int64_t keys = k.shape[2];
+    if (!first_query) return {0, keys};
+    const int64_t position = *first_query + first;
+    return {window == 0 ? 0 : std::clamp<int64_t>(position + 1 - window, 0, keys),
+            std::clamp<int64_t>(position + count, 0, keys)};
+  }
 };
 
 struct AdamStep {

@@ -16,7 +16,7 @@ constexpr int64_t kBlockQueries = 48;
 struct QueryBlock {
   int64_t batch, head, key_head;
   int64_t first, rows;
-  int64_t keys;  // As many as its last query may see.
+  int64_t first_key, keys;  // Those that any of its queries may see.
 };
 
 int64_t offset_of(const Shape& strides, int64_t batch, int64_t head, int64_t row) {
@@ -113,22 +113,31 @@ class Attender {
     return Staged::output(array, dtype_of<T>(), Staged::Layout::unit_rows);
   }
 
+  [[nodiscard]] int64_t most_keys() const {
+    return attention_.window > 0 ? std::min(keys_, attention_.window + block_queries_) : keys_;
+  }
+
   [[nodiscard]] int64_t grain(int64_t queries) const {
-    return grain_for(queries * keys_ * ceil_div(depth_ + value_depth_, 16));
+    return grain_for(queries * most_keys() * ceil_div(depth_ + value_depth_, 16));
   }
 
   [[nodiscard]] Scratch score_space() const {
-    return {*q_->device, dtype_of<T>(), {std::min(queries_, block_queries_), round_up(keys_, 16)}};
+    return {*q_->device,
+            dtype_of<T>(),
+            {std::min(queries_, block_queries_), round_up(most_keys(), 16)}};
   }
 
-  [[nodiscard]] int64_t visible_keys(int64_t query) const {
-    if (!attention_.first_query) return keys_;
-    return std::clamp<int64_t>(*attention_.first_query + query + 1, 0, keys_);
+  // Counted from the block's first key.
+  [[nodiscard]] Range visible_keys(const QueryBlock& block, int64_t row) const {
+    const Range keys = attention_.visible_keys(block.first + row);
+    return {keys.start - block.first_key, keys.stop - block.first_key};
   }
 
   [[nodiscard]] QueryBlock block_at(int64_t batch, int64_t head, int64_t first) const {
     const int64_t rows = std::min(block_queries_, queries_ - first);
-    return {batch, head, head / (heads_ / key_heads_), first, rows, visible_keys(first + rows - 1)};
+    const Range keys = attention_.visible_keys(first, rows);
+    return {batch, head,       head / (heads_ / key_heads_), first,
+            rows,  keys.start, keys.stop - keys.start};
   }
 
   void clear(Rows<T> rows, int64_t width) const {
@@ -137,13 +146,14 @@ class Attender {
 
   // How many of a row's scores to work on: whole vectors cost less than a ragged end.
   [[nodiscard]] int64_t padded_keys(const QueryBlock& block, int64_t row) const {
-    return round_up(visible_keys(block.first + row), 16);
+    return round_up(visible_keys(block, row).stop, 16);
   }
 
   void apply_mask(const Strided& mask, T* scores, const QueryBlock& block, int64_t row,
                   int64_t keys) const {
-    const int64_t offset = offset_of(mask.strides, block.batch, block.head, block.first + row);
     const int64_t step = mask.strides[3];
+    const int64_t offset = offset_of(mask.strides, block.batch, block.head, block.first + row) +
+                           block.first_key * step;
     if (mask.dtype == DType::boolean) {
       const uint8_t* keeps = mask.as<uint8_t>() + offset;
       for (int64_t j = 0; j < keys; ++j) scores[j] = keeps[j * step] != 0 ? scores[j] : kHidden;
@@ -161,12 +171,12 @@ class Attender {
   // too few digits when scores are large.
   void compute_weights(const QueryBlock& block, Rows<T> weights, T* log_sums,
                        int64_t log_sum_step) const {
-    multiply<T>({block.rows, block.keys, depth_,
-                 matrix_of<T>(q_, block.batch, block.head, block.first),
-                 matrix_of<T>(k_, block.batch, block.key_head, 0).transposed(), weights});
+    multiply<T>(
+        {block.rows, block.keys, depth_, matrix_of<T>(q_, block.batch, block.head, block.first),
+         matrix_of<T>(k_, block.batch, block.key_head, block.first_key).transposed(), weights});
     for (int64_t row = 0; row < block.rows; ++row) {
       T* scores = weights[row];
-      const int64_t keys = visible_keys(block.first + row);
+      const auto [start, keys] = visible_keys(block, row);
       const int64_t padded = padded_keys(block, row);
       std::fill(scores + std::min(block.keys, padded), scores + padded, T{0});
       kernels_.scale(scores, attention_.scale, padded);
@@ -175,10 +185,12 @@ class Attender {
         std::replace(scores, scores + keys, kHidden, std::numeric_limits<T>::quiet_NaN());
       }
       if (mask_) apply_mask(*mask_, scores, block, row, keys);
+      std::fill_n(scores, start, kHidden);
       std::fill(scores + keys, scores + padded, kHidden);
       const T log_sum = kernels_.softmax(scores, scores, padded, false);
       std::fill(scores + (log_sum == kHidden ? 0 : padded), scores + std::max(block.keys, padded),
                 T{0});
+      std::fill_n(scores, start, T{0});  // Even in a row of NaN.
       if (log_sums != nullptr) log_sums[row * log_sum_step] = log_sum;
     }
   }
@@ -189,8 +201,9 @@ class Attender {
   template <class Use>
   void for_each_dropout_factor(const QueryBlock& block, int64_t row, const Use& use) const {
     const auto& [origin, strides] = attention_.score_index;
-    const int64_t first = origin + offset_of(strides, block.batch, block.head, block.first + row);
-    const int64_t keys = visible_keys(block.first + row);
+    const int64_t first = origin + offset_of(strides, block.batch, block.head, block.first + row) +
+                          block.first_key * strides[3];
+    const int64_t keys = visible_keys(block, row).stop;
     const T gain = attention_.keep.probability > 0 ? 1 / attention_.keep.probability : 0;
     std::array<uint8_t, kBlock> kept;
     for (int64_t done = 0; done < keys; done += kBlock) {
@@ -212,36 +225,39 @@ class Attender {
       for_each_dropout_factor(block, row, [&](int64_t key, T factor) { weight[key] *= factor; });
     }
     multiply<T>({block.rows, value_depth_, block.keys, matrix_of(weights),
-                 matrix_of<T>(v_, block.batch, block.key_head, 0),
+                 matrix_of<T>(v_, block.batch, block.key_head, block.first_key),
                  rows_of<T>(out, block.batch, block.head, block.first)});
   }
 
   void backward_block(const QueryBlock& block, const Gradients& grads, const Strided& weight_space,
                       const Strided& grad_space) const {
-    const auto& [batch, head, key_head, first, rows, keys] = block;
+    const auto& [batch, head, key_head, first, rows, first_key, keys] = block;
     const Rows<T> weights{weight_space.as<T>(), round_up(keys, 16)};
     const Rows<T> score_grads{grad_space.as<T>(), weights.stride};
     const Matrix<T> out_grad = matrix_of<T>(grads.out, batch, head, first);
     compute_weights(block, weights, nullptr, 0);
     multiply<T>({rows, keys, value_depth_, out_grad,
-                 matrix_of<T>(v_, batch, key_head, 0).transposed(), score_grads});
+                 matrix_of<T>(v_, batch, key_head, first_key).transposed(), score_grads});
     for (int64_t row = 0; row < rows; ++row) {
       backward_row(block, row, weights[row], score_grads[row]);
     }
-    const Rows<T> v_grad = rows_of<T>(grads.v, batch, key_head, 0);
-    const Rows<T> k_grad = rows_of<T>(grads.k, batch, key_head, 0);
+    const Rows<T> v_grad = rows_of<T>(grads.v, batch, key_head, first_key);
+    const Rows<T> k_grad = rows_of<T>(grads.k, batch, key_head, first_key);
     multiply<T>(
         {keys, value_depth_, rows, matrix_of(weights).transposed(), out_grad, v_grad, v_grad});
     multiply<T>({keys, depth_, rows, matrix_of(score_grads).transposed(),
                  matrix_of<T>(q_, batch, head, first), k_grad, k_grad});
-    multiply<T>({rows, depth_, keys, matrix_of(score_grads), matrix_of<T>(k_, batch, key_head, 0),
+    multiply<T>({rows, depth_, keys, matrix_of(score_grads),
+                 matrix_of<T>(k_, batch, key_head, first_key),
                  rows_of<T>(grads.q, batch, head, first)});
   }
 
   // Turns the gradient of the weights into that of q . k, and applies dropout to the weights.
   void backward_row(const QueryBlock& block, int64_t row, T* weight, T* grad) const {
     const int64_t padded = padded_keys(block, row);
-    std::fill(grad + visible_keys(block.first + row), grad + std::max(block.keys, padded), T{0});
+    const Range visible = visible_keys(block, row);
+    std::fill_n(grad, visible.start, T{0});
+    std::fill(grad + visible.stop, grad + std::max(block.keys, padded), T{0});
     if (drops()) {
       for_each_dropout_factor(block, row, [&](int64_t key, T factor) { grad[key] *= factor; });
     }
@@ -268,8 +284,8 @@ bool has_nan(const Strided* array) {
   return std::isnan(*total->as<float>());
 }
 
-// In a block's products a key has weight 0 for the queries before it, and 0 * inf is NaN. Which
-// queries share a block depends on the layout, so after a NaN each gets a block of its own.
+// In a block's products a key has weight 0 for the queries that may not see it, and 0 * inf is NaN.
+// Which queries share a block depends on the layout, so after a NaN each gets a block of its own.
 template <class Pass>
 void run_in_blocks(const Attention& attention, std::initializer_list<const Strided*> results,
                    const Pass& pass) {

@@ -25,6 +25,7 @@ struct ScoreBlock {
   Array mask;
   int64_t mask_step, keys;
   int64_t first_visible;  // How many keys the block's first query may see, before clamping.
+  int64_t window;         // Of those it sees only the last so many, unless this is 0.
   T scale;
   bool drops;
   Draw draw;
@@ -41,10 +42,13 @@ class ScoreRow {
 
   __device__ ScoreRow(const ScoreBlock<T>& block, int64_t row)
       : block_(block), at_(block.rows.offsets(row)) {
-    visible_ = std::clamp<int64_t>(block.first_visible + at_[kQuery], 0, block.keys);
+    const int64_t end = block.first_visible + at_[kQuery];
+    visible_ = std::clamp<int64_t>(end, 0, block.keys);
+    window_start_ = block.window > 0 ? end - block.window : 0;
   }
 
   [[nodiscard]] __device__ int64_t visible() const { return visible_; }
+  [[nodiscard]] __device__ bool in_window(int64_t key) const { return key >= window_start_; }
   [[nodiscard]] __device__ int64_t log_sum_offset() const { return at_[kLogSum]; }
   [[nodiscard]] __device__ Run run(int64_t first, int count) const {
     return {at_[kScores] + first, 1, count};
@@ -66,6 +70,7 @@ class ScoreRow {
         scores[i] = adds ? scores[i] + mask[i] : (mask[i] != 0 ? scores[i] : T{kHidden});
       });
     }
+    for_each_lane<T>([&](int i) { scores[i] = in_window(first + i) ? scores[i] : T{kHidden}; });
     return scores;
   }
 
@@ -84,7 +89,7 @@ class ScoreRow {
  private:
   const ScoreBlock<T>& block_;
   Loop::Offsets at_;
-  int64_t visible_;
+  int64_t visible_, window_start_;
 };
 
 // Backward finds the softmax again in full: log_sum has too few digits when scores are large.
@@ -103,7 +108,10 @@ __global__ void __launch_bounds__(kBlockThreads) weigh_scores(ScoreBlock<T> bloc
       Pack<T> grads = block.weight_grads.template load<T>(row.run(first, count));
       const Pack<T> scores = row(first, count);
       const Pack<T> kept = row.dropout(first);
-      for_each_lane<T>([&](int i) { grads[i] *= kept[i] * softmax.probability(scores[i]); });
+      for_each_lane<T>([&](int i) {
+        grads[i] =
+            row.in_window(first + i) ? grads[i] * (kept[i] * softmax.probability(scores[i])) : 0;
+      });
       return grads;
     });
   } else if (team.active && team.member == 0) {
@@ -119,7 +127,7 @@ __global__ void __launch_bounds__(kBlockThreads) weigh_scores(ScoreBlock<T> bloc
       const Pack<T> kept = row.dropout(first);
       if (backward) grads = block.weight_grads.template load<T>(row.run(first, count));
       for_each_lane<T>([&](int i) {
-        const bool is_seen = first + i < seen;
+        const bool is_seen = first + i < seen && row.in_window(first + i);
         const T probability = softmax.probability(scores[i]);
         weights[i] = is_seen ? probability * kept[i] : 0;
         grads[i] = is_seen ? (grads[i] * kept[i] - expected) * probability * block.scale : 0;
@@ -140,8 +148,8 @@ class Attender {
                      ? attention.q.dtype
                      : compute_),
         q_(input(attention.q)),
-        k_(input(attention.k)),
-        v_(input(attention.v)),
+        k_(keys_input(attention.k)),
+        v_(keys_input(attention.v)),
         queries_(attention.q.shape[2]),
         keys_(attention.k.shape[2]),
         block_queries_(
@@ -193,16 +201,27 @@ class Attender {
 
   struct QueryBlock {
     int64_t first, rows;
-    int64_t keys;  // As many as its last query may see.
+    int64_t first_key, keys;  // Those that any of its queries may see.
   };
 
   [[nodiscard]] Staged input(const Strided& array) const {
     return Staged::input(array, operand_, kDense);
   }
 
+  // A cache has gaps after each head's positions, which cuBLAS steps over.
+  [[nodiscard]] Staged keys_input(const Strided& array) const {
+    const Shape& steps = array.strides;
+    const bool is_one_batch = array.shape[0] == 1 || steps[0] == array.shape[1] * steps[1];
+    const bool has_dense_heads = steps[3] == 1 && steps[2] == array.shape[3];
+    return array.dtype == operand_ && is_one_batch && has_dense_heads ? Staged(array)
+                                                                      : input(array);
+  }
+
   // Rows are padded to 16 bytes, which tensor cores and wide loads need.
   [[nodiscard]] Scratch score_space(DType dtype) const {
-    return {*q_->device, dtype, {q_->shape[0], q_->shape[1], block_queries_, round_up(keys_, 8)}};
+    const int64_t window = attention_.window;
+    const int64_t keys = window > 0 ? std::min(keys_, window + block_queries_) : keys_;
+    return {*q_->device, dtype, {q_->shape[0], q_->shape[1], block_queries_, round_up(keys, 8)}};
   }
 
   [[nodiscard]] int64_t visible_to(int64_t query) const {
@@ -211,7 +230,8 @@ class Attender {
 
   [[nodiscard]] QueryBlock block_at(int64_t first) const {
     const int64_t count = std::min(block_queries_, queries_ - first);
-    return {first, count, std::clamp<int64_t>(visible_to(first + count - 1), 0, keys_)};
+    const Range keys = attention_.visible_keys(first, count);
+    return {first, count, keys.start, keys.stop - keys.start};
   }
 
   // An array with only the key heads is repeated for the heads that share each.
@@ -230,7 +250,7 @@ class Attender {
     return grouped(array.sliced(2, block.first, block.rows));
   }
   [[nodiscard]] Strided seen(const Strided& array, const QueryBlock& block) const {
-    return grouped(array.sliced(2, 0, block.keys));
+    return grouped(array.sliced(2, block.first_key, block.keys));
   }
   [[nodiscard]] Strided part(const Strided& space, const QueryBlock& block) const {
     return grouped(space.sliced(2, 0, block.rows).sliced(3, 0, block.keys));
@@ -247,7 +267,8 @@ class Attender {
     Strided mask{.shape = shape, .strides = filled(4, 0)};
     if (attention_.mask != nullptr) {
       mask = attention_.mask->broadcast_to({shape[0], shape[1], queries_, keys_})
-                 .sliced(2, block.first, block.rows);
+                 .sliced(2, block.first, block.rows)
+                 .sliced(3, block.first_key, block.keys);
     }
     const Walk walk(Loop(shape, {&scores, &mask, &log_sum, &numbers, &queries}, kScores));
     const double keep = attention_.keep.probability;
@@ -262,13 +283,15 @@ class Attender {
           .mask = mask,
           .mask_step = mask.strides[3],
           .keys = block.keys,
-          .first_visible = visible_to(block.first),
+          .first_visible = visible_to(block.first) - block.first_key,
+          .window = attention_.window,
           .scale = static_cast<T>(attention_.scale),
           .drops = keep < 1,
           .draw = attention_.keep.draw,
           .keep_below = bernoulli_limit(keep),
           .gain = static_cast<T>(keep > 0 ? 1 / keep : 0),
-          .first_number = attention_.score_index.first + block.first * numbers.strides[2],
+          .first_number = attention_.score_index.first + block.first * numbers.strides[2] +
+                          block.first_key * numbers.strides[3],
           .number_step = numbers.strides[3],
           .team = Team::size_for(ceil_div(block.keys, kPackSize<T>))};
       run_threads(scores, walk.count() * arguments.team, weigh_scores<T>, arguments);
@@ -289,7 +312,8 @@ void CudaBackend::attend(const Attention& attention) {
     fill(attention.out, 0);
     return fill(attention.log_sum, -kInfinity);
   }
-  if (!cudnn::attend(attention)) Attender(attention).forward();
+  // Our cuDNN graphs have no window.
+  if (attention.window > 0 || !cudnn::attend(attention)) Attender(attention).forward();
 }
 
 void CudaBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
@@ -299,7 +323,8 @@ void CudaBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
     for (const Strided* grad : {&q_grad, &k_grad, &v_grad}) fill(*grad, 0);
     return;
   }
-  if (cudnn::attend_backward(q_grad, k_grad, v_grad, attention, out_grad)) return;
+  if (attention.window == 0 && cudnn::attend_backward(q_grad, k_grad, v_grad, attention, out_grad))
+    return;
   Attender(attention).backward(q_grad, k_grad, v_grad, out_grad);
 }
 

@@ -13,6 +13,7 @@ struct Case {
   std::optional<int64_t> first_query;
   const Strided* mask = nullptr;
   double keep = 1;
+  int64_t window = 0;
 
   [[nodiscard]] Shape scores() const { return {batch, heads, queries, keys}; }
   // Of q, k, v and out.
@@ -32,9 +33,9 @@ Values score_offsets(const Case& c) {
   if (c.mask != nullptr) offsets = values_of(c.mask->broadcast_to(c.scores()));
   for (int64_t i = 0; i < std::ssize(offsets); ++i) {
     if (c.mask != nullptr && c.mask->dtype == DType::boolean) offsets[i] = std::log(offsets[i]);
-    if (c.first_query && i % c.keys > *c.first_query + i / c.keys % c.queries) {
-      offsets[i] = -kInfinity;
-    }
+    if (!c.first_query) continue;
+    const int64_t age = *c.first_query + i / c.keys % c.queries - i % c.keys;
+    if (age < 0 || (c.window > 0 && age >= c.window)) offsets[i] = -kInfinity;
   }
   return offsets;
 }
@@ -96,8 +97,9 @@ void check_attention(const Case& c) {
       results.emplace_back(shapes[i], dtype, order);
     }
     results.emplace_back(Shape{c.batch, c.heads, c.queries}, compute_type(dtype), order);
-    const Attention attention{in[0],  in[1],  in[2],         results[3],  results[4],
-                              c.mask, kScale, c.first_query, c.dropout(), c.score_index()};
+    const Attention attention{in[0],       in[1],           in[2],   results[3],
+                              results[4],  c.mask,          kScale,  c.first_query,
+                              c.dropout(), c.score_index(), c.window};
     backend().attend(attention);
     backend().attend_backward(results[0], results[1], results[2], attention, in[3]);
     for (size_t i = 0; i < results.size(); ++i) {
@@ -114,6 +116,24 @@ TEST_CASE("attention and its backward match the definition") {
   check_attention({.queries = 101, .keys = 101, .first_query = 0});
   check_attention({.heads = 2, .queries = 1, .keys = 40, .first_query = 33});
   check_attention({.queries = 60, .keys = 9, .first_query = -51});
+}
+
+TEST_CASE("a window hides a query's older keys") {
+  check_attention({.queries = 101, .keys = 101, .first_query = 0, .window = 20});
+  check_attention({.queries = 53, .keys = 60, .first_query = 7, .window = 1});
+  check_attention({.queries = 60, .keys = 9, .first_query = 2, .window = 3});  // Beyond the keys.
+  const Array added = random_array({2, 1, 1, 70}, DType::float32, Order::row_major, 9);
+  for (const int64_t queries : {1, 50}) {
+    check_attention({.batch = 2,
+                     .heads = 4,
+                     .key_heads = 2,
+                     .queries = queries,
+                     .keys = 70,
+                     .first_query = 18,
+                     .mask = &added,
+                     .keep = 0.7,
+                     .window = 11});
+  }
 }
 
 TEST_CASE("attention drops out what a Bernoulli draw over the scores does") {

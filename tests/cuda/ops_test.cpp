@@ -56,6 +56,8 @@ const std::vector<OpCase>& large_cases() {
     OP(batch_norm(x[0], {}, {}, x[1], x[2], true), {40, 33, 9}, {33}, {33}),
     OP(attention(x, {.causal = true}), {1, 2, 33, 64}, {1, 2, 33, 64}, {1, 2, 33, 64}),
     OP(attention(x, {.dropout = 0.2, .causal = true}), {1, 2, 270, 4}, {1, 1, 270, 4}, {1, 1, 270, 4}),
+    OP(attention(x, {.mask = x[3], .dropout = 0.2, .causal = true, .query_offset = 9, .window = 21}), {1, 2, 290, 4}, {1, 1, 200, 4}, {1, 1, 200, 4}, mask({290, 200})),
+    OP(attention(x, {.causal = true, .window = 5}), {1, 2, 33, 64}, {1, 2, 33, 64}, {1, 2, 33, 64}),
     OP(attention(x, {.mask = x[3]}), {1, 3, 4}, {1, 1100, 4}, {1, 1100, 4}, mask({3, 1100})),
   };
   return cases;

@@ -147,6 +147,9 @@ const std::vector<OpCase>& op_cases() {
     OP(attention(x, {.mask = x[3], .dropout = 0.3}), {2, 3, 4, 2}, {2, 1, 3, 2}, {2, 1, 3, 2}, mask({4, 3})),
     OP(attention(x, {.mask = x[3], .scale = 2}), {2, 3, 4}, {2, 5, 4}, {2, 5, 4}, {3, 5}),
     OP(attention(x, {.mask = x[3], .key_padding_mask = x[4]}), {2, 2, 3, 2}, {2, 2, 4, 2}, {2, 2, 4, 2}, {3, 4}, mask({2, 4})),
+    OP(attention(x, {.mask = x[3], .dropout = 0.2, .causal = true, .query_offset = 1, .window = 2}), {2, 4, 4, 2}, {2, 2, 5, 2}, {2, 2, 5, 3}, mask({4, 5})),
+    OP(rotary_embedding(x[0], x[1], x[2]), {2, 3, 4, 4}, {4, 2}, {2, 1, 4, 2}),
+    OP(nn::KeyValueCache(5).append(x[0], x[1]).second, {2, 2, 3, 2}, {2, 2, 3, 4}),
 
     OP(cross_entropy(x[0], x[1], {.ignore_index = 1}), {6, 5}, below(5, {6})),
     OP(cross_entropy(x[0], x[1], {.weight = x[2], .label_smoothing = 0.1}), {2, 5, 3}, below(5, {2, 3}), positive({5})),

@@ -411,8 +411,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardgrad::detail {
 
-template <class T>
-const GemmKernels<T>& gemm_kernels() {
+template <class T, class B>
+const GemmKernels<T, B>& gemm_kernels() {
   static constexpr std::array<const GemmKernels<T>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable<T>);
   return active_entry(by_isa);
 }

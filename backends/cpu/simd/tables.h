@@ -118,31 +118,32 @@ struct Matrix {
   }
 };
 
-/// c (m, n) = start + a (m, k) x b (k, n).
-template <class T>
+/// c (m, n) = start + a (m, k) x b (k, n). B is the type in which b is stored.
+template <class T, class B = T>
 struct Product {
   int64_t m, n, k;
-  Matrix<T> a, b;
+  Matrix<T> a;
+  Matrix<B> b;
   Rows<T> c;
   Rows<const T> start{};  // Null for zeros, a bias with stride 0, or c itself to accumulate.
 };
 
 /// T is float or double.
-template <class T>
+template <class T, class B = T>
 struct GemmKernels {
   int64_t tile_rows, tile_columns;
   /// By register tiles. An element's value does not depend on m, n or its place in c.
-  void (*multiply_tiles)(const Product<T>& product);
+  void (*multiply_tiles)(const Product<T, B>& product);
   /// By dot products, if both operands have unit stride along k. The same holds for the values.
-  void (*multiply_dots)(const Product<T>& product);
+  void (*multiply_dots)(const Product<T, B>& product);
   /// For at most `tile_rows` rows, if b's rows have unit stride. The same holds again.
-  void (*multiply_few_rows)(const Product<T>& product);
+  void (*multiply_few_rows)(const Product<T, B>& product);
   /// to[j][i] = from[i][j], for i < rows and j < width.
-  void (*transpose)(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width);
+  void (*transpose)(Rows<T> to, Rows<const B> from, int64_t rows, int64_t width);
 };
 
-template <class T>
-const GemmKernels<T>& gemm_kernels();
+template <class T, class B = T>
+const GemmKernels<T, B>& gemm_kernels();
 
 /// A product that finds its elements through tables of offsets, so that the patches of a
 /// convolution need no copy: c[c_rows[i] + j] = the sum over p of a[a_rows[i] + a_terms[p]] *
