@@ -45,8 +45,8 @@ class Attender {
       : attention_(attention),
         block_queries_(block_queries),
         q_(input(attention.q)),
-        k_(input(attention.k)),
-        v_(input(attention.v)),
+        k_(factor(attention.k)),
+        v_(factor(attention.v)),
         heads_(attention.q.shape[1]),
         key_heads_(attention.k.shape[1]),
         queries_(attention.q.shape[2]),
@@ -109,6 +109,9 @@ class Attender {
   static Staged input(const Strided& array) {
     return Staged::input(array, dtype_of<T>(), Staged::Layout::any);
   }
+  static Staged factor(const Strided& array) {
+    return Staged::input(array, factor_type<T>(array.dtype), Staged::Layout::any);
+  }
   static Staged output(const Strided& array) {
     return Staged::output(array, dtype_of<T>(), Staged::Layout::unit_rows);
   }
@@ -118,7 +121,9 @@ class Attender {
   }
 
   [[nodiscard]] int64_t grain(int64_t queries) const {
-    return grain_for(queries * most_keys() * ceil_div(depth_ + value_depth_, 16));
+    // With few queries, the time goes on reading the keys.
+    return grain_for(std::max<int64_t>(queries, 8) * most_keys() *
+                     ceil_div(depth_ + value_depth_, 16));
   }
 
   [[nodiscard]] Scratch score_space() const {
@@ -138,6 +143,22 @@ class Attender {
     const Range keys = attention_.visible_keys(first, rows);
     return {batch, head,       head / (heads_ / key_heads_), first,
             rows,  keys.start, keys.stop - keys.start};
+  }
+
+  // out (rows, keys) = a (rows, depth) x the transpose of the block's keys, or of its values.
+  static void dot_with(const Staged& keys, const QueryBlock& block, Matrix<T> a, Rows<T> out) {
+    with_factor_type<T>(keys->dtype, [&]<class B>(B) {
+      const Matrix<B> b = matrix_of<B>(keys, block.batch, block.key_head, block.first_key);
+      multiply<T, B>({block.rows, block.keys, keys->shape[3], a, b.transposed(), out});
+    });
+  }
+
+  // out (rows, depth) = weights (rows, keys) x the block's keys, or its values.
+  static void blend(const Staged& keys, const QueryBlock& block, Rows<T> weights, Rows<T> out) {
+    with_factor_type<T>(keys->dtype, [&]<class B>(B) {
+      const Matrix<B> b = matrix_of<B>(keys, block.batch, block.key_head, block.first_key);
+      multiply<T, B>({block.rows, keys->shape[3], block.keys, matrix_of(weights), b, out});
+    });
   }
 
   void clear(Rows<T> rows, int64_t width) const {
@@ -171,9 +192,7 @@ class Attender {
   // too few digits when scores are large.
   void compute_weights(const QueryBlock& block, Rows<T> weights, T* log_sums,
                        int64_t log_sum_step) const {
-    multiply<T>(
-        {block.rows, block.keys, depth_, matrix_of<T>(q_, block.batch, block.head, block.first),
-         matrix_of<T>(k_, block.batch, block.key_head, block.first_key).transposed(), weights});
+    dot_with(k_, block, matrix_of<T>(q_, block.batch, block.head, block.first), weights);
     for (int64_t row = 0; row < block.rows; ++row) {
       T* scores = weights[row];
       const auto [start, keys] = visible_keys(block, row);
@@ -224,9 +243,7 @@ class Attender {
       T* weight = weights[row];
       for_each_dropout_factor(block, row, [&](int64_t key, T factor) { weight[key] *= factor; });
     }
-    multiply<T>({block.rows, value_depth_, block.keys, matrix_of(weights),
-                 matrix_of<T>(v_, block.batch, block.key_head, block.first_key),
-                 rows_of<T>(out, block.batch, block.head, block.first)});
+    blend(v_, block, weights, rows_of<T>(out, block.batch, block.head, block.first));
   }
 
   void backward_block(const QueryBlock& block, const Gradients& grads, const Strided& weight_space,
@@ -236,8 +253,7 @@ class Attender {
     const Rows<T> score_grads{grad_space.as<T>(), weights.stride};
     const Matrix<T> out_grad = matrix_of<T>(grads.out, batch, head, first);
     compute_weights(block, weights, nullptr, 0);
-    multiply<T>({rows, keys, value_depth_, out_grad,
-                 matrix_of<T>(v_, batch, key_head, first_key).transposed(), score_grads});
+    dot_with(v_, block, out_grad, score_grads);
     for (int64_t row = 0; row < rows; ++row) {
       backward_row(block, row, weights[row], score_grads[row]);
     }
@@ -247,9 +263,7 @@ class Attender {
         {keys, value_depth_, rows, matrix_of(weights).transposed(), out_grad, v_grad, v_grad});
     multiply<T>({keys, depth_, rows, matrix_of(score_grads).transposed(),
                  matrix_of<T>(q_, batch, head, first), k_grad, k_grad});
-    multiply<T>({rows, depth_, keys, matrix_of(score_grads),
-                 matrix_of<T>(k_, batch, key_head, first_key),
-                 rows_of<T>(grads.q, batch, head, first)});
+    blend(k_, block, score_grads, rows_of<T>(grads.q, batch, head, first));
   }
 
   // Turns the gradient of the weights into that of q . k, and applies dropout to the weights.
@@ -284,6 +298,38 @@ bool has_nan(const Strided* array) {
   return std::isnan(*total->as<float>());
 }
 
+// With one query for each head, the heads that share a key head can be the queries of one head.
+// Their keys and values are then read once. `mask` gets the result's mask.
+Attention with_heads_as_queries(Attention attention, Strided& mask) {
+  const Range keys = attention.visible_keys(0);
+  const int64_t key_heads = attention.k.shape[1], group = attention.q.shape[1] / key_heads;
+  const auto regroup_strides = [&](Shape& strides) {
+    strides[2] = strides[1];
+    strides[1] *= group;
+  };
+  const auto regroup = [&](Strided& array) {
+    array.shape[1] = key_heads;
+    array.shape[2] = group;
+    regroup_strides(array.strides);
+  };
+  if (attention.mask != nullptr) {
+    mask = attention.mask->broadcast_to(concat(attention.log_sum.shape, {attention.k.shape[2]}))
+               .sliced(3, keys);
+    regroup(mask);
+    attention.mask = &mask;
+  }
+  for (Strided* array : {&attention.q, &attention.out, &attention.log_sum}) regroup(*array);
+  if (attention.keep.probability < 1) {
+    attention.score_index.first += keys.start * attention.score_index.strides[3];
+    regroup_strides(attention.score_index.strides);
+  }
+  attention.k = attention.k.sliced(2, keys);
+  attention.v = attention.v.sliced(2, keys);
+  attention.first_query.reset();
+  attention.window = 0;
+  return attention;
+}
+
 // In a block's products a key has weight 0 for the queries that may not see it, and 0 * inf is NaN.
 // Which queries share a block depends on the layout, so after a NaN each gets a block of its own.
 template <class Pass>
@@ -306,6 +352,10 @@ void CpuBackend::attend(const Attention& attention) {
   if (attention.k.shape[1] == 0 || attention.k.shape[2] == 0) {
     fill(attention.out, 0);
     return fill(attention.log_sum, -kInfinity);
+  }
+  if (attention.q.shape[2] == 1 && attention.q.shape[1] > attention.k.shape[1]) {
+    Strided mask;
+    return attend(with_heads_as_queries(attention, mask));
   }
   run_in_blocks(attention, {&attention.out}, [](const auto& attender) { attender.forward(); });
 }

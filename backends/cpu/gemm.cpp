@@ -15,11 +15,13 @@ namespace {
 constexpr int64_t kTaskMultiplies = int64_t{1} << 17;
 constexpr int64_t kFewRows = 256, kNarrowestPart = 64;
 
-template <class T>
-using Kernel = void (*)(const Product<T>&);
+constexpr int64_t kThinRows = 8, kTinySize = 4;
 
-template <class T>
-void write_start(const Product<T>& product) {
+template <class T, class B>
+using Kernel = void (*)(const Product<T, B>&);
+
+template <class T, class B>
+void write_start(const Product<T, B>& product) {
   if (product.start.data == product.c.data) return;
   for (int64_t i = 0; i < product.m; ++i) {
     if (product.start.data == nullptr) {
@@ -65,16 +67,18 @@ void multiply_integers(const Product<int64_t>& product) {
   }
 }
 
-template <class T>
-Kernel<T> kernel_for(const Product<T>& product) {
-  if (product.k == 0) return write_start<T>;
+template <class T, class B>
+Kernel<T, B> kernel_for(const Product<T, B>& product) {
+  if (product.k == 0) return write_start<T, B>;
   if constexpr (std::is_floating_point_v<T>) {
     // With so few rows or columns, packing would cost more than the product.
-    const bool dots = std::min(product.m, product.n) <= 3 && product.k >= 16 &&
-                      product.a.column_stride == 1 && product.b.row_stride == 1;
-    if (dots) return gemm_kernels<T>().multiply_dots;
-    const bool streams = product.m <= 4 && product.n >= 256 && product.b.column_stride == 1;
-    return streams ? gemm_kernels<T>().multiply_few_rows : gemm_kernels<T>().multiply_tiles;
+    const auto& [m, n, k, a, b, c, start] = product;
+    const bool dots = (std::min(m, n) <= 3 && k >= 16) || (m <= kThinRows && k >= 128);
+    if (dots && a.column_stride == 1 && b.row_stride == 1)
+      return thin_kernels<T, B>().multiply_dots;
+    // Tiles read a narrow b in place too, unless they must widen it.
+    const bool streams = m <= kThinRows && b.column_stride == 1 && (n >= 256 || sizeof(B) == 2);
+    return streams ? thin_kernels<T, B>().multiply_few_rows : gemm_kernels<T, B>().multiply_tiles;
   } else {
     return multiply_integers;
   }
@@ -105,8 +109,8 @@ PartSize part_size(int64_t m, int64_t n, int64_t wanted) {
 
 PartSize plan_parts(const Product<int64_t>& /*product*/, int64_t /*batch*/) { return {256, 256}; }
 
-template <class T>
-PartSize plan_parts(const Product<T>& product, int64_t batch) {
+template <class T, class B>
+PartSize plan_parts(const Product<T, B>& product, int64_t batch) {
   // With few rows or a short sum, the time goes on reading b or on writing c.
   const double work = static_cast<double>(product.n) *
                       std::max({product.m * product.k, 8 * product.k, 8 * product.m});
@@ -123,13 +127,13 @@ PartSize plan_parts(const Product<T>& product, int64_t batch) {
   return part_size<T>(product.m, product.n, std::min(threads, most));
 }
 
-template <class T>
-int64_t count_parts(const Product<T>& whole, PartSize size) {
+template <class T, class B>
+int64_t count_parts(const Product<T, B>& whole, PartSize size) {
   return ceil_div(whole.m, size.rows) * ceil_div(whole.n, size.columns);
 }
 
-template <class T>
-Product<T> part_of(Product<T> product, PartSize size, int64_t part) {
+template <class T, class B>
+Product<T, B> part_of(Product<T, B> product, PartSize size, int64_t part) {
   const int64_t across = ceil_div(product.n, size.columns);
   const int64_t row = part / across * size.rows;
   const int64_t column = part % across * size.columns;
@@ -149,33 +153,29 @@ Matrix<T> matrix_of(const Strided& array) {
   return {array.as<T>(), array.strides[-2], array.strides[-1]};
 }
 
-// `out` has rows of unit stride, or is to be made as its own transpose.
-template <class T>
+bool is_tiny(const Strided& out, const Strided& a) {
+  return std::max({out.shape[-2], out.shape[-1], a.shape[-1]}) <= kTinySize;
+}
+
+// `out` has rows of unit stride.
+template <class T, class B>
 void multiply_batch(const Strided& out, const Strided& a, const Strided& b, const T* bias,
-                    bool accumulate, bool transposed) {
-  Product<T> whole{out.shape[-2],   out.shape[-1],   a.shape[-1],
-                   matrix_of<T>(a), matrix_of<T>(b), {out.as<T>(), out.strides[-2]},
-                   {bias, 0}};
-  if (transposed) {
-    whole = {whole.n,
-             whole.m,
-             whole.k,
-             whole.b.transposed(),
-             whole.a.transposed(),
-             {whole.c.data, out.strides[-1]}};
-  }
+                    bool accumulate) {
+  Product<T, B> whole{out.shape[-2],   out.shape[-1],   a.shape[-1],
+                      matrix_of<T>(a), matrix_of<B>(b), {out.as<T>(), out.strides[-2]},
+                      {bias, 0}};
   if (accumulate) whole.start = {whole.c.data, whole.c.stride};
   if (out.rank() == 2) return multiply(whole);
 
-  const Kernel<T> kernel = kernel_for(whole);
+  const Kernel<T, B> kernel = kernel_for(whole);
   const PartSize size = plan_parts(whole, out.numel() / (whole.m * whole.n));
   DimSet matrix_dims;
   matrix_dims.add(out.rank() - 2);
   matrix_dims.add(out.rank() - 1);
-  const Loop batch(out.shape, {&out, transposed ? &b : &a, transposed ? &a : &b}, 0, matrix_dims);
+  const Loop batch(out.shape, {&out, &a, &b}, 0, matrix_dims);
   const int64_t parts = count_parts(whole, size);
   const auto multiply_part = [&](const Loop::Offsets& offsets, int64_t part) {
-    Product<T> product = part_of(whole, size, part);
+    Product<T, B> product = part_of(whole, size, part);
     product.c.data += offsets[0];
     if (accumulate) product.start.data = product.c.data;
     if (whole.k > 0) {
@@ -192,15 +192,17 @@ void multiply_batch(const Strided& out, const Strided& a, const Strided& b, cons
   }
   const int64_t grain = ceil_div(kTaskMultiplies / (whole.k + 1) + 1, whole.m * whole.n);
   parallel_ranges(batch.count(), grain, [&](int64_t begin, int64_t end) {
-    if (whole.k == 0 || std::max({whole.m, whole.n, whole.k}) > 4) {
-      return batch.for_each(begin, end,
-                            [&](const Loop::Offsets& offsets) { multiply_part(offsets, 0); });
+    if constexpr (std::is_same_v<T, B>) {
+      if (whole.k > 0 && is_tiny(out, a)) {
+        return batch.for_each_row(
+            begin, end, 128, [&](const Loop::Offsets& offsets, int64_t count) {
+              constexpr std::array kByDepth{multiply_tiny<T, 1>, multiply_tiny<T, 2>,
+                                            multiply_tiny<T, 3>, multiply_tiny<T, 4>};
+              kByDepth[whole.k - 1](whole, offsets, batch.inner().strides, count);
+            });
+      }
     }
-    batch.for_each_row(begin, end, 128, [&](const Loop::Offsets& offsets, int64_t count) {
-      constexpr std::array kByDepth{multiply_tiny<T, 1>, multiply_tiny<T, 2>, multiply_tiny<T, 3>,
-                                    multiply_tiny<T, 4>};
-      kByDepth[whole.k - 1](whole, offsets, batch.inner().strides, count);
-    });
+    batch.for_each(begin, end, [&](const Loop::Offsets& offsets) { multiply_part(offsets, 0); });
   });
 }
 
@@ -210,12 +212,37 @@ bool suits_transposing(const Strided& out, const Strided& a) {
   return out.shape[-1] > 1 ? out.strides[-1] != 1 : a.strides[-2] == 1 || a.strides[-1] == 1;
 }
 
+Strided transposed(Strided array) {
+  std::swap(array.shape[-2], array.shape[-1]);
+  std::swap(array.strides[-2], array.strides[-1]);
+  return array;
+}
+
+void multiply_arrays(const Strided& out, const Strided& a, const Strided& b, const Strided* bias,
+                     bool accumulate) {
+  const auto multiply_as = [&]<class T>(T) {
+    using enum Staged::Layout;
+    const Staged result = accumulate ? Staged::input(out, dtype_of<T>(), unit_rows)
+                                     : Staged::output(out, dtype_of<T>(), unit_rows);
+    const DType stored = is_tiny(out, a) ? dtype_of<T>() : factor_type<T>(b.dtype);
+    with_factor_type<T>(stored, [&]<class B>(B) {
+      multiply_batch<T, B>(*result, *Staged::input(a, dtype_of<T>(), any),
+                           *Staged::input(b, stored, any), OptionalInput<T>(bias).data(),
+                           accumulate);
+    });
+    result.write_back();
+  };
+  // A product that is added in place has no start left to try again from.
+  if (accumulate || !is_floating_point(out.dtype)) return with_compute_type(out.dtype, multiply_as);
+  with_wide_enough_type(out.dtype, multiply_as);
+}
+
 }  // namespace
 
-template <class T>
-void multiply(const Product<T>& product) {
+template <class T, class B>
+void multiply(const Product<T, B>& product) {
   if (product.m == 0 || product.n == 0) return;
-  const Kernel<T> kernel = kernel_for(product);
+  const Kernel<T, B> kernel = kernel_for(product);
   const PartSize size = plan_parts(product, 1);
   if (size.rows >= product.m && size.columns >= product.n) return kernel(product);
   parallel_for(count_parts(product, size),
@@ -223,6 +250,8 @@ void multiply(const Product<T>& product) {
 }
 
 template void multiply(const Product<float>&);
+template void multiply(const Product<float, BFloat16>&);
+template void multiply(const Product<float, Float16>&);
 template void multiply(const Product<double>&);
 template void multiply(const Product<int64_t>&);
 
@@ -231,21 +260,10 @@ void CpuBackend::gemm(const Strided& out, const Strided& a, const Strided& b,
   if (out.numel() == 0) return;
   const bool accumulate = addend == &out;
   const Strided* bias = accumulate ? nullptr : addend;
-  const auto multiply_as = [&]<class T>(T) {
-    using enum Staged::Layout;
-    const bool transposed =
-        bias == nullptr && out.dtype == dtype_of<T>() && suits_transposing(out, a);
-    const Staged::Layout layout = transposed ? any : unit_rows;
-    const Staged result = accumulate ? Staged::input(out, dtype_of<T>(), layout)
-                                     : Staged::output(out, dtype_of<T>(), layout);
-    multiply_batch(*result, *Staged::input(a, dtype_of<T>(), any),
-                   *Staged::input(b, dtype_of<T>(), any), OptionalInput<T>(bias).data(), accumulate,
-                   transposed);
-    result.write_back();
-  };
-  // A product that is added in place has no start left to try again from.
-  if (accumulate || !is_floating_point(out.dtype)) return with_compute_type(out.dtype, multiply_as);
-  with_wide_enough_type(out.dtype, multiply_as);
+  if (bias == nullptr && suits_transposing(out, a)) {
+    return multiply_arrays(transposed(out), transposed(b), transposed(a), nullptr, accumulate);
+  }
+  multiply_arrays(out, a, b, bias, accumulate);
 }
 
 }  // namespace shardgrad::detail

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "backends/api/with_type.h"
+#include "backends/cpu/simd/conversions.h"
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/thread_pool.h"
 
@@ -71,7 +72,7 @@ void Tile::convert(const Plane& to, const Plane& from) const {
   constexpr int64_t kStrip = 32;
   const bool is_plain = to.column_stride == 1 && from.column_stride == 1;
   const int64_t width = is_plain ? columns.size : kStrip * ceil_div(kStrip, rows.size);
-  const Converter convert_row = converter(to.dtype, from.dtype);
+  const Converter convert_row = (is_plain ? row_converter : converter)(to.dtype, from.dtype);
   for (int64_t column = 0; column < columns.size; column += width) {
     for (int64_t row = 0; row < rows.size; ++row) {
       const auto at = [&](const Plane& plane) {

@@ -116,6 +116,8 @@ TEST_CASE("attention and its backward match the definition") {
   check_attention({.queries = 101, .keys = 101, .first_query = 0});
   check_attention({.heads = 2, .queries = 1, .keys = 40, .first_query = 33});
   check_attention({.queries = 60, .keys = 9, .first_query = -51});
+  check_attention({.batch = 2, .heads = 6, .key_heads = 2, .queries = 1, .keys = 21});
+  check_attention({.heads = 2, .queries = 1, .keys = 4, .first_query = -1});
 }
 
 TEST_CASE("a window hides a query's older keys") {

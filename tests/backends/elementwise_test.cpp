@@ -201,6 +201,29 @@ TEST_CASE("copy goes between any two arrangements") {
   CHECK(values_of(out) == Values{4, 4, 4, 5, 5, 5});
 }
 
+TEST_CASE("copy converts rows to and from 16 bits as it does single elements") {
+  // Every upper half, with lower halves at and around the ties of both formats.
+  std::vector<uint32_t> words;
+  for (uint32_t upper = 0; upper < 65536; ++upper) {
+    for (const uint32_t lower : {0x1000, 0x3000, 0x8000, 0x8001})
+      words.push_back(upper << 16U | lower);
+  }
+  const int64_t count = std::ssize(words) - 3;
+  const Strided wide = host_array(words.data(), DType::float32, {count});
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    const Array expected({count}, dtype);
+    converter(dtype, DType::float32)(expected.data, 1, wide.data, 1, count);
+    const Values wanted = values_of(expected);
+    for_each_isa([&] {
+      const Array narrow({count}, dtype), back({count});
+      copy(narrow, wide);
+      copy(back, narrow);
+      CHECK(distance(values_of(narrow), wanted) == 0);
+      CHECK(distance(values_of(back), wanted) == 0);
+    });
+  }
+}
+
 TEST_CASE("iota counts in integers when it can") {
   const Array large({3}, DType::int64);
   backend().iota(large, int64_t{1} << 60, -3, 1);

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "tests/backends/arrays.h"
 
 namespace shardgrad::detail::test {
@@ -59,6 +61,53 @@ TEST_CASE("gemm handles sizes beyond one block") {
   check_product(3, 267, 19, DType::float32);
   check_product(2, 5, 4200, DType::float32);
   check_product(260, 3, 5, DType::float64);
+}
+
+TEST_CASE("gemm multiplies a few rows by a large matrix") {
+  for (int64_t m = 1; m <= 9; ++m) {
+    check_product(m, 41 + m, 131 + m, m % 2 == 0 ? DType::bfloat16 : DType::float16);
+  }
+  check_product(7, 259, 131, DType::float32);
+  check_product(5, 257, 129, DType::float64);
+}
+
+TEST_CASE("gemm reads 16-bit factors of any size") {
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    check_product(11, 291, 259, dtype);
+    check_product(70, 1, 45, dtype);
+    check_product(2, 5, 4200, dtype);
+  }
+}
+
+TEST_CASE("gemm widens every 16-bit value exactly") {
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    const Array b({1, 65536}, dtype);
+    std::iota(b.as<uint16_t>(), b.as<uint16_t>() + 65536, 0);
+    Values expected(65536);
+    converter(DType::float64, dtype)(expected.data(), 1, b.data, 1, 65536);
+    for_each_isa([&] {
+      const Array out(b.shape);
+      backend().gemm(out, Array({1, 1}, Values{1}, dtype), b, nullptr);
+      CHECK(distance(values_of(out), expected) == 0);
+    });
+  }
+}
+
+TEST_CASE("a thin product has the same bits on any number of threads") {
+  for (const int64_t m : {1, 6}) {
+    for (const Order order : {Order::row_major, Order::column_major}) {
+      Values thirds = values_of(random_array({m, 300}, DType::float32, Order::row_major));
+      for (double& value : thirds) value /= 3;  // So that the order of a sum shows.
+      const Array a({m, 300}, thirds), b = random_array({300, 701}, DType::bfloat16, order);
+      const auto product_on = [&](int count) {
+        const Threads threads(count);
+        const Array out({m, 701});
+        backend().gemm(out, a, b, nullptr);
+        return values_of(out);
+      };
+      CHECK(product_on(1) == product_on(3));
+    }
+  }
 }
 
 TEST_CASE("gemm copies an a that meets several blocks of b, some rows at a time") {

@@ -16,7 +16,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/simd/gemm_tiles.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/simd/lanes.h"
+#include "backends/cpu/simd/widening.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardgrad::detail::HWY_NAMESPACE {
@@ -119,21 +119,41 @@ struct Tiles {
     }
   }
 
+  // Of columns that have unit stride.
+  template <class B>
+  static void pack_panel(Rows<T> panel, Rows<const B> columns, int64_t width, int64_t k) {
+    if constexpr (std::is_same_v<B, T>) {
+      transpose(panel, columns, width, k);
+    } else {
+      alignas(64) std::array<T, kLanes*(kBlockDepth + kLanes)> room;
+      const Rows<T> wide{room.data(), kBlockDepth + kLanes};
+      for (int64_t j = 0; j < width; j += kLanes) {
+        const int64_t count = std::min(kLanes, width - j);
+        for (int64_t i = 0; i < count; ++i) {
+          for (int64_t p = 0; p < k; p += 32) __builtin_prefetch(columns[j + i + kLanes] + p);
+          widen_row(wide[i], columns[j + i], k);
+        }
+        transpose({panel.data + j, panel.stride}, wide, count, k);
+      }
+    }
+  }
+
   // Lays b out as panels of (k, kTileColumns). The last vector of each row is padded with zeros.
-  static void pack_b(T* packed, Matrix<T> b, int64_t k, int64_t n) {
+  template <class B>
+  static void pack_b(T* packed, Matrix<B> b, int64_t k, int64_t n) {
     const int64_t whole = n - n % kTileColumns;
     if (b.column_stride == 1) {
       for (int64_t p = 0; p < k; ++p) {
-        const T* row = b.from(p, 0).data;
+        const B* row = b.from(p, 0).data;
         T* const to = packed + p * kTileColumns;
         for (int64_t j = 0; j < whole; j += kTileColumns) {
           __builtin_prefetch(b.from(std::min(p + kRowsAhead, k - 1), j).data);
           for (int64_t v = 0; v < kTileColumns; v += kLanes) {
-            V::load(row + j + v).store(to + j * k + v);
+            load_wide(row + j + v).store(to + j * k + v);
           }
         }
         for_each_place<V>(0, n - whole, [&](Place<V> at) SHARDGRAD_SIMD_LAMBDA {
-          at.load(row + whole).store(to + whole * k + at.first);
+          load_wide(row + whole, at).store(to + whole * k + at.first);
         });
       }
       return;
@@ -143,11 +163,11 @@ struct Tiles {
       const Rows<T> panel{packed + j * k, kTileColumns};
       const int64_t width = std::min(kTileColumns, n - j);
       if (b.row_stride == 1) {
-        transpose(panel, {b.from(0, j).data, b.column_stride}, width, k);
+        pack_panel<B>(panel, {b.from(0, j).data, b.column_stride}, width, k);
         continue;
       }
       for (int64_t i = 0; i < width; ++i) {
-        for (int64_t p = 0; p < k; ++p) panel[p][i] = *b.from(p, j + i).data;
+        for (int64_t p = 0; p < k; ++p) panel[p][i] = widen(*b.from(p, j + i).data);
       }
     }
   }
@@ -265,22 +285,28 @@ struct Tiles {
     return {start.data == nullptr ? nullptr : start[row] + column, start.stride};
   }
 
-  // A product whose b fits in the packing space.
-  static void multiply_block(const Product<T>& block) {
-    const auto& [m, n, k, a, b, c, start] = block;
-    T* const space = packing_room();
-    Panels panels{b.data, b.row_stride, kTileColumns};
-    // Packing pays unless b fits in L1, or is compact and is read only once or twice.
-    const int64_t b_spacing = std::abs(b.row_stride);
-    const bool b_in_place = b.column_stride == 1 && n % kLanes == 0 &&
-                            (k * b_spacing <= kL1Size || (m <= 2 * kTileRows && b_spacing <= 128));
-    if (!b_in_place) {
-      pack_b(space, b, k, n);
-      panels = {space, kTileColumns, k * kTileColumns};
+  // Packing pays unless b fits in L1, or is compact and is read only once or twice.
+  template <class B>
+  static Panels panels_of(Matrix<B> b, int64_t m, int64_t n, int64_t k) {
+    if constexpr (std::is_same_v<B, T>) {
+      const int64_t spacing = std::abs(b.row_stride);
+      if (b.column_stride == 1 && n % kLanes == 0 &&
+          (k * spacing <= kL1Size || (m <= 2 * kTileRows && spacing <= 128))) {
+        return {b.data, b.row_stride, kTileColumns};
+      }
     }
+    pack_b(packing_room(), b, k, n);
+    return {packing_room(), kTileColumns, k * kTileColumns};
+  }
+
+  // A product whose b fits in the packing space.
+  template <class B>
+  static void multiply_block(const Product<T, B>& block) {
+    const auto& [m, n, k, a, b, c, start] = block;
+    const Panels panels = panels_of(b, m, n, k);
     const bool a_in_place =
         a.row_stride != 1 || n <= kTileColumns || k * std::abs(a.column_stride) <= kL1Size;
-    T* const packed_a = space + kBlockSize;
+    T* const packed_a = packing_room() + kBlockSize;
     const bool prefetches = m * std::max(n, k) > kL1Size;
     for (int64_t i = 0, height = 0; i < m; i += height) {
       const int64_t left = m - i;
@@ -304,31 +330,6 @@ struct Tiles {
     return size <= most ? size : ceil_div(size, ceil_div(size, most));
   }
 
-  // For products that use each element of b only a few times, and so mostly wait for it to arrive:
-  // it is read in place, as a few long streams.
-  static void multiply_few_rows(const Product<T>& product) {
-    constexpr int64_t kStreams = 8;
-    const auto& [m, n, k, a, b, c, start] = product;
-    const int64_t whole = n - n % kLanes;
-    std::array<T, kStreams * kLanes> edge{};
-    for (int64_t p = 0; p < k; p += kStreams) {
-      const int64_t depth = std::min(kStreams, k - p);
-      const Rows<const T> sums = p == 0 ? start : c;
-      const Panels in_place{b.from(p, 0).data, b.row_stride, kTileColumns};
-      kStrips[m - 1]({whole, depth, a.from(0, p), in_place, c, sums});
-      if (whole == n) continue;
-      for (int64_t i = 0; i < depth; ++i) {
-        V::load_first(b.from(p + i, whole).data, n - whole, 0).store(&edge[i * kLanes]);
-      }
-      kStrips[m - 1]({n - whole,
-                      depth,
-                      a.from(0, p),
-                      {edge.data(), kLanes, 0},
-                      {c.data + whole, c.stride},
-                      part_of(sums, 0, whole)});
-    }
-  }
-
   // A copy of a, row by row, where a packed one would be: rows are never packed again. One of a's
   // strides is 1.
   static Matrix<T> gathered(Matrix<T> a, int64_t m, int64_t k) {
@@ -341,7 +342,8 @@ struct Tiles {
     return {to.data, to.stride, 1};
   }
 
-  static void multiply_tiles(const Product<T>& product) {
+  template <class B>
+  static void multiply_tiles(const Product<T, B>& product) {
     const auto& [m, n, k, a, b, c, start] = product;
     const int64_t depth = even_part(k, kBlockDepth);
     const int64_t width =
@@ -357,52 +359,21 @@ struct Tiles {
         const Matrix<T> left = gathers ? gathered(a.from(i, p), rows, terms) : a.from(i, p);
         for (int64_t j = 0; j < n; j += width) {
           const Rows<T> out{c[i] + j, c.stride};
-          multiply_block({rows, std::min(width, n - j), terms, left, b.from(p, j), out,
-                          p == 0 ? part_of(start, i, j) : out});
+          multiply_block<B>({rows, std::min(width, n - j), terms, left, b.from(p, j), out,
+                             p == 0 ? part_of(start, i, j) : out});
         }
       }
     }
   }
 
-  template <int64_t kColumns>
-  static HWY_INLINE void multiply_dot_columns(const Product<T>& product, int64_t column) {
-    constexpr int64_t kRun = 256 * kLanes;  // Short runs keep the digits of a long sum.
-    const Rows<const T> b{product.b.from(0, column).data, product.b.column_stride};
-    for (int64_t i = 0; i < product.m; ++i) {
-      const T* a = product.a.from(i, 0).data;
-      std::array<T, kColumns> totals{};
-      for (int64_t p = 0; p < product.k; p += kRun) {
-        std::array<V, kColumns> sums;
-        for (V& sum : sums) sum = 0;
-        const int64_t end = std::min(product.k, p + kRun);
-        for_each_place<V>(p, end, [&](Place<V> at) SHARDGRAD_SIMD_LAMBDA {
-          const V factor = at.load(a);
-#pragma GCC unroll 4
-          for (int64_t j = 0; j < kColumns; ++j) sums[j] = mul_add(factor, at.load(b[j]), sums[j]);
-        });
-#pragma GCC unroll 4
-        for (int64_t j = 0; j < kColumns; ++j) totals[j] += sums[j].sum();
-      }
-      for (int64_t j = 0; j < kColumns; ++j) {
-        const T start = product.start.data == nullptr ? 0 : product.start[i][column + j];
-        product.c[i][column + j] = start + totals[j];
-      }
-    }
-  }
-
-  static void multiply_dots(const Product<T>& product) {
-    int64_t column = 0;
-    for (; column + 4 <= product.n; column += 4) multiply_dot_columns<4>(product, column);
-    for (; column < product.n; ++column) multiply_dot_columns<1>(product, column);
-  }
-
-  static constexpr GemmKernels<T> table() {
-    return {kTileRows, kTileColumns, multiply_tiles, multiply_dots, multiply_few_rows, transpose};
+  template <class B>
+  static constexpr GemmKernels<T, B> table() {
+    return {kTileRows, kTileColumns, multiply_tiles<B>, transpose};
   }
 };
 
-template <class T>
-constexpr GemmKernels<T> kTable = Tiles<T>::table();
+template <class B, class T = Widened<B>>
+constexpr GemmKernels<T, B> kTable = Tiles<T>::template table<B>();
 
 }  // namespace
 }  // namespace shardgrad::detail::HWY_NAMESPACE
@@ -413,11 +384,13 @@ namespace shardgrad::detail {
 
 template <class T, class B>
 const GemmKernels<T, B>& gemm_kernels() {
-  static constexpr std::array<const GemmKernels<T>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable<T>);
+  static constexpr std::array<const GemmKernels<T, B>*, 4> by_isa SHARDGRAD_FOR_EACH_ISA(kTable<B>);
   return active_entry(by_isa);
 }
 
 template const GemmKernels<float>& gemm_kernels();
+template const GemmKernels<float, BFloat16>& gemm_kernels();
+template const GemmKernels<float, Float16>& gemm_kernels();
 template const GemmKernels<double>& gemm_kernels();
 
 float* packing_space() {

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 
 #include "backends/api/formula.h"
 #include "backends/api/philox.h"
@@ -118,7 +119,15 @@ struct Matrix {
   }
 };
 
-/// c (m, n) = start + a (m, k) x b (k, n). B is the type in which b is stored.
+/// The bits of the 16-bit floats.
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+/// The type in which values that are stored as B are multiplied.
+template <class B>
+using Widened = std::conditional_t<sizeof(B) == 2, float, B>;
+
+/// c (m, n) = start + a (m, k) x b (k, n), where T is Widened<B>.
 template <class T, class B = T>
 struct Product {
   int64_t m, n, k;
@@ -134,16 +143,24 @@ struct GemmKernels {
   int64_t tile_rows, tile_columns;
   /// By register tiles. An element's value does not depend on m, n or its place in c.
   void (*multiply_tiles)(const Product<T, B>& product);
-  /// By dot products, if both operands have unit stride along k. The same holds for the values.
-  void (*multiply_dots)(const Product<T, B>& product);
-  /// For at most `tile_rows` rows, if b's rows have unit stride. The same holds again.
-  void (*multiply_few_rows)(const Product<T, B>& product);
   /// to[j][i] = from[i][j], for i < rows and j < width.
-  void (*transpose)(Rows<T> to, Rows<const B> from, int64_t rows, int64_t width);
+  void (*transpose)(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width);
 };
 
 template <class T, class B = T>
 const GemmKernels<T, B>& gemm_kernels();
+
+/// For few rows or columns: these pack nothing. Again no value depends on m, n or its place in c.
+template <class T, class B = T>
+struct ThinKernels {
+  /// If both operands have unit stride along k.
+  void (*multiply_dots)(const Product<T, B>& product);
+  /// If b's rows have unit stride.
+  void (*multiply_few_rows)(const Product<T, B>& product);
+};
+
+template <class T, class B = T>
+const ThinKernels<T, B>& thin_kernels();
 
 /// A product that finds its elements through tables of offsets, so that the patches of a
 /// convolution need no copy: c[c_rows[i] + j] = the sum over p of a[a_rows[i] + a_terms[p]] *
