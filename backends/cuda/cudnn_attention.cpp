@@ -51,6 +51,8 @@ std::optional<Attention> simplified(Attention attention, Strided& mask) {
   attention.k = attention.k.sliced(2, 0, keys);
   attention.v = attention.v.sliced(2, 0, keys);
   if (attention.mask == nullptr) return attention;
+  // No float16 bias is low enough to hide every score.
+  if (attention.q.dtype != DType::bfloat16) return std::nullopt;
 
   mask = attention.mask->broadcast_to({q[0], q[1], q[2], all_keys})
              .sliced(3, 0, keys)
@@ -142,7 +144,7 @@ bool masked_backward(Attention attention, const Gradients& grads) {
   // NaN.
   if (attention.k.shape[2] % 128 == 64) return false;
   LocalDevice& device = *attention.q.device;
-  const MaskBias bias(*attention.mask, attention.q.dtype, attention.first_query);
+  const MaskBias bias(attention, *attention.mask);
   const Scratch log_sum(device, DType::float32, attention.log_sum.shape);
   // The bias shifts a float mask's entries, and our own forward does not. Backward needs the
   // logsumexp of its very own scores, and cannot tell which forward ran.
@@ -169,7 +171,7 @@ bool attend(const Attention& attention) {
   const std::optional<Attention> simple = simplified(attention, mask);
   if (!simple) return false;
   if (simple->mask == nullptr) return forward(*simple, nullptr);
-  const MaskBias bias(mask, attention.q.dtype, simple->first_query);
+  const MaskBias bias(*simple, mask);
   return forward(*simple, &bias);
 }
 

@@ -1,5 +1,6 @@
 #include "backends/cuda/cudnn_mask.h"
 
+#include "backends/api/backend.h"
 #include "backends/cuda/cudnn_graph.h"
 #include "backends/cuda/threads.h"
 
@@ -7,10 +8,9 @@ namespace shardgrad::detail::cuda::cudnn {
 namespace {
 
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-// The lowest float16. Beside it a float32 score, or a logsumexp, still has 7 bits of fraction.
-constexpr float kHidden = -65504;
-// A finite entry stays far above a hidden one.
-constexpr float kLowestEntry = -49152;
+// The least that a hidden key's score is lowered by. It is no more than it need be, since cuDNN
+// subtracts such scores from each other. Beside this one a float32 still has 7 bits of fraction.
+constexpr float kLeastDepth = 65536;
 // A row whose largest entry is further from 0 is shifted by it, which leaves its softmax as it is.
 // That is exact for every entry that is near enough to the largest to have any weight.
 constexpr float kLargestPeak = 8192;
@@ -20,6 +20,8 @@ struct MaskRows {
   Floats bias;
   Array mask;
   int64_t* first_seen;
+  const float* largest;  // The size of the largest element of q, and of k.
+  float reach;           // No score is further from 0 than this times those two.
   int64_t mask_step, keys, padded_keys;
   int64_t last_visible;  // To the first row.
   int team;
@@ -42,6 +44,7 @@ __global__ void __launch_bounds__(kBlockThreads) write_bias(MaskRows job) {
     peak = team.combine(Combine::max, peak);
     if (std::isfinite(peak) && std::abs(peak) > kLargestPeak) shift = peak;
   }
+  const float hidden = -fmaxf(kLeastDepth, 16 * job.reach * job.largest[0] * job.largest[1]);
   int64_t first_seen = INT64_MAX;
   for (int64_t key = team.member; team.active && key < job.padded_keys; key += team.size) {
     float entry = kMinusInfinity;
@@ -50,10 +53,11 @@ __global__ void __launch_bounds__(kBlockThreads) write_bias(MaskRows job) {
       if (is_boolean) entry = entry != 0 ? 0 : float{kMinusInfinity};
     }
     if (entry == kMinusInfinity) {
-      entry = kHidden;
+      entry = hidden;
     } else {
       first_seen = std::min(first_seen, key);
-      if (std::isfinite(entry)) entry = fmaxf(entry - shift, kLowestEntry);
+      // A finite entry stays far above a hidden one.
+      if (std::isfinite(entry)) entry = fmaxf(entry - shift, 0.75F * hidden);
     }
     job.bias.store(at[0] + key, entry);
   }
@@ -83,11 +87,19 @@ Shape with_width(const Shape& shape, int64_t width) {
 
 }  // namespace
 
-MaskBias::MaskBias(const Strided& mask, DType dtype, std::optional<int64_t> first_query)
-    : padded_(*mask.device, dtype,
-              with_width(mask.shape, round_up(mask.shape[3], kAlignment / element_size(dtype)))),
+MaskBias::MaskBias(const Attention& attention, const Strided& mask)
+    : padded_(*mask.device, DType::bfloat16,
+              with_width(mask.shape,
+                         round_up(mask.shape[3], kAlignment / element_size(DType::bfloat16)))),
       first_seen_(*mask.device, DType::int64, with_width(mask.shape, 1)),
       bias_(padded_->sliced(3, 0, mask.shape[3])) {
+  const Scratch largest(*mask.device, DType::float32, {2, 1, 1, 1});
+  for (const int64_t i : {0, 1}) {
+    const Strided& values = i == 0 ? attention.q : attention.k;
+    mask.backend().reduce(largest->sliced(0, i, 1), Combine::max,
+                          {Formula::abs, DType::float32, {values}}, values.shape);
+  }
+  const std::optional<int64_t> first_query = attention.first_query;
   const Strided queries = counter(first_seen_->shape, 2);
   const bool is_causal = first_query && mask.shape[2] > 1;
   const MaskRows job{
@@ -95,6 +107,8 @@ MaskBias::MaskBias(const Strided& mask, DType dtype, std::optional<int64_t> firs
       .bias = bias_,
       .mask = mask,
       .first_seen = operand<int64_t>(*first_seen_),
+      .largest = operand<float>(*largest),
+      .reach = static_cast<float>(attention.scale * attention.q.shape[3]),
       .mask_step = mask.strides[3],
       .keys = mask.shape[3],
       .padded_keys = padded_->shape[3],

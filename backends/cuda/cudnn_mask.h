@@ -4,14 +4,15 @@
 
 namespace shardgrad::detail::cuda::cudnn {
 
-/// Attention's mask as the bias that cuDNN adds to the scores. cuDNN promises nothing for scores of
-/// -inf, so the bias is finite, and the rows that see no key are put right afterwards. A row
-/// of huge entries is shifted, and so is the logsumexp that cuDNN finds for it.
+/// Attention's mask as the bfloat16 bias that cuDNN adds to the scores. cuDNN promises nothing for
+/// scores of -inf, so the bias is finite, but lower than any score can make up for. The rows that
+/// see no key are put right afterwards. A row of huge entries is shifted, and so is the logsumexp
+/// that cuDNN finds for it.
 class MaskBias {
  public:
   /// `mask` has four dimensions, and is broadcast along any of the first three that has size 1. In
   /// causal attention a float mask needs a row for each query.
-  MaskBias(const Strided& mask, DType dtype, std::optional<int64_t> first_query);
+  MaskBias(const Attention& attention, const Strided& mask);
 
   /// It has the mask's shape, and aligned rows.
   const Strided& operator*() const { return bias_; }

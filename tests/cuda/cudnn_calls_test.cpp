@@ -62,7 +62,9 @@ TEST_CASE("cuDNN does 16-bit attention and convolution, and our kernels do the r
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
     for (const OpCase& one : fused_attention_cases()) {
       const bool repeats_forward = one.call.find("additive") != std::string::npos;
-      check_calls({one}, dtype, attention_calls(repeats_forward ? 2 : 1, 1));
+      const bool is_fused = dtype == DType::bfloat16 || one.call.find("mask") == std::string::npos;
+      check_calls({one}, dtype,
+                  is_fused ? attention_calls(repeats_forward ? 2 : 1, 1) : attention_calls(0, 0));
     }
     check_calls(unfused_attention_cases(), dtype, attention_calls(0, 0));
     check_calls(cudnn_convolution_cases(), dtype, convolution_calls(1));

@@ -51,12 +51,13 @@ TEST_CASE("so they do with either setting off") {
   for (const auto set : {set_gpu_deterministic, set_gpu_cudnn}) {
     const TurnedOff off(set);
     for_each_op(like_cpu(DType::float16), fused_attention_cases());
+    for_each_op(like_cpu(DType::bfloat16), fused_attention_cases());
     for_each_op(like_cpu(DType::float16), cudnn_convolution_cases());
   }
 }
 
 TEST_CASE("attention's backward in slices gives the CPU's answers") {
-  for_each_op(like_cpu(DType::float16), sliced_attention_cases());
+  for_each_op(like_cpu(DType::bfloat16), sliced_attention_cases());
 }
 
 TEST_CASE("attention that is split by batch, heads or queries gives the CPU's answers") {
@@ -81,6 +82,22 @@ TEST_CASE("a row that sees no key gives exact zeros, and adds nothing to any gra
     for (const Tensor& result : results) {
       CHECK_VALUES(narrow(result, 2, 0, 2), Numbers(32, 0), 0);
       CHECK_GT(sum(abs(result)).item<double>(), 0.1);
+    }
+  }
+}
+
+TEST_CASE("a hidden key stays hidden, however large its score") {
+  for (const DType dtype : {DType::float16, DType::bfloat16}) {
+    const Tensors inputs = some_inputs(4, 5, dtype);
+    inputs[0].copy_(abs(inputs[0]) + 4);
+    inputs[1](Ellipsis{}, 0, Slice{}).fill_(60000);  // Its scores are over 600,000.
+    for (const double hidden : {0.0, kHidden, -1e9}) {
+      const Function op = [&](const Tensors& x) {
+        const Tensor keep = gt(arange(5), 0).to(x[0].device());
+        return attention(x, {.mask = hidden == 0 ? keep : additive(keep, x[0], hidden)});
+      };
+      check_same(evaluate(op, inputs, to_gpu), evaluate(op, inputs, to_floats_of(DType::float64)),
+                 4e-2);
     }
   }
 }
