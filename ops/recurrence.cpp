@@ -4,8 +4,8 @@
 #include <shardgrad/ops/products.h>
 #include <shardgrad/ops/rearranging.h>
 
-#include "backends/api/staged.h"
 #include "ops/common.h"
+#include "ops/step_weights.h"
 
 namespace shardgrad::detail {
 
@@ -85,11 +85,13 @@ struct RecurBackward {
     for (int i = 0; i < 2; ++i) rule.output(rule.dtype(0), {batch, kWhole}, {kept[2], kept[3]});
   }
   void kernel(const KernelCall& call) const {
-    for_each_share(call, call.in(0),
-                   [&](Range rows) { is_lstm ? run_lstm(call, rows) : run_gru(call, rows); });
+    const StepWeights weights(call.in(3), call.in(2).shape[0], call.in(2).shape[2]);
+    for_each_share(call, call.in(0), [&](Range rows) {
+      is_lstm ? run_lstm(call, weights, rows) : run_gru(call, weights, rows);
+    });
   }
 
-  static void run_lstm(const KernelCall& call, Range rows) {
+  static void run_lstm(const KernelCall& call, const StepWeights& weights, Range rows) {
     const Strided arriving = call.in(0).sliced(1, rows);
     const Strided kept = call.in(2).sliced(2, rows);
     const Strided of_gates = call.out(0).sliced(1, rows);
@@ -118,11 +120,11 @@ struct RecurBackward {
       const Strided gates = row_of(of_gates, t);
       copy(by_gate(gates, 4), all_gates);
       copy(dh, row_of(arriving, t));
-      call.backend().gemm(dh, gates, call.in(3), &dh);
+      weights.add_product(dh, gates);
     }
   }
 
-  static void run_gru(const KernelCall& call, Range rows) {
+  static void run_gru(const KernelCall& call, const StepWeights& weights, Range rows) {
     const Strided arriving = call.in(0).sliced(1, rows);
     const Strided states = call.in(1).sliced(1, rows);
     const Strided kept = call.in(2).sliced(2, rows);
@@ -146,7 +148,7 @@ struct RecurBackward {
       const Strided product = row_of(of_product, t);
       copy(by_gate(product, 3), all_gates);
       set(dh, Formula::multiply_add, dh, step.update, row_of(arriving, t));
-      call.backend().gemm(dh, product, call.in(3), &dh);
+      weights.add_product(dh, product);
     }
   }
 };
@@ -195,24 +197,16 @@ struct Recur {
         .differentiable = false;
   }
   void kernel(const KernelCall& call) const {
-    // As (gates, hidden, hidden). Turning it once pays if several rows meet it at several steps.
     const Strided turned = by_gate(call.in(kWeight).permuted({1, 0}), is_lstm ? 4 : 3);
-    const Shape& given = call.in(kGates).shape;
-    const Staged weights = Staged::input(
-        turned, turned.dtype,
-        given[0] > 4 && given[1] > 3 ? Staged::Layout::row_major : Staged::Layout::any);
+    const StepWeights weights(turned, call.in(kGates).shape[0], call.in(kGates).shape[1]);
     for_each_share(call, call.out(0), [&](Range rows) {
       const Strided states = call.out(0).sliced(1, rows);
       copy(row_of(states, 0), call.in(kH).sliced(0, rows));
-      is_lstm ? run_lstm(call, *weights, states, rows) : run_gru(call, *weights, states, rows);
+      is_lstm ? run_lstm(call, weights, states, rows) : run_gru(call, weights, states, rows);
     });
   }
 
-  static void add_product(const Strided& gates, const Strided& h, const Strided& weights) {
-    gates.backend().gemm(gates, h.broadcast_to(gates.shape), weights, &gates);
-  }
-
-  void run_lstm(const KernelCall& call, const Strided& weights, const Strided& states,
+  void run_lstm(const KernelCall& call, const StepWeights& weights, const Strided& states,
                 Range rows) const {
     const Strided given = by_gate(call.in(kGates).sliced(1, rows), 4);
     const Strided kept = call.out(1).sliced(2, rows);
@@ -225,7 +219,7 @@ struct Recur {
       const Strided h = row_of(states, t + 1);
       if (keeps_steps) copy(row_of(saved, LstmStep::kCell), c);
       copy(gates, row_of(given, t));
-      add_product(gates, row_of(states, t), weights);
+      weights.add_product(gates, row_of(states, t));
       for (const Strided* gate : {&step.in, &step.forget, &step.out})
         set(*gate, Formula::sigmoid, *gate);
       set(step.fresh, Formula::tanh, step.fresh);
@@ -235,7 +229,7 @@ struct Recur {
     }
   }
 
-  void run_gru(const KernelCall& call, const Strided& weights, const Strided& states,
+  void run_gru(const KernelCall& call, const StepWeights& weights, const Strided& states,
                Range rows) const {
     const Strided given = by_gate(call.in(kGates).sliced(1, rows), 3);
     const Strided kept = call.out(1).sliced(2, rows);
@@ -247,7 +241,7 @@ struct Recur {
       const Strided of_x = row_of(given, t);
       const Strided h = row_of(states, t);
       copy(gates, bias);
-      add_product(gates, h, weights);
+      weights.add_product(gates, h);
       const Strided both = saved.sliced(0, 0, 2);
       set(both, Formula::add, both, of_x.sliced(0, 0, 2));
       set(both, Formula::sigmoid, both);
