@@ -26,26 +26,28 @@ Tensor direction_of(const Tensor& x, int64_t dim, double eps) {
 // distance to rounding. The differences are never stored. Inputs: (..., m, 1, width) and (..., 1,
 // n, width).
 struct Distances {
-  static Tensor total(Formula formula, int64_t dim, DType result, Inputs terms) {
+  // In float64, which holds every difference, square and distance of float32 rows.
+  static Tensor total(Formula formula, int64_t dim, Inputs terms) {
     const DimSet dims(dim, shape_of(*terms[0]));
-    return compute(Reduce{"cdist", Combine::sum, dims, true, result, formula}, terms);
+    return compute(Reduce{"cdist", Combine::sum, dims, true, DType::float64, formula}, terms);
   }
 
   static void gradient(Backward& backward) {
     if (Backward::is_recorded()) {
-      return backward.through(
-          [](const Tensors& in) { return vector_norm(in[0] - in[1], 2, -1, true); });
+      return backward.through([](const Tensors& in) {
+        return vector_norm(in[0] - in[1], 2, -1, true).to(DType::float64);
+      });
     }
     const Tensor a = backward.input(0);
     const Tensor b = backward.input(1);
     const Tensor distances = backward.output();
     const Tensor weights = where(eq(distances, 0), 0, backward.grad() / distances);
     if (backward.needs(0))
-      backward.set(0,
-                   total(Formula::scaled_difference, -2, a.dtype(), std::array{&a, &b, &weights}));
+      backward.set(
+          0, total(Formula::scaled_difference, -2, std::array{&a, &b, &weights}).to(a.dtype()));
     if (backward.needs(1))
-      backward.set(1,
-                   total(Formula::scaled_difference, -3, a.dtype(), std::array{&b, &a, &weights}));
+      backward.set(
+          1, total(Formula::scaled_difference, -3, std::array{&b, &a, &weights}).to(a.dtype()));
   }
 };
 
@@ -82,9 +84,8 @@ Tensor cdist(const Tensor& a, const Tensor& b) {
   };
   const Tensor left = spread(a, -2);
   const Tensor right = spread(b, -3);
-  const Tensor squares =
-      Distances::total(Formula::squared_difference, -1, DType::float64, std::array{&left, &right});
-  const Tensor distances = sqrt(squares).to(left.dtype());
+  const Tensor distances =
+      sqrt(Distances::total(Formula::squared_difference, -1, std::array{&left, &right}));
   record_as_one(Distances{}, {Saves::kAll, Saves::kAll}, {left, right}, {distances});
   return squeeze(distances, -1).to(reduced_type(a.dtype()));
 }

@@ -18,11 +18,11 @@ TEST_CASE("every op gives float64's answers for huge and tiny inputs") {
     check_at_scale(scale, std::identity(), {});
   }
   // Here the loss of a single row overflows, as does the first of two products, and the scores that
-  // a float mask's gradient is made from. So do distances, singular values and the R of QR, and a
+  // a float mask's gradient is made from. So do singular values and the R of QR, and a
   // difference of pixels in a grid's gradient.
   check_at_scale(3e38, std::identity(),
                  {"cross_entropy", "binary_cross", "kl_div", "einsum(\"bij",
-                  "attention(x, {.mask = x[3], .scale", "attention(x, {.mask = x[3], .key", "cdist",
+                  "attention(x, {.mask = x[3], .scale", "attention(x, {.mask = x[3], .key",
                   "signless(linalg::svd", "signless(linalg::qr", "grid_sample"});
 }
 
