@@ -22,10 +22,11 @@ Rule::Output& add_image(Rule& rule, DType dtype, const Factors& dims, const Shap
   return output;
 }
 
-// Outputs: the maxima, and where in its image each one was.
+// Outputs: the maxima, and for backward where in its image each one was.
 struct MaxPool {
   static constexpr std::string_view name = "max_pool2d";
   Window window;
+  bool finds_places;  // If not, the second output is empty.
 
   [[nodiscard]] auto attributes() const { return std::tie(window); }
   void rule(Rule& rule) const {
@@ -35,7 +36,7 @@ struct MaxPool {
     }
     const Factors dims = per_channel(rule);
     add_image(rule, rule.dtype(0), dims, window_grid(window, image));
-    add_image(rule, DType::int32, dims, window_grid(window, image));
+    add_image(rule, DType::int32, dims, finds_places ? window_grid(window, image) : Shape{0, 0});
   }
   void kernel(const KernelCall& call) const {
     call.backend().max_pool(call.out(0), call.out(1), call.in(0), window);
@@ -48,6 +49,10 @@ struct MaxPool {
     backward.set(0, reshape(pixels, image));
   }
 };
+
+Tensor max_pool(const Tensor& images, const Window& window) {
+  return compute(MaxPool{window, needs_graph(std::array{&images})}, images);
+}
 
 // Averages an image into a grid, or with `spreads` does the transpose of that.
 struct AveragePool {
@@ -87,15 +92,15 @@ Window window_of(const Dims& kernel, const PoolOptions& options, size_t spatial 
 
 Tensor max_pool1d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {
   const OpScope scope("max_pool1d");
-  const MaxPool op{window_of(kernel, options, 1)};
+  const Window window = window_of(kernel, options, 1);
   return with_batch(
-      x, 1, [&](const Tensor& batch) { return squeeze(compute(op, unsqueeze(batch, 2)), 2); });
+      x, 1, [&](const Tensor& batch) { return squeeze(max_pool(unsqueeze(batch, 2), window), 2); });
 }
 
 Tensor max_pool2d(const Tensor& x, const Dims& kernel, const PoolOptions& options) {
   const OpScope scope("max_pool2d");
-  const MaxPool op{window_of(kernel, options)};
-  return with_batch(x, 2, [&](const Tensor& batch) { return compute(op, batch); });
+  const Window window = window_of(kernel, options);
+  return with_batch(x, 2, [&](const Tensor& batch) { return max_pool(batch, window); });
 }
 
 // Each slice is pooled as an image, and then the results along the depth.
@@ -104,15 +109,15 @@ Tensor max_pool3d(const Tensor& x, const Dims& kernel, const PoolOptions& option
   const auto [depth, area] = depth_and_rest("kernel", kernel, 1);
   const auto [stride, strides] = depth_and_rest("stride", stride_of(kernel, options), 1);
   const auto [padding, paddings] = depth_and_rest("padding", options.padding, 0);
-  const MaxPool of_slices{window_of(area, {.stride = strides, .padding = paddings})};
-  const MaxPool of_depth{window_of({depth, 1}, {.stride = {stride, 1}, .padding = {padding, 0}})};
+  const Window of_slices = window_of(area, {.stride = strides, .padding = paddings});
+  const Window of_depth = window_of({depth, 1}, {.stride = {stride, 1}, .padding = {padding, 0}});
   return with_batch(x, 3, [&](const Tensor& batch) {
-    const Tensor slices = compute(of_slices, flatten(transpose(batch, 1, 2), 0, 1));
+    const Tensor slices = max_pool(flatten(transpose(batch, 1, 2), 0, 1), of_slices);
     const Shape grid = sub_shape(shape_of(slices), 2, 4);
-    const Tensor y = compute(
-        of_depth,
+    const Tensor y = max_pool(
         transpose(reshape(slices, {batch.size(0), batch.size(2), batch.size(1), numel(grid)}), 1,
-                  2));
+                  2),
+        of_depth);
     return reshape(y, concat(sub_shape(shape_of(y), 0, 3), grid));
   });
 }

@@ -67,10 +67,10 @@ void with_element_bytes(DType dtype, const Function& function) {
 }
 
 // Calls `use(values, entries, count)` for the values of a tile, in order, as runs that lie side by
-// side in both arrays. `entries` is null for those that are not held.
-template <class T, class Index, class Use>
+// side in both arrays; or `skip(values, count)` for those whose entries are not held.
+template <class T, class Index, class Use, class Skip>
 void for_each_pick(const Tile& tile, T* values, T* entries, const Index* indices,
-                   const IndexedTable& table, const Use& use) {
+                   const IndexedTable& table, const Use& use, const Skip& skip) {
   constexpr int64_t kRowsAhead = 8;  // No processor foresees where an index points.
   const Lookup lookup(table);
   const auto [rows, down] = tile.rows;
@@ -82,8 +82,10 @@ void for_each_pick(const Tile& tile, T* values, T* entries, const Index* indices
   const bool picks_in_line = along[kIndex] == 1 && along[kValues] == 1 && along[kTable] == 0;
   for (int64_t row = 0; row < rows;
        ++row, values += down[kValues], indices += down[kIndex], base += down[kTable]) {
-    const auto entry_for = [&](int64_t index, int64_t start) {
-      return lookup.holds(index) ? entries + start + lookup.offset(index) : nullptr;
+    const auto pick = [&](T* run, int64_t index, int64_t start, int64_t count) {
+      if (!lookup.holds(index)) [[unlikely]]
+        return skip(run, count);
+      use(run, entries + start + lookup.offset(index), count);
     };
     if (picks_rows) {
       if (const int64_t ahead = row + kRowsAhead < rows ? indices[kRowsAhead * down[kIndex]] : -1;
@@ -92,13 +94,19 @@ void for_each_pick(const Tile& tile, T* values, T* entries, const Index* indices
         for (int64_t i = 0; i < std::min<int64_t>(columns, 256 / sizeof(T)); i += 64 / sizeof(T))
           __builtin_prefetch(next + i);
       }
-      use(values, entry_for(*indices, base), columns);
+      pick(values, *indices, base, columns);
     } else if (picks_in_line) {
-      for (int64_t i = 0; i < columns; ++i) use(values + i, entry_for(indices[i], base), 1);
+      // With so many picks, most of the next row will be needed.
+      if (const int64_t held = table.held.stop - table.held.start;
+          row + 1 < rows && down[kTable] != 0 && table.stride == 1 && held <= 16 * columns) {
+        for (int64_t i = 0; i < held; i += 64 / sizeof(T))
+          __builtin_prefetch(entries + base + down[kTable] + i);
+      }
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < columns; ++i) pick(values + i, indices[i], base, 1);
     } else {
       for (int64_t i = 0; i < columns; ++i)
-        use(values + i * along[kValues],
-            entry_for(indices[i * along[kIndex]], base + i * along[kTable]), 1);
+        pick(values + i * along[kValues], indices[i * along[kIndex]], base + i * along[kTable], 1);
     }
   }
 }
@@ -119,11 +127,10 @@ void gather_as(const Strided& out, const IndexedTable& table, const Strided& ind
   const Loop loop(out.shape, {&out, &table.first, &index}, kValues);
   parallel_ranges(loop.count(), 2 * kTaskElements, [&](int64_t begin, int64_t end) {
     for_each_block(loop, begin, end, 2 * kTaskElements, [&](const Tile& tile) {
-      for_each_pick(tile, out.as<T>(), table.first.as<T>(), index.as<Index>(), table,
-                    [](T* values, const T* entries, int64_t count) {
-                      if (entries != nullptr) return copy_run(values, entries, count);
-                      std::fill_n(values, count, T{});
-                    });
+      for_each_pick(
+          tile, out.as<T>(), table.first.as<T>(), index.as<Index>(), table,
+          [](T* values, const T* entries, int64_t count) { copy_run(values, entries, count); },
+          [](T* values, int64_t count) { std::fill_n(values, count, T{}); });
     });
   });
 }
@@ -135,10 +142,10 @@ void scatter_as(const IndexedTable& table, const Strided& first, const Strided& 
   const Loop loop(in.shape, {&in, &first, &index}, kValues);
   with_index_type(index, [&]<class Index>(Index) {
     for_each_block(loop, 0, loop.count(), 4 * kTaskElements, [&](const Tile& tile) {
-      for_each_pick(tile, in.as<T>(), first.as<T>(), index.as<Index>(), table,
-                    [&](const T* values, T* entries, int64_t count) {
-                      if (entries != nullptr) update(entries, values, count);
-                    });
+      for_each_pick(
+          tile, in.as<T>(), first.as<T>(), index.as<Index>(), table,
+          [&](const T* values, T* entries, int64_t count) { update(entries, values, count); },
+          [](const T*, int64_t) {});
     });
   });
 }

@@ -32,8 +32,7 @@ Reach adaptive_reach(int64_t position, int64_t positions, int64_t size) {
 }
 
 template <class T>
-void max_pool_as(const Strided& out, const Strided& index, const Strided& in,
-                 const Window& window) {
+void max_pool_as(const Strided& out, int32_t* index, const Strided& in, const Window& window) {
   const int64_t channels = in.shape[1];
   const Pair image{in.shape[2], in.shape[3]};
   const Pair pooled{out.shape[2], out.shape[3]};
@@ -52,17 +51,59 @@ void max_pool_as(const Strided& out, const Strided& index, const Strided& in,
           for (int64_t j = 0; j < across.count; ++j) pixels[count++] = first + j * across.step;
         }
         const int64_t at = (row * pooled[1] + column) * channels;
+        int32_t* const places = index != nullptr ? index + at : nullptr;
         if (count > 0) {
-          max_of_pixels(out.as<T>() + at, index.as<int32_t>() + at, source, channels, pixels.data(),
-                        count);
+          max_of_pixels(out.as<T>() + at, places, source, channels, pixels.data(), count);
         } else {  // A dilated window can step over a small image.
           std::fill_n(out.as<T>() + at, channels, identity_of<T>(Combine::max));
-          std::fill_n(index.as<int32_t>() + at, channels, 0);
+          if (places != nullptr) std::fill_n(places, channels, 0);
         }
       }
     }
   };
   parallel_ranges(out.shape[0] * pooled[0], grain_for(pooled[1] * channels * taps), pool_rows);
+}
+
+// If no places are wanted, a row-major image is pooled as it lies, and only the result is turned.
+// The maximum goes down a window's rows, and then over lines that each have one tap of every
+// window.
+template <class T>
+void max_pool_by_rows(const Strided& out, const Strided& in, const Window& window) {
+  constexpr int64_t kChannels = 16;
+  const int64_t channels = in.shape[1], width = in.shape[3], columns = out.shape[3];
+  const int64_t blocks = ceil_div(channels, kChannels);
+  const int64_t taps = round_up(window.kernel[1], 4);  // Transposing is fast in fours.
+  const int64_t padded = width + 2 * window.padding[1] + taps - window.kernel[1];
+  const auto max_of_rows = row_kernels<T>().max_of_rows;
+  const auto transpose = gemm_kernels<T>().transpose;
+  const auto pool_rows = [&](int64_t begin, int64_t end) {
+    const Scratch memory(*out.device, dtype_of<T>(), {padded + (taps + kChannels) * columns});
+    T* const line = memory->as<T>();
+    const Rows<T> by_tap{line + padded, columns}, maxima{by_tap[taps], columns};
+    std::fill_n(line, padded, identity_of<T>(Combine::max));
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t row = task / blocks, first = task % blocks * kChannels;
+      const int64_t count = std::min(kChannels, channels - first);
+      const Reach down = reach_of(window, 0, row % out.shape[2], in.shape[2]);
+      const T* source = in.as<T>() + row / out.shape[2] * in.strides[0] + first * in.strides[1] +
+                        down.first * in.strides[2];
+      const bool is_ready = down.count == 1 && padded == width;
+      for (int64_t i = 0; i < count; ++i, source += in.strides[1]) {
+        if (!is_ready)
+          max_of_rows(line + window.padding[1], {source, in.strides[2]}, down.count, width);
+        transpose(by_tap, {is_ready ? source : line, window.stride[1]}, columns, taps);
+        max_of_rows(maxima[i], by_tap, window.kernel[1], columns);
+      }
+      transpose({out.as<T>() + row * columns * channels + first, channels}, maxima, count, columns);
+    }
+  };
+  parallel_ranges(out.shape[0] * out.shape[2] * blocks,
+                  grain_for(std::min(kChannels, channels) * width), pool_rows);
+}
+
+bool suits_rows(const Strided& out, const Strided& in, const Window& window) {
+  return in.strides[3] == 1 && in.numel() > 0 && out.shape[3] >= 16 && window.kernel[1] <= 32 &&
+         window.dilation == Pair{1, 1};
 }
 
 // Along one side, the tables that make each window's mean or, `backward`, spread it.
@@ -146,10 +187,17 @@ void CpuBackend::max_pool(const Strided& out, const Strided& index, const Stride
   if (out.numel() == 0) return;
   with_float_type(is_floating_point(in.dtype) ? in.dtype : DType::float64, [&]<class T>(T) {
     const Staged values = Staged::output(out, dtype_of<T>(), kChannelsLast);
+    const bool finds_places = index.numel() > 0;
     const Staged places = Staged::output(index, DType::int32, kChannelsLast);
-    for_each_few_images(in, dtype_of<T>(), [&](const Strided& images, Range part) {
-      max_pool_as<T>(values->sliced(0, part), places->sliced(0, part), images, window);
-    });
+    if (!finds_places && in.dtype == dtype_of<T>() && suits_rows(out, in, window)) {
+      max_pool_by_rows<T>(*values, in, window);
+    } else {
+      for_each_few_images(in, dtype_of<T>(), [&](const Strided& images, Range part) {
+        max_pool_as<T>(values->sliced(0, part),
+                       finds_places ? places->sliced(0, part).as<int32_t>() : nullptr, images,
+                       window);
+      });
+    }
     values.write_back();
     places.write_back();
   });

@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kBlockThreads) pool_maxima(Array out, Array in
     }
   }
   out.store(at[kOut], best);
-  index.store(at[kIndex], where);
+  if (index.exists()) index.store(at[kIndex], where);
 }
 
 template <class T>
@@ -154,8 +154,9 @@ __global__ void __launch_bounds__(kBlockThreads) spread_means(Array out, Pooling
 void CudaBackend::max_pool(const Strided& out, const Strided& index, const Strided& in,
                            const Window& window) {
   with_compute_type(in.dtype, [&]<class T>(T) {
-    run_threads(out, out.numel(), pool_maxima<T>, out, index,
-                plan_pooling(out, in, &index, window, false));
+    const bool finds_places = index.numel() > 0;
+    run_threads(out, out.numel(), pool_maxima<T>, out, finds_places ? Array(index) : Array(),
+                plan_pooling(out, in, finds_places ? &index : nullptr, window, false));
   });
 }
 

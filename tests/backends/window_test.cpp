@@ -97,18 +97,19 @@ TEST_CASE("any two arrays of a convolution give the third") {
 }
 
 TEST_CASE("max_pool finds each window's first maximum, and NaN wins") {
-  const Shape image{2, 11, 5, 7};
+  const Shape image{2, 19, 5, 35};
   Values values = values_of(random_array(image, DType::int32, Order::row_major));
   values[8] = NAN;
-  std::fill_n(&values[35], 35, -kInfinity);
+  std::fill_n(&values[175], 175, -kInfinity);
   for (const Window& window :
-       {Window{{2, 2}, {2, 2}, {0, 0}}, Window{{3, 2}, {2, 1}, {1, 1}, {1, 2}}}) {
-    const Shape shape = output_shape(image, 11, window);
+       {Window{{2, 2}, {2, 2}, {0, 0}}, Window{{3, 2}, {2, 1}, {1, 1}, {1, 2}},
+        Window{{3, 3}, {2, 2}, {1, 1}}, Window{{1, 4}, {1, 2}, {0, 0}}}) {
+    const Shape shape = output_shape(image, 19, window);
     Values maxima(numel(shape)), places(numel(shape), -1);
     for (int64_t i = 0; i < numel(shape); ++i) {
       const Shape at = position_of(i, shape);
       for_each_tap(window, image, at, [&](int64_t, int64_t pixel) {
-        const double value = values[(at[0] * 11 + at[1]) * 35 + pixel];
+        const double value = values[(at[0] * 19 + at[1]) * 175 + pixel];
         if (places[i] >= 0 && !(value > maxima[i]) && !std::isnan(value)) return;
         maxima[i] = value;
         places[i] = pixel;
@@ -119,6 +120,9 @@ TEST_CASE("max_pool finds each window's first maximum, and NaN wins") {
       backend().max_pool(out, index, Array(image, values, dtype, order), window);
       CHECK_VALUES(out, maxima);
       CHECK_VALUES(index, places);
+      const Array alone(shape, dtype, order), none({2, 19, 0, 0}, DType::int32, order);
+      backend().max_pool(alone, none, Array(image, values, dtype, order), window);
+      CHECK_VALUES(alone, maxima);
     });
   }
 }

@@ -257,6 +257,7 @@ struct Loops {
         where = select(wins, V(std::bit_cast<T>(Bits{pixels[i]})), where);
       }
       at.store(out, best);
+      if (index == nullptr) return;
       std::array<T, V::kCount> lanes;
       where.store(lanes.data());
       int32_t* const to = index + at.first;
@@ -267,11 +268,22 @@ struct Loops {
     });
   }
 
+  static void max_of_rows(T* out, Rows<const T> in, int64_t rows, int64_t width) {
+    for_each_place<V>(0, width, [&](At at) SHARDGRAD_SIMD_LAMBDA {
+      V best = at.load(in[0]);
+      for (int64_t row = 1; row < rows; ++row) {
+        const V value = at.load(in[row]);
+        best = select((value > best) | value.is_nan(), value, best);
+      }
+      at.store(out, best);
+    });
+  }
+
   static constexpr RowKernels<T> table() {
     return {softmax,        softmax_columns, softmax_backward,
             scale,          normalize,       normalize_backward,
             adam,           blend_rows,      channel_sums,
-            channel_affine, max_of_pixels};
+            channel_affine, max_of_pixels,   max_of_rows};
   }
 };
 

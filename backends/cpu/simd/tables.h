@@ -99,6 +99,8 @@ struct RowKernels {
   /// For each channel, the largest of these pixels of a channels-last image, and which it is.
   void (*max_of_pixels)(T* out, int32_t* index, const T* image, int64_t channels,
                         const int32_t* pixels, int64_t count);
+  /// The largest of each column, where NaN wins.
+  void (*max_of_rows)(T* out, Rows<const T> in, int64_t rows, int64_t width);
 };
 
 template <class T>
