@@ -60,7 +60,7 @@ add_test(NAME includes COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}
 
 if(SHARDGRAD_BUILD_PROGRAMS)
   find_package(ZLIB REQUIRED)
-  add_executable(test_examples examples/programs_test.cpp)
+  add_executable(test_examples examples/exif_test.cpp examples/programs_test.cpp)
   shardgrad_configure(test_examples)
   shardgrad_use_internals(test_examples)
   target_compile_definitions(test_examples PRIVATE SHARDGRAD_BINARY_DIR="${PROJECT_BINARY_DIR}")

@@ -6,7 +6,7 @@ target_link_libraries(example_models PUBLIC shardgrad::shardgrad)
 
 # A library of its own, so that it can be fuzzed without the programs.
 find_package(ZLIB REQUIRED)
-add_library(example_images STATIC fashion_mnist_files.cpp)
+add_library(example_images STATIC exif.cpp fashion_mnist_files.cpp)
 shardgrad_configure(example_images)
 target_link_libraries(example_images PUBLIC example_models PRIVATE ZLIB::ZLIB)
 

@@ -8,6 +8,8 @@
 
 #include <algorithm>
 
+#include "common/exif.h"
+
 namespace examples {
 namespace {
 
@@ -63,7 +65,8 @@ Tensor read_image(const fs::path& path) {
     throw FormatError(path.string() + " has more than 2^28 pixels");
   stbi_uc* const pixels = stbi_load(path.c_str(), &width, &height, &channels, 3);
   if (pixels == nullptr) throw broken();
-  return from_blob(pixels, {height, width, 3}, {}, [pixels] { stbi_image_free(pixels); });
+  return upright(from_blob(pixels, {height, width, 3}, {}, [pixels] { stbi_image_free(pixels); }),
+                 path);
 }
 
 ImageFolder read_image_folder(const fs::path& folder,
