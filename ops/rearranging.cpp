@@ -91,6 +91,8 @@ Tensor unfold(const Tensor& x, int64_t dim, int64_t size, int64_t step) {
   ValuePtr& value = TensorImpl::of(result)->value;
   const std::shared_ptr<Value> locked = view_of(*value, value->layout);
   locked->shards = value->shards;
+  locked->recipe = value->recipe;
+  locked->offset = value->offset;
   locked->read_only = true;
   value = locked;
   return result;

@@ -5,6 +5,7 @@
 #include "backends/api/backend.h"
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
+#include "framework/storage/recipe.h"
 #include "framework/storage/saved_value.h"
 
 namespace shardgrad::detail {
@@ -96,12 +97,20 @@ void redirect(const ValuePtr& old, const ValuePtr& now) {
     return;
   }
   // If the old elements already follow some others, the new ones must follow those too.
-  if (is_linked(*old)) return link(*now, old, {});
-  // The new storage becomes the root, so it carries on the old one's record of writes.
-  now->storage->version = old->root()->version.load();
-  WriteWatch(*old).extend_to(*now->storage);
-  link(*old, now, {});
-  pass_on_earlier_homes(old, now);
+  if (is_linked(*old)) {
+    link(*now, old, {});
+  } else {
+    // The new storage becomes the root, so it carries on the old one's record of writes.
+    now->storage->version = old->root()->version.load();
+    WriteWatch(*old).extend_to(*now->storage);
+    link(*old, now, {});
+    pass_on_earlier_homes(old, now);
+  }
+  if (now->recipe) now->recipe->version = now->root()->version;
+  // Earlier views find their elements by strides, so they follow only if those mean the same.
+  if (old->recipe && old->recipe->is_whole(*old) && old->recipe->is_whole(*now)) {
+    now->recipe = old->recipe;
+  }
 }
 
 bool is_stale(const Value& value) {

@@ -2,6 +2,7 @@
 // reshard the operands, run the kernel on each shard, and record the op for backward.
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
+#include "framework/dispatch/command.h"
 #include "framework/dispatch/operands.h"
 
 namespace shardgrad::detail {
@@ -52,6 +53,7 @@ Outputs dispatch_compute(const AnyOp& op, Inputs inputs, Accumulator* accumulato
     const bool is_fast_path = call.choice.keeps_inputs();
     if (!is_fast_path) reshard_operands(call);
     Results results = allocate_and_run(call, accumulator);
+    if (call.mesh->is_meta()) record_results(call, results);
 
     Outputs outputs;
     const ShardingHints hints = call.rule.keeps_hints ? hints_of(*inputs[0]) : ShardingHints();

@@ -1,6 +1,7 @@
 // The path of `to`: a copy in the layout that the program asked for.
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
+#include "framework/dispatch/command.h"
 #include "framework/dispatch/operands.h"
 
 namespace shardgrad::detail {
@@ -29,6 +30,7 @@ Tensor move(std::string_view name, const Tensor& x, const Mapping& target) {
       call.replace_operand(0, reshard(cached ? cached : call.operand(0), target, Sharing::never));
     }
     if (!target.mesh->is_all_local()) set_lineage(*call.operands[0], call.lineage());
+    if (target.mesh->is_meta()) record_copy(*call.operands[0], TensorImpl::of(x)->value);
     Tensor result = TensorImpl::make(call.operand(0));
     call.report(0, {&result, 1}, true);
     call.record({&result, 1});

@@ -1,5 +1,6 @@
 // The path of a view: point into the input's shards or, where that cannot be, into a mirror's.
 #include "framework/communication/lineage.h"
+#include "framework/dispatch/command.h"
 #include "framework/dispatch/operands.h"
 
 namespace shardgrad::detail {
@@ -68,6 +69,7 @@ std::shared_ptr<Value> make_view(OpCall& call) {
   if (has == needs || have_same_shards(has, needs)) view = view_shards(call.op, base, layout);
   if (!view) view = view_mirror(call, needs, layout);
   view->strides = strides_of(call.op, base, *view);
+  if (base.recipe) record_view(call.op, base, *view);
   if (!call.mesh->is_all_local()) set_view_lineage(*view, call.lineage());
   return view;
 }

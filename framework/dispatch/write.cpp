@@ -1,6 +1,7 @@
 // The path of an op that changes its first inputs in place.
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
+#include "framework/dispatch/command.h"
 #include "framework/dispatch/operands.h"
 #include "framework/dispatch/reshard_mode.h"
 
@@ -63,6 +64,9 @@ void dispatch_write(const AnyOp& op, size_t written, Inputs inputs) {
     }
     if (is_observed() && was_written_earlier(*call.operands[0])) return;
     call.mesh = &call.operands[0]->mesh();
+    const Value& first = *call.operands[0];
+    std::shared_ptr<Command> command =
+        first.recipe && written == 1 ? command_to_write(call) : nullptr;
     if (op.type.rule != nullptr) place_for_write(call);
     const std::optional lineage =
         call.mesh->is_all_local() ? std::nullopt : std::optional(call.lineage());
@@ -76,6 +80,7 @@ void dispatch_write(const AnyOp& op, size_t written, Inputs inputs) {
       if (lineage) set_lineage(*target, *lineage);
       if (target->storage->links) write_back(*target);
     }
+    if (command) finish_write(std::move(command), first);
     call.report(written, {}, true);
   });
 }

@@ -6,33 +6,11 @@
 #include <algorithm>
 
 #include "framework/context/thread_state.h"
+#include "framework/io/shared_file.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad {
 namespace detail {
-namespace {
-
-StateDict load_indexed(const std::filesystem::path& path) {
-  const InputFile index(path);
-  const auto files = read_safetensors_index(index);
-  // Check every file before loading any. Each is opened again later, as there may be thousands.
-  for (const auto& [file, names] : files) {
-    const SafetensorsReader reader(path.parent_path() / file);
-    for (const std::string& name : names) {
-      if (reader.entries().contains(name)) continue;
-      index.reject("it puts {} in {}, which has no such tensor", in_quotes(name),
-                   in_quotes(file.native()));
-    }
-  }
-  StateDict tensors;
-  for (const auto& [file, names] : files) {
-    const SafetensorsReader reader(path.parent_path() / file);
-    for (const std::string& name : names) tensors.emplace(name, reader.read(name));
-  }
-  return tensors;
-}
-
-}  // namespace
 
 const StoredArray& SafetensorsReader::entry(const std::string& name) const {
   const auto found = entries().find(name);
@@ -47,6 +25,48 @@ Tensor SafetensorsReader::read(const std::string& name) const {
   return TensorImpl::make(value);
 }
 
+SafetensorsFiles::SafetensorsFiles(const std::filesystem::path& path) : path_(path) {
+  if (strcasecmp(path.extension().c_str(), ".json") != 0) {
+    for (const auto& [name, array] : only_file_.emplace(path).entries()) {
+      specs_.emplace(name, array.spec());
+    }
+    return;
+  }
+  const InputFile index(path);
+  for (const auto& [file, names] : read_safetensors_index(index)) {
+    const SafetensorsReader reader(path.parent_path() / file);
+    for (const std::string& name : names) {
+      if (!reader.entries().contains(name)) {
+        index.reject("it puts {} in {}, which has no such tensor", in_quotes(name),
+                     in_quotes(file.native()));
+      }
+      specs_.emplace(name, reader.entry(name).spec());
+      files_.emplace(name, path.parent_path() / file);
+    }
+  }
+}
+
+const std::filesystem::path& SafetensorsFiles::path_of(const std::string& name) const {
+  return only_file_ ? path_ : files_.at(name);
+}
+
+void SafetensorsFiles::read(std::vector<Read> reads) const {
+  std::map<std::filesystem::path, std::vector<Read>> by_file;
+  for (Read& read : reads) by_file[path_of(read.name)].push_back(std::move(read));
+  for (auto& [path, wanted] : by_file) {
+    std::optional<SafetensorsReader> reopened;
+    const SafetensorsReader& reader = only_file_ ? *only_file_ : reopened.emplace(path);
+    std::vector<ArrayRead> arrays;
+    for (auto& [name, boxes] : wanted) {
+      const StoredArray& array = reader.entry(name);
+      if (array.spec() != specs_.at(name)) reader.file().reject("it changed during the load");
+      arrays.push_back({&array, std::move(boxes)});
+    }
+    std::ranges::sort(arrays, {}, [](const ArrayRead& read) { return read.array->offset; });
+    read_arrays(reader.file(), arrays);
+  }
+}
+
 }  // namespace detail
 
 using namespace detail;
@@ -55,9 +75,17 @@ void save_safetensors(const std::filesystem::path& path, const StateDict& tensor
                       const std::map<std::string, std::string>& metadata) {
   const OpScope scope("save_safetensors");
   std::vector<NamedSpec> entries;
+  bool spans_processes = false;
   for (const auto& [name, tensor] : tensors) {
     if (!tensor.defined()) fail<ValueError>("the tensor {} is undefined", in_quotes(name));
     entries.push_back({name, tensor.spec()});
+    const Mapping& mapping = layout_of(tensor).mapping;
+    spans_processes |= !mapping.mesh->is_all_local() && !mapping.is_replicated();
+  }
+  if (spans_processes) {
+    std::vector<NamedTensor> named;
+    for (const auto& [name, tensor] : tensors) named.push_back({name, tensor});
+    return write_together(path, std::move(named), metadata);
   }
   // Wider elements first keeps every tensor aligned.
   std::ranges::stable_sort(entries, std::greater(),
@@ -70,10 +98,15 @@ void save_safetensors(const std::filesystem::path& path, const StateDict& tensor
 
 StateDict load_safetensors(const std::filesystem::path& path) {
   const OpScope scope("load_safetensors");
-  if (strcasecmp(path.extension().c_str(), ".json") == 0) return load_indexed(path);
-  const SafetensorsReader reader(path);
+  const SafetensorsFiles files(path);
   StateDict tensors;
-  for (const auto& [name, array] : reader.entries()) tensors.emplace(name, reader.read(name));
+  std::vector<SafetensorsFiles::Read> reads;
+  for (const auto& [name, spec] : files.specs()) {
+    const ValuePtr value = allocate({spec.dtype, spec.shape, Mapping{&Mesh::of(cpu())}});
+    reads.push_back({name, {{filled(rank(spec.shape), 0), value->shards[0]}}});
+    tensors.emplace(name, TensorImpl::make(value));
+  }
+  files.read(std::move(reads));
   return tensors;
 }
 

@@ -16,18 +16,9 @@ class StagedTensor {
   void commit() const;
 
  private:
-  struct Shard {
-    Shape start;  // In the whole tensor.
-    std::vector<std::byte> memory;
-    Strided values;
-    std::vector<const Strided*> replicas;
-  };
-
-  void add_shard(const Strided& shard, const Shape& start);
-  void read(const Shape& start, const Shape& size, const InputFile& file, const StoredArray& array);
-
   ValuePtr target_;
-  std::vector<Shard> shards_;
+  std::vector<DistinctShard> shards_;
+  std::vector<ValuePtr> staged_;  // One for each of those.
 };
 
 }  // namespace shardgrad::detail

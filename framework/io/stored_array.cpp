@@ -12,7 +12,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "files hold elements as memory does");
 
-constexpr int64_t kBlockBytes = int64_t{4} << 20;
+// What is converted or dealt out goes through a buffer that stays in the cache.
+constexpr int64_t kBlockBytes = int64_t{4} << 20, kBufferBytes = int64_t{1} << 20;
 
 // First each dtype's own, in DType's order.
 constexpr std::array<StoredType, 18> kStoredTypes{{
@@ -36,8 +37,9 @@ constexpr std::array<StoredType, 18> kStoredTypes{{
     {"F8_E8M0", "", 1, DType::bfloat16, false, Float8::e8m0},
 }};
 
-// Stretches that start closer together than this are read at once, with the gaps between them.
-constexpr int64_t kLongestBridgedPitch = int64_t{128} << 10, kWindowBytes = int64_t{1} << 20;
+// Stretches so short that a call for each would cost more than its bytes are read at once, with the
+// gaps between them, if that touches no further page.
+constexpr int64_t kShortestLoneStretch = 512, kLongestBridgedGap = 4096;
 
 // Packs the bytes of a box of the array, which lie on disk in stretches of one length.
 void read_box(std::byte* out, const Shape& start, const Shape& size, const InputFile& file,
@@ -56,7 +58,8 @@ void read_box(std::byte* out, const Shape& start, const Shape& size, const Input
     if (size[outer] != array.shape[outer]) break;
   }
   while (outer > 0 && size[outer - 1] == 1) --outer;
-  const bool bridges = outer > 0 && strides[outer - 1] * bytes <= kLongestBridgedPitch;
+  const bool bridges = outer > 0 && run * bytes < kShortestLoneStretch &&
+                       (strides[outer - 1] - run) * bytes <= kLongestBridgedGap;
 
   Shape last = size;
   for (int64_t dim = 0; dim < rank(size); ++dim) --last[dim];
@@ -69,7 +72,7 @@ void read_box(std::byte* out, const Shape& start, const Shape& size, const Input
     if (!bridges) return file.read(to, offset, run * bytes);
     if (offset + run * bytes > window_start + std::ssize(window)) {
       window_start = offset;
-      window.resize(std::min(kWindowBytes, end - offset));
+      window.resize(std::min(kBufferBytes, end - offset));
       file.read(window.data(), offset, std::ssize(window));
     }
     std::memcpy(to, window.data() + (offset - window_start), run * bytes);
@@ -121,29 +124,79 @@ void decode(std::byte* data, int64_t count, const InputFile& file, const StoredA
   type.is_signed ? widen<int16_t, int32_t>(data, count) : widen<uint16_t, int32_t>(data, count);
 }
 
-}  // namespace
+// A box of an array, which one thread reads for these boxes of memory.
+struct BlockRead {
+  const StoredArray* array;
+  std::span<const Box> boxes;
+  Shape start, size;
+};
 
-void for_each_block(const Shape& shape, int64_t limit,
-                    FunctionRef<void(const Shape& start, const Shape& size)> visit) {
-  if (numel(shape) == 0) return;
-  Shape step = shape;
-  for (int64_t dim = rank(shape) - 1; dim >= 0; --dim) {
-    step[dim] = std::clamp<int64_t>(limit, 1, shape[dim]);
-    limit /= shape[dim];
-  }
-  Shape start = filled(rank(shape), 0);
-  Shape size = step;
-  while (true) {
-    visit(start, size);
-    int64_t dim = rank(shape) - 1;
-    for (; dim >= 0; --dim) {
-      start[dim] = start[dim] + step[dim] < shape[dim] ? start[dim] + step[dim] : 0;
-      size[dim] = std::min(step[dim], shape[dim] - start[dim]);
-      if (start[dim] > 0) break;
-    }
-    if (dim < 0) return;
-  }
+bool takes_file_bytes(std::span<const Box> boxes, const StoredArray& array) {
+  const Strided& out = boxes[0].array;
+  return boxes.size() == 1 && out.backend().is_host() && out.is_contiguous() &&
+         out.dtype == array.type->dtype;
 }
+
+void plan_blocks(const ArrayRead& read, std::vector<BlockRead>& blocks) {
+  const StoredArray& array = *read.array;
+  const auto add = [&](std::span<const Box> boxes, const Shape& start, const Shape& size) {
+    const int64_t bytes = takes_file_bytes(boxes, array) ? kBlockBytes : kBufferBytes;
+    for_each_block(size, bytes / element_size(array.type->dtype),
+                   [&](const Shape& at, const Shape& block) {
+                     blocks.push_back({&array, boxes, shifted(start, at), block});
+                   });
+  };
+  if (read.boxes.empty()) return;
+  Shape low = array.shape;
+  Shape size = filled(rank(low), 0);
+  int64_t count = 0;
+  bool splits_rows = false;
+  for (const auto& [start, out] : read.boxes) {
+    count += out.numel();
+    for (int64_t dim = 0; dim < rank(low); ++dim) {
+      low[dim] = std::min(low[dim], start[dim]);
+      size[dim] = std::max(size[dim], start[dim] + out.shape[dim]);
+      splits_rows |= dim > 0 && start[dim] != read.boxes[0].start[dim];
+    }
+  }
+  for (int64_t dim = 0; dim < rank(low); ++dim) size[dim] -= low[dim];
+  // Boxes that fill one between them, as the columns of a table do, are read as that one.
+  if (splits_rows && count == numel(size)) return add(read.boxes, low, size);
+  for (const Box& box : read.boxes) add({&box, 1}, box.start, box.array.shape);
+}
+
+void copy_overlap(const Box& target, const Box& source) {
+  Strided to = target.array;
+  Strided from = source.array;
+  for (int64_t dim = 0; dim < to.rank(); ++dim) {
+    const int64_t first = std::max(target.start[dim], source.start[dim]);
+    const int64_t stop =
+        std::min(target.start[dim] + to.shape[dim], source.start[dim] + from.shape[dim]);
+    if (stop <= first) return;
+    to = to.sliced(dim, first - target.start[dim], stop - first);
+    from = from.sliced(dim, first - source.start[dim], stop - first);
+  }
+  copy_from_host(to, from);
+}
+
+void read_block(const InputFile& file, const BlockRead& block) {
+  const StoredArray& array = *block.array;
+  const auto read_to = [&](std::byte* data) {
+    read_box(data, block.start, block.size, file, array);
+    decode(data, numel(block.size), file, array);
+  };
+  if (takes_file_bytes(block.boxes, array)) {
+    const auto& [start, out] = block.boxes[0];
+    Shape at = block.start;
+    for (int64_t dim = 0; dim < rank(at); ++dim) at[dim] -= start[dim];
+    return read_to(out.box(at, block.size).data);
+  }
+  const ValuePtr buffer = unpooled_value(array.type->dtype, block.size);
+  read_to(buffer->shards[0].data);
+  for (const Box& box : block.boxes) copy_overlap(box, {block.start, buffer->shards[0]});
+}
+
+}  // namespace
 
 std::span<const StoredType> stored_types() { return kStoredTypes; }
 const StoredType& stored_type(DType dtype) { return kStoredTypes[static_cast<size_t>(dtype)]; }
@@ -159,20 +212,24 @@ void check_stored_shape(const InputFile& file, std::string_view subject, const S
   }
 }
 
+void read_arrays(const InputFile& file, std::span<const ArrayRead> reads) {
+  std::vector<BlockRead> blocks;
+  for (const ArrayRead& read : reads) plan_blocks(read, blocks);
+  if (blocks.empty()) return;
+  const auto count = std::ssize(blocks);
+  int64_t work = 0;
+  for (const BlockRead& block : blocks) work += numel(block.size);
+  // The CPU spreads only a count that its threads can share evenly.
+  blocks[0].boxes[0].array.backend().launch_each(count > 1 ? round_up(count, num_threads()) : 1,
+                                                 work, [&](int64_t i) {
+                                                   if (i < count) read_block(file, blocks[i]);
+                                                 });
+}
+
 void read_array(const Strided& out, const Shape& start, const InputFile& file,
                 const StoredArray& array) {
-  const bool in_place = out.backend().is_host() && out.is_contiguous();
-  const Block buffer(LocalDevice::of(cpu()), in_place ? 0 : std::min(out.bytes(), kBlockBytes));
-  const int64_t limit = kBlockBytes / element_size(out.dtype);
-  for_each_block(out.shape, limit, [&](const Shape& at, const Shape& size) {
-    const Strided target = out.box(at, size);
-    Shape first = start;
-    for (int64_t dim = 0; dim < out.rank(); ++dim) first[dim] += at[dim];
-    std::byte* const data = in_place ? target.data : buffer.data();
-    read_box(data, first, size, file, array);
-    decode(data, numel(size), file, array);
-    if (!in_place) copy(target, host_array(data, out.dtype, size));
-  });
+  const ArrayRead read{&array, {{start, out}}};
+  read_arrays(file, {&read, 1});
 }
 
 void write_array(AtomicFile& file, const Tensor& tensor) {

@@ -5,10 +5,9 @@
 
 #include <span>
 
-#include "backends/api/strided.h"
-#include "backends/base/function_ref.h"
 #include "framework/io/file.h"
 #include "framework/io/float8.h"
+#include "framework/storage/shards.h"
 
 namespace shardgrad::detail {
 
@@ -39,13 +38,16 @@ struct StoredArray {
 /// FormatError if no tensor can have the shape that the file gives to `subject`.
 void check_stored_shape(const InputFile& file, std::string_view subject, const Shape& shape);
 
-/// Cuts a shape into boxes of at most `limit` elements that follow each other in row-major order.
-void for_each_block(const Shape& shape, int64_t limit,
-                    FunctionRef<void(const Shape& start, const Shape& size)> visit);
+/// Some boxes of an array, which do not overlap. They may have any dtype and strides.
+struct ArrayRead {
+  const StoredArray* array;
+  std::vector<Box> boxes;
+};
 
-/// Fills `out`, which has the array's dtype but any strides and device, with the elements from the
-/// index `start` on. Short rows are read many at once, with what lies between them. It needs a few
-/// megabytes at most.
+/// Fills the boxes, which are all on one kind of device. CPU threads read side by side, straight
+/// into place if they can, and else through a buffer of a megabyte each.
+void read_arrays(const InputFile& file, std::span<const ArrayRead> reads);
+/// Fills `out` with the elements from the index `start` on.
 void read_array(const Strided& out, const Shape& start, const InputFile& file,
                 const StoredArray& array);
 

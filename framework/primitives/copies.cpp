@@ -3,6 +3,7 @@
 #include <shardgrad/framework/autograd.h>
 
 #include "backends/api/dtypes.h"
+#include "framework/dispatch/command.h"
 #include "framework/dispatch/operands.h"
 
 namespace shardgrad {
@@ -75,6 +76,7 @@ Tensor uploaded_for(const Tensor& other, const Tensor& x) {
     turned->strides = value->strides;
     moved = turned;
   }
+  if (mesh.is_meta()) record_copy(*moved, value);
   Tensor copy = TensorImpl::make(moved, hints_of(x));
   WriteWatch(*value).extend_to(*value_of(copy)->storage);
   if (is_observed()) report_op(std::nullopt, std::array{&x}, copy);

@@ -34,17 +34,18 @@ Expression expression_of(const KernelCall& call, Formula formula, DType compute,
 // Numbers are attributes, and their places among the inputs are left undefined.
 struct Map {
   std::string_view name;
-  const Elementwise* op;
+  const Elementwise* op;  // Not for the kernel, which may run after one with no gradient has gone.
+  Formula formula;
   DType result, compute;
   Numbers numbers = Numbers();
 
-  [[nodiscard]] auto attributes() const { return std::tie(op->formula, result, compute, numbers); }
+  [[nodiscard]] auto attributes() const { return std::tie(formula, result, compute, numbers); }
   void rule(Rule& rule) const {
     rule.element_by_element(result).differentiable = op->da.of != nullptr || op->db.of != nullptr;
   }
 
   void kernel(const KernelCall& call) const {
-    call.backend().map(call.out(), expression_of(call, op->formula, compute, numbers));
+    call.backend().map(call.out(), expression_of(call, formula, compute, numbers));
   }
 
   [[nodiscard]] Saves saves(const Needs& needs) const {
@@ -143,7 +144,7 @@ Tensor map(const Elementwise& op, OperandList operands) {
   // Masks are combined in float32, which holds a byte exactly and has faster kernels than int64.
   const DType working =
       is_predicate && element_size(common) == 1 ? DType::float32 : compute_type(common);
-  Map call{op.name, &op, is_predicate ? DType::boolean : common, working};
+  Map call{op.name, &op, op.formula, is_predicate ? DType::boolean : common, working};
   std::array<const Tensor*, kMaxArity> inputs{};
   SmallVector<Tensor, kMaxArity> rounded;
   // Kernels convert straight to the compute type, which would skip a rounding to 16 bits.

@@ -4,6 +4,7 @@
 #include <shardgrad/ops/nn/module.h>
 
 #include <deque>
+#include <set>
 #include <span>
 #include <unordered_set>
 
@@ -54,6 +55,13 @@ struct ModuleTensor {
 
 /// The first few, and how many more there are.
 std::string abridged(std::span<const std::string> items);
+
+/// What a load from tensors of these names would miss, and would leave unused.
+nn::LoadResult compare_names(std::span<const ModuleTensor> members,
+                             const std::set<std::string_view>& names);
+
+/// ShardingError if a member that `moves` shares memory with another, since it gets its own.
+void check_unties_nothing(std::span<const ModuleTensor> members, FunctionRef<bool(size_t)> moves);
 
 struct ModuleAccess {
   /// The defined parameters and buffers, each once: a module's own, then its children's.

@@ -141,8 +141,7 @@ Mapping split_further(const Layout& layout, size_t axis) {
   return along(best);
 }
 
-// A tensor that moves gets memory of its own, which would end a tie through the old memory.
-void check_unties_nothing(const nn::Module& module, std::span<const Destination> destinations) {
+void check_ties_survive(const nn::Module& module, std::span<const Destination> destinations) {
   std::unordered_set<const TensorImpl*> moving;
   for (const Destination& destination : destinations) {
     const Layout& layout = layout_of(destination.tensor);
@@ -152,18 +151,8 @@ void check_unties_nothing(const nn::Module& module, std::span<const Destination>
     }
   }
   const std::vector<ModuleTensor> members = ModuleAccess::tensors_of(module);
-  Tensors tensors;
-  for (const ModuleTensor& member : members) tensors.push_back(member.tensor);
-  const auto moves = [&](size_t i) { return moving.contains(TensorImpl::of(tensors[i]).get()); };
-  processes_of(tensors).together([&] {
-    for (const auto& [a, b] : find_shared_memory(tensors)) {
-      if (!moves(a) && !moves(b)) continue;
-      fail<ShardingError>(
-          "{} and {} share memory, and moving them would untie them; keep one tensor and take the "
-          "view in the forward pass, or clone() one",
-          in_quotes(members[a].names[0]), in_quotes(members[b].names[0]));
-    }
-  });
+  check_unties_nothing(
+      members, [&](size_t i) { return moving.contains(TensorImpl::of(members[i].tensor).get()); });
 }
 
 // Moves the tensors and their gradients in place, all or none.
@@ -171,7 +160,7 @@ void place_all(const nn::Module& module, std::span<const Destination> destinatio
   if (thread_state.modes.dry_run) {
     fail<ShardingError>("cannot move a module while plan_sharding runs");
   }
-  check_unties_nothing(module, destinations);
+  check_ties_survive(module, destinations);
   const NoGradGuard no_grad;
   std::vector<std::pair<Tensor, Tensor>> moved;
   for (const Destination& destination : destinations) {
@@ -189,6 +178,21 @@ void place_all(const nn::Module& module, std::span<const Destination> destinatio
 }
 
 }  // namespace
+
+void check_unties_nothing(std::span<const ModuleTensor> members, FunctionRef<bool(size_t)> moves) {
+  Tensors tensors;
+  for (const ModuleTensor& member : members) tensors.push_back(member.tensor);
+  processes_of(tensors).together([&] {
+    for (const auto& [a, b] : find_shared_memory(tensors)) {
+      if (!moves(a) && !moves(b)) continue;
+      fail<ShardingError>(
+          "{} and {} share memory, and moving them would untie them; keep one tensor and take the "
+          "view in the forward pass, or clone() one",
+          in_quotes(members[a].names[0]), in_quotes(members[b].names[0]));
+    }
+  });
+}
+
 }  // namespace detail
 
 using namespace detail;

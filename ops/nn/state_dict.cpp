@@ -6,6 +6,7 @@
 #include <set>
 
 #include "framework/context/thread_state.h"
+#include "framework/primitives/prepared_copy.h"
 #include "framework/tensor/tensor_impl.h"
 #include "ops/nn/members.h"
 
@@ -24,6 +25,26 @@ std::string abridged(std::span<const std::string> items) {
   return items.size() > kShown ? format("{} and {} more", text, items.size() - kShown) : text;
 }
 
+nn::LoadResult compare_names(std::span<const ModuleTensor> members,
+                             const std::set<std::string_view>& names) {
+  nn::LoadResult result;
+  std::set<std::string_view> known;
+  for (const ModuleTensor& member : members) {
+    bool found = false;
+    for (const std::string& name : member.saved_names) {
+      known.insert(name);
+      found = found || names.contains(name);
+    }
+    if (found || !member.is_required) continue;
+    result.missing.insert(result.missing.end(), member.saved_names.begin(),
+                          member.saved_names.end());
+  }
+  for (const std::string_view name : names) {
+    if (!known.contains(name)) result.unexpected.emplace_back(name);
+  }
+  return result;
+}
+
 }  // namespace shardgrad::detail
 
 namespace shardgrad::nn {
@@ -33,34 +54,18 @@ using namespace detail;
 
 std::string listed(std::span<const std::string> names) { return escaped(abridged(names)); }
 
-LoadResult compare_names(const std::vector<ModuleTensor>& members, const StateDict& state) {
-  LoadResult result;
-  std::set<std::string_view> known;
-  for (const ModuleTensor& member : members) {
-    bool found = false;
-    for (const std::string& name : member.saved_names) {
-      known.insert(name);
-      found = found || state.contains(name);
-    }
-    if (found || !member.is_required) continue;
-    result.missing.insert(result.missing.end(), member.saved_names.begin(),
-                          member.saved_names.end());
-  }
-  for (const auto& [name, value] : state) {
-    if (!known.contains(name)) result.unexpected.push_back(name);
-  }
-  return result;
-}
-
-bool differ(const Tensor& a, const Tensor& b) {
-  if (value_of(a) == value_of(b)) return false;
+// As values of the target.
+bool differ(const Tensor& first, const Tensor& second, const Tensor& target) {
+  if (value_of(first) == value_of(second)) return false;
+  const Tensor a = first.to(target.mapping()).to(target.dtype());
+  const Tensor b = second.to(target.mapping()).to(target.dtype());
   return any(logical_and(ne(a, b), logical_not(logical_and(isnan(a), isnan(b))))).item<bool>();
 }
 
-// The member's new value, in its dtype and layout; undefined if the state has none.
-Tensor staged_value(const ModuleTensor& member, const StateDict& state) {
+// The member's new value; undefined if the state has none.
+Tensor saved_value(const ModuleTensor& member, const StateDict& state) {
   const Tensor& target = member.tensor;
-  Tensor staged;
+  Tensor saved;
   for (const std::string& name : member.saved_names) {
     const auto entry = state.find(name);
     if (entry == state.end()) continue;
@@ -71,13 +76,12 @@ Tensor staged_value(const ModuleTensor& member, const StateDict& state) {
                        target.shape());
     }
     member.check_loadable();
-    Tensor converted = source.to(target.mapping()).to(target.dtype());
-    if (staged.defined() && differ(staged, converted)) {
+    if (saved.defined() && differ(saved, source, target)) {
       fail<ValueError>("{} are tied, but their saved values differ", listed(member.saved_names));
     }
-    staged = std::move(converted);
+    saved = source;
   }
-  return staged;
+  return saved;
 }
 
 }  // namespace
@@ -94,7 +98,9 @@ LoadResult Module::load_state_dict(const StateDict& state, bool strict) {
   const OpScope scope("load_state_dict");
   const NoGradGuard no_grad;
   const std::vector<ModuleTensor> members = ModuleAccess::tensors_of(*this);
-  LoadResult result = compare_names(members, state);
+  std::set<std::string_view> names;
+  for (const auto& [name, value] : state) names.insert(name);
+  LoadResult result = compare_names(members, names);
   if (strict && !(result.missing.empty() && result.unexpected.empty())) {
     fail<ValueError>("missing [{}], unexpected [{}]; pass strict = false to load what matches",
                      listed(result.missing), listed(result.unexpected));
@@ -102,17 +108,15 @@ LoadResult Module::load_state_dict(const StateDict& state, bool strict) {
 
   std::set<const Storage*> own;
   for (const ModuleTensor& member : members) own.insert(value_of(member.tensor)->root().get());
-  Tensors staged;
+  std::vector<PreparedCopy> copies;
   for (const ModuleTensor& member : members) {
-    Tensor value = staged_value(member, state);
+    Tensor value = saved_value(member, state);
+    if (!value.defined()) continue;
     // The module's own memory may be overwritten before it is read.
-    if (value.defined() && own.contains(value_of(value)->root().get())) value = value.clone();
-    staged.push_back(std::move(value));
+    if (own.contains(value_of(value)->root().get())) value = value.clone();
+    copies.emplace_back(member.tensor, std::move(value));
   }
-
-  for (size_t i = 0; i < members.size(); ++i) {
-    if (staged[i].defined()) members[i].tensor.copy_(staged[i]);
-  }
+  for (const PreparedCopy& copy : copies) copy.commit();
   return result;
 }
 
