@@ -2,6 +2,9 @@
 #include <thread>
 
 #include "tests/cuda/gpus.h"
+#include "tests/ops/deferred_model.h"
+#include "tests/ops/training_support.h"
+#include "tests/support/scratch_folder.h"
 
 using namespace testing;
 
@@ -125,6 +128,33 @@ TEST_CASE("a GPU that is not there, and raw access from the host, are errors") {
   CHECK_ERROR(DeviceError, gpu(gpu_count()));
   CHECK_ERROR(Error, gpu(-1));
   CHECK_ERROR(Error, ones({1}, {.on = gpu()}).at<float>(0));
+}
+
+TEST_CASE("a model from meta gets the CPU's values on GPUs, in the room of its shards") {
+  const ScratchFolder folder;
+  auto wanted = build_on<DeferredModel>(cpu(), 1);
+  const StateDict wide = wanted.state_dict();
+  save_safetensors(folder / "file", wide);
+  wanted.to(DType::bfloat16);
+  const std::vector<MeshAxis> axes{{"dp", 2}, {"tp", 2}};
+  const DeviceMesh mesh = mesh_of_gpus(axes);
+  for (const bool from_file : {false, true}) {
+    auto model = build_on<DeferredModel>(meta(), from_file ? 2 : 1);
+    model.to(DType::bfloat16);
+    model.split_on(meta_mesh(axes));
+    reset_peak_memory(gpu());
+    from_file ? void(nn::materialize(model, mesh, folder / "file")) : nn::materialize(model, mesh);
+    CHECK_EQ(memory_stats(gpu()).peak_bytes, memory_stats(gpu()).live_bytes);
+    check_same_values(model, wanted);
+
+    model.up.weight.detach().fill_(0);
+    {
+      const MemoryLimit limit(gpu(), 0);
+      model.load_state_dict(wide);
+    }
+    check_same_values(model, wanted);
+  }
+  CHECK(build_on<nn::Linear>(gpu(), 0, 2, 2).weight.device() == gpu());
 }
 
 TEST_SUITE_END();
