@@ -119,9 +119,10 @@ PartSize plan_parts(const Product<T, B>& product, int64_t batch) {
   if (batch % threads == 0 || batch >= 4 * threads) return {product.m, product.n};
   const auto most = static_cast<int64_t>(std::min(4.0 * threads, work / kTaskMultiplies));
   // Parts that share a few unpacked rows of a repeat nothing, so there can be spare ones for
-  // whichever thread is ahead.
+  // whichever thread is ahead. But a thin product needs long runs of each row of b.
   const int64_t narrow = std::min(most, product.n / kNarrowestPart) / threads * threads;
-  if (narrow > threads && product.m <= kFewRows && product.a.column_stride == 1) {
+  const bool streams = product.m <= kThinRows && product.b.column_stride == 1;
+  if (narrow > threads && !streams && product.m <= kFewRows && product.a.column_stride == 1) {
     return {product.m, round_up(ceil_div(product.n, narrow), gemm_kernels<T>().tile_columns)};
   }
   return part_size<T>(product.m, product.n, std::min(threads, most));

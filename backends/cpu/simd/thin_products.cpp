@@ -1,5 +1,7 @@
 // Products that use each element of b only a few times, and so mostly wait for it to arrive. They
 // read b where it lies, and ask for it ahead of time: the CPU foresees only long runs.
+#include <shardgrad/backends/shape.h>
+
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/simd/targets.h"
 
@@ -20,7 +22,7 @@ struct Thin {
   using Sums = std::array<std::array<V, kColumns>, kRows>;
 
   static constexpr int64_t kLanes = V::kCount;
-  static constexpr int64_t kLine = 64 / sizeof(B);
+  static constexpr int64_t kLine = 64 / sizeof(B), kAhead = 8 * kLine;
   static constexpr int64_t kMostRows = 4;  // Of a, at a time.
   static constexpr int64_t kStreams = 8;   // Rows of b, at a time.
 
@@ -47,13 +49,13 @@ struct Thin {
     }
   }
 
-  // Meanwhile it fetches the elements of b that lie `ahead` of those that it reads.
+  // Its columns are `gap` apart.
   template <int64_t kRows, int64_t kColumns>
   static HWY_INLINE void dot_tile(const Product<T, B>& product, int64_t row, int64_t column,
-                                  int64_t ahead) {
+                                  int64_t gap) {
     constexpr int64_t kRun = 256 * kLanes;  // Short runs keep the digits of a long sum.
     const Rows<const T> a{product.a.from(row, 0).data, product.a.row_stride};
-    const Rows<const B> b{product.b.from(0, column).data, product.b.column_stride};
+    const Rows<const B> b{product.b.from(0, column).data, gap * product.b.column_stride};
     std::array<std::array<T, kColumns>, kRows> totals{};
     for (int64_t p = 0; p < product.k;) {
       const int64_t end = std::min(product.k, p + kRun);
@@ -61,7 +63,7 @@ struct Thin {
       clear<kRows, kColumns>(sums);
       for (; p + kLine <= end; p += kLine) {
 #pragma GCC unroll 4
-        for (int64_t j = 0; j < kColumns; ++j) __builtin_prefetch(b[j] + p + ahead);
+        for (int64_t j = 0; j < kColumns; ++j) __builtin_prefetch(b[j] + p + kAhead);
 #pragma GCC unroll 1
         for (int64_t v = 0; v < kLine; v += kLanes) {
           add_terms<kRows, kColumns>(sums, a, b, {p + v, kLanes});
@@ -78,39 +80,48 @@ struct Thin {
     }
     for (int64_t i = 0; i < kRows; ++i) {
       for (int64_t j = 0; j < kColumns; ++j) {
-        const T start = product.start.data == nullptr ? 0 : product.start[row + i][column + j];
-        product.c[row + i][column + j] = start + totals[i][j];
+        const T start =
+            product.start.data == nullptr ? 0 : product.start[row + i][column + j * gap];
+        product.c[row + i][column + j * gap] = start + totals[i][j];
       }
     }
   }
 
-  template <int64_t kRows>
-  static void dot_strip(const Product<T, B>& product, int64_t row, int64_t column, int64_t end,
-                        int64_t ahead) {
-    constexpr int64_t kColumns = kRows < 4 ? 4 : 3;  // AVX2 has registers for 12 sums.
-    for (; column + kColumns <= end; column += kColumns) {
-      dot_tile<kRows, kColumns>(product, row, column, ahead);
+  template <int64_t kRows, int64_t kColumns>
+  static void dot_strip(const Product<T, B>& product, int64_t row, Range columns, int64_t gap) {
+    for (int64_t column = columns.start; column < columns.stop; ++column) {
+      dot_tile<kRows, kColumns>(product, row, column, gap);
     }
-    for (; column < end; ++column) dot_tile<kRows, 1>(product, row, column, ahead);
   }
 
-  static void multiply_dots(const Product<T, B>& product) {
-    constexpr std::array kStrips{dot_strip<1>, dot_strip<2>, dot_strip<3>, dot_strip<4>};
-    constexpr int64_t kWidth = 12;
-    const int64_t ahead = kAheadRows * product.b.column_stride;
-    for (int64_t column = 0; column < product.n; column += kWidth) {
+  template <int64_t kColumns>
+  static void dot_columns(const Product<T, B>& product, Range columns) {
+    constexpr std::array kStrips{dot_strip<1, kColumns>, dot_strip<2, kColumns>,
+                                 dot_strip<3, kColumns>, dot_strip<4, kColumns>};
+    const int64_t gap = columns.stop - columns.start;
+    // Further rows of a must find b in the cache.
+    const int64_t step = product.m <= kMostRows ? gap : 1;
+    for (int64_t column = columns.start; column < columns.stop; column += step) {
       for (int64_t row = 0; row < product.m; row += kMostRows) {
-        kStrips[std::min(kMostRows, product.m - row) - 1](
-            product, row, column, std::min(product.n, column + kWidth), ahead);
+        kStrips[std::min(kMostRows, product.m - row) - 1](product, row, {column, column + step},
+                                                          gap);
       }
     }
   }
-  static constexpr int64_t kAheadRows = 4;
+
+  // A tile's columns lie far apart, so that b is read as a few long streams. Memory delivers those
+  // much faster than it does adjacent columns.
+  static void multiply_dots(const Product<T, B>& product) {
+    const int64_t streams = product.m < 4 ? 4 : 3;  // AVX2 has registers for 12 sums.
+    const int64_t gap = product.n / streams;
+    (streams == 4 ? dot_columns<4> : dot_columns<3>)(product, {0, gap});
+    dot_columns<1>(product, {gap * streams, product.n});
+  }
 
   // The last vector has `last_count` columns.
   template <int64_t kRows, int64_t kVectors>
-  static HWY_INLINE void stream_tile(const Product<T, B>& part, int64_t column,
-                                     int64_t last_count) {
+  static HWY_INLINE void stream_tile(const Product<T, B>& part, int64_t column, int64_t last_count,
+                                     int64_t ahead) {
     const auto place = [&](int64_t v) {
       return Place<V>{column + v * kLanes, v + 1 == kVectors ? last_count : kLanes};
     };
@@ -121,8 +132,7 @@ struct Thin {
       std::array<V, kVectors> terms;
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) {
-        if (v * kLanes % kLine == 0)
-          __builtin_prefetch(b + kStreams * part.b.row_stride + place(v).first);
+        if (v * kLanes % kLine == 0) __builtin_prefetch(b + ahead + place(v).first);
         terms[v] = load_wide(b, place(v));
       }
 #pragma GCC unroll 4
@@ -144,35 +154,37 @@ struct Thin {
 
   // By value, so that the stores cannot alias it.
   template <int64_t kRows>
-  static void stream_strip(Product<T, B> part) {
+  static void stream_strip(Product<T, B> part, int64_t ahead) {
     constexpr int64_t kVectors = kRows < 3 ? 4 : 2;
     int64_t column = 0;
     for (; column + kVectors * kLanes <= part.n; column += kVectors * kLanes) {
-      stream_tile<kRows, kVectors>(part, column, kLanes);
+      stream_tile<kRows, kVectors>(part, column, kLanes, ahead);
     }
     for (; column < part.n; column += kLanes) {
-      stream_tile<kRows, 1>(part, column, std::min(kLanes, part.n - column));
+      stream_tile<kRows, 1>(part, column, std::min(kLanes, part.n - column), ahead);
     }
   }
 
-  static void multiply_few_rows(const Product<T, B>& product) {
+  // Adds `count` terms to c: those from p on, which are `gap` apart.
+  static void add_streams(const Product<T, B>& product, int64_t p, int64_t count, int64_t gap) {
     constexpr std::array kStrips{stream_strip<1>, stream_strip<2>, stream_strip<3>,
                                  stream_strip<4>};
     const auto& [m, n, k, a, b, c, start] = product;
-    for (int64_t p = 0; p < k; p += kStreams) {
-      for (int64_t i = 0; i < m; i += kMostRows) {
-        Rows<const T> sums = p == 0 ? start : c;
-        if (sums.data != nullptr) sums.data = sums[i];
-        const int64_t rows = std::min(kMostRows, m - i);
-        kStrips[rows - 1]({rows,
-                           n,
-                           std::min(kStreams, k - p),
-                           a.from(i, p),
-                           b.from(p, 0),
-                           {c[i], c.stride},
-                           sums});
-      }
+    for (int64_t i = 0; i < m; i += kMostRows) {
+      Rows<const T> sums = p == 0 ? start : c;
+      if (sums.data != nullptr) sums.data = sums[i];
+      const int64_t rows = std::min(kMostRows, m - i);
+      const Matrix<T> factors{a.from(i, p).data, a.row_stride, gap * a.column_stride};
+      const Matrix<B> streams{b.from(p, 0).data, gap * b.row_stride, 1};
+      kStrips[rows - 1]({rows, n, count, factors, streams, {c[i], c.stride}, sums}, b.row_stride);
     }
+  }
+
+  // Here too the streams lie far apart.
+  static void multiply_few_rows(const Product<T, B>& product) {
+    const int64_t gap = product.k / kStreams, rest = product.k % kStreams;
+    for (int64_t p = 0; p < gap; ++p) add_streams(product, p, kStreams, gap);
+    if (rest > 0) add_streams(product, product.k - rest, rest, 1);
   }
 };
 
