@@ -312,8 +312,7 @@ void CudaBackend::attend(const Attention& attention) {
     fill(attention.out, 0);
     return fill(attention.log_sum, -kInfinity);
   }
-  // Our cuDNN graphs have no window.
-  if (attention.window > 0 || !cudnn::attend(attention)) Attender(attention).forward();
+  if (!cudnn::attend(attention)) Attender(attention).forward();
 }
 
 void CudaBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
@@ -323,8 +322,7 @@ void CudaBackend::attend_backward(const Strided& q_grad, const Strided& k_grad,
     for (const Strided* grad : {&q_grad, &k_grad, &v_grad}) fill(*grad, 0);
     return;
   }
-  if (attention.window == 0 && cudnn::attend_backward(q_grad, k_grad, v_grad, attention, out_grad))
-    return;
+  if (cudnn::attend_backward(q_grad, k_grad, v_grad, attention, out_grad)) return;
   Attender(attention).backward(q_grad, k_grad, v_grad, out_grad);
 }
 

@@ -27,6 +27,7 @@ bool suits_cudnn(const Attention& attention) {
     return false;
   }
   if (attention.keep.probability < 1) return false;  // cuDNN's random numbers are not ours.
+  if (attention.window > 0) return false;            // Our graphs have no window.
   // Decoding has one more key at each step, and so would need a new plan for every token.
   if (q.shape[2] == 1) return false;
   // A fused kernel may find a row's largest score before it scales them.

@@ -11,8 +11,16 @@ namespace {
 
 constexpr int64_t kPositions = 2;
 
+// `copy_` would cross between them in silence, at every step.
+void check_same_mesh(const Tensor& a, const Tensor& b) {
+  if (thread_state.modes.dry_run || layout_of(a).mapping.mesh == layout_of(b).mapping.mesh) return;
+  fail<ShardingError>("keys or values are on different devices: {} and {}; move one with to()",
+                      a.mapping().mesh(), b.mapping().mesh());
+}
+
 void check_continues(std::string_view what, const Tensor& stored, const Tensor& added) {
   if (!stored.defined()) return;
+  check_same_mesh(stored, added);
   Shape shape = shape_of(stored);
   shape[kPositions] = added.size(kPositions);
   if (added.dtype() != stored.dtype() || shape_of(added) != shape) {
@@ -74,6 +82,7 @@ std::pair<Tensor, Tensor> KeyValueCache::append(const Tensor& keys, const Tensor
         "first three",
         keys.shape(), values.shape());
   }
+  check_same_mesh(keys, values);
   check_continues("keys", keys_, keys);
   check_continues("values", values_, values);
 

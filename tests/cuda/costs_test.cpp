@@ -49,6 +49,29 @@ TEST_CASE("cross entropy passes over 16-bit logits once each way, and keeps no c
   CHECK_LT(memory_stats(gpu()).peak_bytes - before, 1.1 * kLogits);
 }
 
+TEST_CASE("with a window, attention's cost is linear in the sequence") {
+  const auto bytes_for = [](int64_t positions) {
+    const Tensor x = leaf(on_gpu({1, 1, positions, 8}, DType::bfloat16));
+    return bytes_of([&] {
+      scaled_dot_product_attention(x, x, x, {.causal = true, .window = 4}).backward(x.detach());
+    });
+  };
+  CHECK_LT(bytes_for(512), 2.1 * bytes_for(256));
+}
+
+TEST_CASE("decoding passes over a cache once") {
+  const Tensor prompt = on_gpu({2, 2, 200, 64}, DType::bfloat16);
+  const Tensor next = on_gpu({2, 2, 1, 64}, DType::bfloat16);
+  nn::KeyValueCache cache(256);
+  cache.append(prompt, prompt);
+  const double bytes = bytes_of([&] {
+    const auto [keys, values] = cache.append(next, next);
+    scaled_dot_product_attention(next, keys, values, {.causal = true, .query_offset = 200});
+  });
+  constexpr double kCache = 2 * 2 * 2 * 200 * 64 * 2;
+  CHECK_LT(bytes, 1.2 * kCache);
+}
+
 TEST_CASE("logits that are split by class need three small all-reduces") {
   const DeviceMesh mesh = mesh_of_gpus({{"x", 2}});
   const Tensor logits = leaf(on_gpu({8, 501}, DType::bfloat16).to(split_on(mesh, 1)));

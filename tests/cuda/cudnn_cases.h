@@ -42,6 +42,7 @@ inline const std::vector<OpCase>& fused_attention_cases() {
   static const std::vector<OpCase> cases{
     OP(attention(x, {.causal = true}), QKV(2, 3, 3, 9, 9, 16)),
     OP(attention(by_heads(chunk(x[0], 3, 2), 2), {.causal = true}), {2, 7, 48}),
+    OP(attention(x, {.causal = true, .window = 3}), QKV(1, 2, 2, 3, 3, 8)),
     OP(attention(x, {.scale = 2}), {2, 6, 5, 8}, {2, 2, 11, 8}, {2, 2, 11, 24}),
     OP(attention(x, {}), {3, 2, 4, 8}, {6, 8}, {6, 8}),
     // Cached keys; keys that no query sees; more queries than keys; nothing hidden.
@@ -63,6 +64,7 @@ inline const std::vector<OpCase>& unfused_attention_cases() {
     OP(attention(x, {}), QKV(1, 2, 2, 3, 3, 12)),
     OP(attention(x, {}), QKV(1, 1, 1, 3, 3, 264)),
     OP(attention(x, {.dropout = 0.25}), QKV(1, 2, 2, 3, 3, 8)),
+    OP(attention(x, {.causal = true, .window = 2}), QKV(1, 2, 2, 3, 3, 8)),
     OP(attention(x, {.scale = -1}), QKV(1, 2, 2, 3, 3, 8)),
     OP(attention(x, {.causal = true, .query_offset = 4}), QKV(1, 2, 2, 1, 5, 8)),
     OP(attention(x, {.causal = true, .query_offset = 1}), QKV(1, 2, 2, 5, 4, 8)),

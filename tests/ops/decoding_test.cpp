@@ -119,6 +119,35 @@ TEST_CASE("a cache is written in place, and on a mesh nothing moves") {
   CHECK_VALUES(keys(0, 0, Slice{}, 0), Numbers{7, 2});
 }
 
+TEST_CASE("decoding copies neither a 16-bit weight nor a cache") {
+  const TensorOptions narrow{.dtype = DType::bfloat16};
+  const auto extra_bytes = [](const auto& work) {
+    reset_peak_memory(cpu());
+    const int64_t before = memory_stats(cpu()).live_bytes;
+    static_cast<void>(work());
+    return memory_stats(cpu()).peak_bytes - before;
+  };
+  constexpr int64_t kBytes = 512 * 512 * 2;  // Of the weight, and of the keys.
+  const Tensor weight = ones({512, 512}, narrow);
+  for (const int64_t rows : {1, 8, 12}) {
+    const Tensor x = ones({rows, 512}, narrow);
+    CHECK(extra_bytes([&] { return linear(x, weight); }) < kBytes / 4);
+    CHECK(extra_bytes([&] { return matmul(x, weight); }) < kBytes / 4);
+  }
+  const Tensor vector = ones({512}, narrow);
+  CHECK(extra_bytes([&] { return matmul(weight, vector); }) < kBytes / 4);
+
+  nn::KeyValueCache cache(600);
+  const Tensor prompt = ones({2, 4, 512, 64}, narrow);
+  cache.append(prompt, prompt);
+  const Tensor next = ones({2, 4, 1, 64}, narrow);
+  const Tensor query = ones({2, 8, 1, 64}, narrow);
+  CHECK(extra_bytes([&] {
+          const auto [keys, values] = cache.append(next, next);
+          return scaled_dot_product_attention(query, keys, values);
+        }) < kBytes / 4);
+}
+
 TEST_CASE("a copy of a cache goes its own way") {
   const auto step = [](nn::KeyValueCache& cache, double value) {
     return flatten(cache.append(full({1, 1, 1, 1}, value), zeros({1, 1, 1, 1})).first);
@@ -153,6 +182,7 @@ TEST_CASE("a cache refuses what does not continue it, and stays as it was") {
   CHECK_ERROR(ValueError, cache.append(ones({1, 1, 3, 4}), ones({1, 1, 3, 4})), "keys",
               "[2, 1, 3, 4]");
   CHECK_ERROR(ValueError, cache.append(x, x.to(DType::bfloat16)), "values", "float32");
+  CHECK_ERROR(ShardingError, cache.append(x.to(line(2)), x.to(line(2))), "different devices");
   CHECK_ERROR(ValueError, nn::KeyValueCache(-1), "capacity");
   CHECK(cache.length() == 3);
   CHECK_VALUES(cache.append(x, x).second, ones({2, 1, 6, 4}));
