@@ -7,7 +7,7 @@ JOBS ?= $(shell nproc 2>/dev/null || echo 1)
 export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 
-.PHONY: demo test test-large sanitize lint lint-all embedding fuzz bench sweep \
+.PHONY: finetune demo test test-large sanitize lint lint-all embedding fuzz bench sweep \
   benchmark-programs gpu-budget gpu-check clean
 
 # make demo ARGS="--devices 3 --parallel tensor"
@@ -17,6 +17,17 @@ demo:
 	cmake --preset release $(CMAKE_ARGS)
 	cmake --build --preset release --target train_mlp
 	$(BUILD)/examples/train_mlp $(ARGS)
+
+# make finetune TEXT=book.txt ARGS="--lora 8". MODEL is a name on Hugging Face, or a folder.
+finetune: export MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+finetune:
+	@test -f "$$TEXT" || { echo "Name a text file, as in: make finetune TEXT=book.txt" >&2; exit 2; }
+	scripts/install_packages.sh build fetch
+	scripts/install_cudnn_frontend.sh
+	cmake --preset release $(CMAKE_ARGS)
+	cmake --build --preset release --target llm $(if $(findstring gpu,$(ARGS)),llm_gpu)
+	folder=$$(scripts/fetch_model.sh "$$MODEL") && \
+	  $(BUILD)/examples/llm finetune $(ARGS) -- "$$folder" "$$TEXT"
 
 test:
 	scripts/install_packages.sh build test

@@ -1,8 +1,9 @@
-add_subdirectory(llm/tokenizer tokenizer)
-
-foreach(program train_mlp train_cnn train_gpt gpt2 classify dump_graph)
+foreach(program train_mlp train_cnn train_gpt classify dump_graph)
   shardgrad_add_program(${program})
 endforeach()
+
+# The program takes the name that its build folder would have.
+add_subdirectory(llm llm_parts)
 
 add_executable(show_sharding show_sharding.cpp)
 shardgrad_configure(show_sharding)

@@ -11,6 +11,7 @@ for group in "$@"; do
       nlohmann-json3-dev libprotozero-dev libcli11-dev zlib1g-dev libstb-dev doctest-dev
       libpcre2-dev libutf8proc-dev) ;;
     demo) packages+=(dataset-fashion-mnist) ;;
+    fetch) packages+=(curl ca-certificates) ;;
     test) packages+=(libbenchmark-dev libdlpack-dev libopenmpi-dev openmpi-bin) ;;
     lint) packages+=(clang-format-19 clang-tidy-19 clang-tools-19 python3 python3-venv) ;;
     fuzz) packages+=(clang-19 libclang-rt-19-dev llvm-19) ;;

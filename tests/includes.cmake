@@ -99,7 +99,7 @@ foreach(pair
     "backends/mpi/job.cpp backends/cuda/context.h"
     "backends/mpi/job.cpp nccl.h"
     "benchmarks/step.cpp framework/dispatch/dispatch.h"
-    "examples/gpt2.cpp include/shardgrad/framework/detail/mapping.h"
+    "examples/classify.cpp include/shardgrad/framework/detail/mapping.h"
     "framework/graph/graph.h framework/dispatch/dispatch.h"
     "framework/new_folder/file.cpp framework/sharding/mesh.h"
     "framework/io/npy.cpp include/shardgrad/ops/reduction.h"

@@ -19,7 +19,7 @@ find_path(SHARDGRAD_STB_INCLUDE_DIR stb_image.h PATH_SUFFIXES stb REQUIRED)
 
 # What the programs share.
 add_library(example_support STATIC
-            fashion_mnist.cpp flags.cpp gpt2_folder.cpp image_files.cpp job.cpp language.cpp
+            fashion_mnist.cpp flags.cpp image_files.cpp job.cpp language.cpp
             resnet_folder.cpp resuming.cpp terminal.cpp)
 shardgrad_configure(example_support)
 target_include_directories(example_support SYSTEM PRIVATE
@@ -36,9 +36,12 @@ shardgrad_configure(example_gpu_job)
 target_compile_definitions(example_gpu_job PRIVATE EXAMPLES_HAVE_CUDA)
 target_link_libraries(example_gpu_job PRIVATE example_models)
 
-# Makes NAME from NAME.cpp, and NAME_gpu, which `NAME --device gpu` runs.
+# Makes NAME from those sources or else NAME.cpp, and NAME_gpu, which `NAME --device gpu` runs.
 function(shardgrad_add_program name)
-  add_library(${name}_main OBJECT ${name}.cpp)
+  if(NOT ARGN)
+    set(ARGN ${name}.cpp)
+  endif()
+  add_library(${name}_main OBJECT ${ARGN})
   shardgrad_configure(${name}_main)
   target_link_libraries(${name}_main PUBLIC example_support)
   add_executable(${name})
@@ -48,5 +51,4 @@ function(shardgrad_add_program name)
 endfunction()
 
 # These run once and instantiate large headers, so they are compiled for build time.
-set_source_files_properties(flags.cpp gpt2_folder.cpp resnet_folder.cpp PROPERTIES
-                            COMPILE_OPTIONS -O0)
+set_source_files_properties(flags.cpp resnet_folder.cpp PROPERTIES COMPILE_OPTIONS -O0)

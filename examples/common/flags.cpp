@@ -17,32 +17,51 @@ CLI::Option* add_option(CLI::App& app, const std::string& name, T& value, const 
   return name.starts_with('-') ? option->capture_default_str() : option->required();
 }
 
+std::string check_at_least_0(const std::string& text) {
+  const double number = std::strtod(text.c_str(), nullptr);
+  return std::isfinite(number) && number >= 0 ? "" : "must be at least 0, not " + text;
+}
+
 }  // namespace
 
-Flags::Flags(const std::string& description) : app_(std::make_unique<CLI::App>(description)) {}
+Flags::Flags(const std::string& description, const std::string& command)
+    : app_(std::make_unique<CLI::App>(description)),
+      command_(command.empty() ? app_.get() : app_->add_subcommand(command, description)) {}
+
 Flags::~Flags() = default;
 
 void Flags::add(const std::string& name, bool& value, const std::string& help) {
-  app_->add_flag(name, value, help);
+  command_->add_flag(name, value, help);
 }
 
 void Flags::add(const std::string& name, std::string& value, const std::string& help) {
-  add_option(*app_, name, value, help);
+  add_option(*command_, name, value, help);
+}
+
+void Flags::add(const std::string& name, std::vector<std::string>& values,
+                const std::string& help) {
+  add_option(*command_, name, values, help);
 }
 
 void Flags::add(const std::string& name, int64_t& value, const std::string& help, int64_t least) {
-  add_option(*app_, name, value, help)->check(CLI::Range(least, kLargest).description(""));
+  add_option(*command_, name, value, help)->check(CLI::Range(least, kLargest).description(""));
 }
 
 void Flags::add(const std::string& name, double& value, const std::string& help) {
-  add_option(*app_, name, value, help)->check([](const std::string& text) {
-    const double number = std::strtod(text.c_str(), nullptr);
-    return std::isfinite(number) && number >= 0 ? "" : "must be at least 0, not " + text;
-  });
+  add_option(*command_, name, value, help)->check(check_at_least_0);
+}
+
+void Flags::add(const std::string& name, std::optional<int64_t>& value, const std::string& help,
+                int64_t least) {
+  command_->add_option(name, value, help)->check(CLI::Range(least, kLargest).description(""));
+}
+
+void Flags::add(const std::string& name, std::optional<double>& value, const std::string& help) {
+  command_->add_option(name, value, help)->check(check_at_least_0);
 }
 
 void Flags::add_device(std::string& value) {
-  add_option(*app_, "--device", value, "The kind of device to run on")
+  add_option(*command_, "--device", value, "The kind of device to run on")
       ->transform(CLI::IsMember({"cpu", "gpu"}, CLI::ignore_case));
   device_ = &value;
 }

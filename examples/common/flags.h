@@ -16,14 +16,20 @@ namespace examples {
 /// argument.
 class Flags {
  public:
-  explicit Flags(const std::string& description);
+  /// With a command, these are the flags of `PROGRAM COMMAND`.
+  explicit Flags(const std::string& description, const std::string& command = {});
   ~Flags();
 
   void add(const std::string& name, bool& value, const std::string& help);
   void add(const std::string& name, std::string& value, const std::string& help);
+  void add(const std::string& name, std::vector<std::string>& values, const std::string& help);
   void add(const std::string& name, int64_t& value, const std::string& help, int64_t least = 1);
   /// Finite and at least 0.
   void add(const std::string& name, double& value, const std::string& help);
+  /// These two have no default to show.
+  void add(const std::string& name, std::optional<int64_t>& value, const std::string& help,
+           int64_t least = 1);
+  void add(const std::string& name, std::optional<double>& value, const std::string& help);
   /// --device, which becomes "cpu" or "gpu".
   void add_device(std::string& value);
 
@@ -33,6 +39,7 @@ class Flags {
 
  private:
   std::unique_ptr<CLI::App> app_;
+  CLI::App* command_;  // The app itself, or its one subcommand.
   const std::string* device_ = nullptr;
 };
 

@@ -1,60 +1,15 @@
 // Runs the programs as a user would, on small made-up data.
 #include <doctest/doctest.h>
-#include <sys/wait.h>
 #include <zlib.h>
 
 #define STB_IMAGE_WRITE_IMPLEMENTATION
 #include <stb_image_write.h>
 
-#include "common/gpt2_folder.h"
 #include "common/resnet.h"
-#include "tests/support/scratch_folder.h"
+#include "tests/examples/workspace.h"
 
 namespace examples {
 namespace {
-
-using doctest::Contains;
-
-struct Outcome {
-  int status;
-  std::string text;
-
-  /// The number after each occurrence of the label.
-  [[nodiscard]] std::vector<double> numbers_after(const std::string& label) const {
-    std::vector<double> numbers;
-    for (size_t at = text.find(label); at != std::string::npos; at = text.find(label, at + 1)) {
-      numbers.push_back(std::strtod(&text[at + label.size()], nullptr));
-    }
-    return numbers;
-  }
-};
-
-// A temporary folder to run programs in.
-struct Workspace : testing::ScratchFolder {
-  void write_gzipped(const std::string& name, const std::string& bytes) const {
-    gzFile file = gzopen((path() / name).c_str(), "wb");
-    gzwrite(file, bytes.data(), bytes.size());
-    gzclose(file);
-  }
-
-  [[nodiscard]] Outcome attempt(const std::string& command) const {
-    setenv("WORKSPACE", path().c_str(), 1);
-    setenv("PROGRAMS", SHARDGRAD_BINARY_DIR, 1);
-    const std::string line = R"(cd "$WORKSPACE" && "$PROGRAMS"/)" + command + " >output 2>&1";
-    const int status = std::system(line.c_str());
-    return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read("output")};
-  }
-  [[nodiscard]] Outcome run(const std::string& command) const {
-    Outcome outcome = attempt(command);
-    REQUIRE_MESSAGE(outcome.status == 0, command, ": ", outcome.text);
-    return outcome;
-  }
-  void check_refused(const std::string& command, const std::string& cause) const {
-    const auto [status, text] = attempt(command);
-    CHECK((status == 1 || status == 2));
-    CHECK(doctest::String(text.c_str()) == Contains(cause.c_str()));
-  }
-};
 
 std::string big_endian(std::initializer_list<uint32_t> words) {
   std::string bytes;
@@ -75,6 +30,12 @@ struct Stripes : Workspace {
     write_gzipped("train-labels-idx1-ubyte.gz", labels);
     write("t10k-images-idx3-ubyte", images);
     write("t10k-labels.idx1-ubyte", labels);
+  }
+
+  void write_gzipped(const std::string& name, const std::string& bytes) const {
+    gzFile file = gzopen((path() / name).c_str(), "wb");
+    gzwrite(file, bytes.data(), bytes.size());
+    gzclose(file);
   }
 
   std::string images = big_endian({0x803, 100, 28, 28}), labels = big_endian({0x801, 100});
@@ -174,49 +135,6 @@ TEST_CASE_FIXTURE(Workspace, "train_gpt learns a text, however it was saved and 
   check_refused(command + "wide.txt", "wide.txt is UTF-16");
   check_refused(command + "short.txt", "short.txt has only 3 bytes");
   check_refused(command + "absent.txt", "absent.txt");
-}
-
-TEST_CASE_FIXTURE(Workspace,
-                  "gpt2 loads a folder, generates as it would without a cache, and fine-tunes") {
-  manual_seed(0);
-  Gpt model({.vocabulary = 50, .sequence = 16, .width = 12, .heads = 2, .layers = 2});
-  for (const Tensor& parameter : model.parameters()) nn::init::normal(parameter, 0, 0.5);
-  const std::string config = R"({"vocab_size": 50, "n_positions": 16, "n_embd": 12, "n_head": 2, )";
-  write("config.json", "\xEF\xBB\xBF" + config + "\r\n\"n_layer\": 2, \"n_inner\": null}");
-  save_gpt2(model, path(), path());
-  const Tensor packed =
-      load_safetensors(path() / "model.safetensors").at("transformer.h.1.attn.c_attn.weight");
-  CHECK(allclose(packed(Slice{}, Slice{12, 24}), transpose(model.blocks[1]->key.weight, 0, 1)));
-
-  Tensor ids = tensor<int64_t>({3, 1, 4}, {1, 3});
-  save_npy(path() / "prompt.npy", ids);
-  for (int i = 0; i < 10; ++i) ids = cat({ids, argmax(model(ids), 2)(Slice{}, Slice{-1})}, 1);
-  for (const std::string style : {"none", "sequence", "fsdp"}) {
-    CHECK(
-        run("examples/gpt2 . --prompt prompt.npy --tokens 10 --output out.npy --parallel " + style)
-            .text.starts_with("generated: "));
-    CHECK(load_npy(path() / "out.npy").to_vector<int>() == ids.to_vector<int>());
-  }
-
-  save_npy(path() / "text.npy", arange(33));
-  const std::string tuning = " --finetune text.npy --sequence 8 --steps 100 --lr 0.01";
-  const Outcome first = run("examples/gpt2 . --save tuned" + tuning);
-  CHECK(first.numbers_after("after: ").at(0) < first.numbers_after("before: ").at(0) / 2);
-  CHECK(run("examples/gpt2 tuned" + tuning).numbers_after("before: ") ==
-        first.numbers_after("after: "));
-
-  save_npy(path() / "prompt.npy", tensor({50}, {1}));
-  check_refused("examples/gpt2 . --prompt prompt.npy", "outside the model's vocabulary");
-  check_refused("examples/gpt2 nowhere", "nowhere/config.json");
-  for (const auto& [rest, cause] : std::initializer_list<std::pair<const char*, const char*>>{
-           {R"("n_layer": 1})", "more than 1 layers"},
-           {R"("n_layer": 3})", "no h.2.ln_1.weight"},
-           {R"("n_layer": "2"})", R"(n_layer is "2")"},
-           {R"("n_layer": 2, "activation_function": "relu"})", "activation_function"},
-           {R"("n_layer": 2,)", "config.json is not JSON"}}) {
-    write("config.json", config + rest);
-    check_refused("examples/gpt2 .", cause);
-  }
 }
 
 TEST_CASE_FIXTURE(Workspace, "the step benchmark reports each workload, and notices wrong losses") {

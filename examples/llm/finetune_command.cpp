@@ -1,0 +1,209 @@
+// llm finetune
+#include <algorithm>
+#include <cinttypes>
+#include <cstdio>
+#include <sstream>
+
+#include "common/job.h"
+#include "common/terminal.h"
+#include "common/text.h"
+#include "llm/commands.h"
+#include "llm/folder.h"
+#include "llm/lora.h"
+#include "llm/output_folder.h"
+#include "llm/training.h"
+
+namespace examples {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+struct Options : ModelFlags {
+  std::string file, output;
+  std::optional<int64_t> steps, sequence, held_out, save_every;
+  std::optional<double> lr, lora_alpha;
+  int64_t batch = 4, accumulate = 1, lora = 0;
+  bool bf16 = false, recompute = false;
+};
+
+// What the flags come to for this text and model.
+struct Plan {
+  Windows training, held_out;
+  int64_t rows_per_step, steps;
+  double lr, lora_alpha;
+};
+
+Plan plan_for(const Options& options, std::span<const int64_t> ids, int64_t context) {
+  const int64_t length = options.sequence.value_or(std::min<int64_t>(128, context));
+  if (length > context) {
+    throw ValueError("--sequence is " + std::to_string(length) + ", and the model reads at most " +
+                     std::to_string(context) + " tokens");
+  }
+  const int64_t count = std::ssize(ids);
+  const int64_t held_out = options.held_out.value_or(std::clamp<int64_t>(count / 10, 2, 1024));
+  if (count < held_out + 2) {
+    throw ValueError(options.file + " has only " + std::to_string(count) + " tokens; it needs " +
+                     std::to_string(held_out) + " to hold out, and at least 2 to train on");
+  }
+  const Windows training = windows_of(ids.first(count - held_out), length);
+  const int64_t rows = std::min(options.batch * options.accumulate, training.ids.size(0));
+  const int64_t three_epochs = 3 * (training.ids.size(0) / rows);
+  return {.training = training,
+          .held_out = windows_of(ids.last(held_out), length),
+          .rows_per_step = rows,
+          .steps = options.steps.value_or(std::min<int64_t>(three_epochs, 100)),
+          .lr = options.lr.value_or(options.lora > 0 ? 5e-4 : 5e-5),
+          .lora_alpha = options.lora_alpha.value_or(2.0 * options.lora)};
+}
+
+Recipe recipe_of(const Options& options, const Plan& plan, const Ids& ids) {
+  const auto text = [](double number) {
+    std::ostringstream digits;
+    digits.precision(15);
+    digits << number;
+    return digits.str();
+  };
+  return {{"--batch times --accumulate", text(plan.rows_per_step)},
+          {"--bf16", options.bf16 ? "on" : "off"},
+          {"--held-out", text(count_targets(plan.held_out) + 1)},
+          {"--lora", text(options.lora)},
+          {"--lora-alpha", text(plan.lora_alpha)},
+          {"--lr", text(plan.lr)},
+          {"--seed", text(options.seed)},
+          {"--sequence", text(plan.training.ids.size(1))},
+          {"--steps", text(plan.steps)},
+          {"the model's checksum", model_checksum(options.folder)},
+          {"the text's checksum", checksum(std::as_bytes(std::span(ids)))}};
+}
+
+double millions_in(const nn::Module& module) {
+  double count = 0;
+  for (const Tensor& parameter : module.parameters()) count += parameter.numel();
+  return count / 1e6;
+}
+
+void print_held_out(LanguageModel& model, const Plan& plan, const Passes& passes) {
+  std::printf("held-out loss: %.6f\n", evaluate(model, plan.held_out, passes));
+}
+
+void train(LanguageModel& model, nn::Module& trained, const Options& options, const Plan& plan,
+           const Passes& passes, OutputFolder& output) {
+  data::Loader loader({plan.training.ids, plan.training.next_ids},
+                      {.batch_size = plan.rows_per_step,
+                       .shuffle = true,
+                       .drop_last = true,
+                       .seed = static_cast<uint64_t>(options.seed)});
+  optim::AdamW optimizer(trained.parameters(), {.weight_decay = 0});
+  const int64_t warmup = plan.steps / 10;
+  const optim::Schedule schedule = optim::warmup_schedule(
+      warmup, optim::cosine_schedule(plan.lr, plan.steps - warmup, plan.lr / 10));
+  std::printf("training %.3g of %.3g million parameters on %" PRId64 " tokens: %" PRId64
+              " steps of %" PRId64 " x %" PRId64 ", or %.2f epochs\n",
+              millions_in(trained), millions_in(model), count_targets(plan.training), plan.steps,
+              plan.rows_per_step, plan.training.ids.size(1), 1.0 * plan.steps / loader.size());
+
+  const int64_t first = output.resume(trained, optimizer);
+  if (first > 0) std::printf("resuming after step %" PRId64 "\n", first);
+  print_held_out(model, plan, passes);
+  const Clock::time_point began = Clock::now();
+  for (int64_t step = first; step < plan.steps;) {
+    const Clock::time_point start = Clock::now();
+    loader.seek({step / loader.size(), step % loader.size()});
+    const Tensors batch = *loader.begin();
+    const Windows windows{batch[0], batch[1]};
+    optimizer.set_lr(schedule(step));
+    const double loss = train_step(model, optimizer, windows, passes);
+    ++step;
+
+    const std::chrono::duration<double> took = Clock::now() - start, so_far = Clock::now() - began;
+    std::printf("step %" PRId64 "/%" PRId64 ": loss %.6f, %.0f tokens/s, %.0f s left\n", step,
+                plan.steps, loss, count_targets(windows) / took.count(),
+                so_far.count() * (plan.steps - step) / (step - first));
+    if (step == plan.steps) break;
+    if (options.save_every ? step % *options.save_every == 0 : output.is_save_due()) {
+      output.save(trained, optimizer, step);
+      std::printf("saved a checkpoint\n");
+      print_held_out(model, plan, passes);
+    }
+  }
+}
+
+void save_adapters(const Lora& lora, const fs::path& folder) {
+  create_directories(folder);
+  save_safetensors(folder / "adapter_model.safetensors", lora.peft_state(), {{"format", "pt"}});
+  if (is_first_process()) write_output(folder / "adapter_config.json", lora.peft_config());
+}
+
+void print_peak_memory(const DeviceMesh& mesh) {
+  int64_t peak = 0;
+  for (const int64_t position : mesh.local_positions()) {
+    peak = std::max(peak, memory_stats(mesh.devices()[position]).peak_bytes);
+  }
+  std::printf("peak memory of a device: %.1f MiB\n", peak / 1048576.0);
+}
+
+void finetune(const Options& options) {
+  if (options.lora_alpha && options.lora == 0) throw ValueError("--lora-alpha needs --lora");
+  const Parallelism parallelism = options.apply();
+  const Passes passes{options.batch, parallelism.batch_mapping(),
+                      options.bf16 ? std::optional(DType::bfloat16) : std::nullopt};
+  const std::string text = read_text(options.file);
+  // Weights that learn need float32's small steps, and frozen ones do not.
+  const DType dtype = options.bf16 && options.lora > 0 ? DType::bfloat16 : DType::float32;
+  const auto model = load_model(options.folder, dtype, parallelism);
+  model->hints.recompute = options.recompute;
+  const Ids ids = Tokenizer(fs::path(options.folder) / "tokenizer.json").encode(text);
+  check_ids(ids, *model, options.folder);
+
+  const Plan plan = plan_for(options, ids, model->context);
+  const fs::path folder =
+      options.output.empty() ? fs::path(options.file).stem().string() + "-tuned" : options.output;
+  OutputFolder output(folder, options.folder, recipe_of(options, plan, ids));
+  std::optional<Lora> lora;
+  if (options.lora > 0) lora.emplace(*model, options.lora, plan.lora_alpha);
+  if (lora && parallelism.styles().fsdp) nn::fully_shard(*lora, "dp");
+  train(*model, lora ? static_cast<nn::Module&>(*lora) : *model, options, plan, passes, output);
+
+  if (lora) lora->merge();
+  print_held_out(*model, plan, passes);
+  save_model(*model, folder, options.folder);
+  if (lora) save_adapters(*lora, folder / "adapter");
+  output.remove_checkpoint();
+  print_peak_memory(passes.batch_mapping.mesh());
+  std::printf("saved the model in %s\n", printable(folder.string()).c_str());
+}
+
+}  // namespace
+
+int finetune_command(int argc, char** argv) {
+  Options options;
+  Flags flags("Trains a model on plain text. After a kill, the same command resumes.", "finetune");
+  options.add_to(flags);
+  flags.add("file", options.file, "The text to learn, in UTF-8");
+  flags.add("--output", options.output, "A new folder for the model (book.txt gives book-tuned)");
+  flags.add("--steps", options.steps, "Training steps (three epochs, but at most 100)");
+  flags.add("--batch", options.batch, "Sequences in each pass, over all devices");
+  flags.add("--accumulate", options.accumulate, "Passes in each step");
+  flags.add("--sequence", options.sequence, "Tokens in each sequence (128)");
+  flags.add("--lr", options.lr, "The highest learning rate (5e-5, or 5e-4 with --lora)");
+  flags.add("--lora", options.lora, "Train only adapters of this rank; 0 trains every weight", 0);
+  flags.add("--lora-alpha", options.lora_alpha, "The adapters' scale times their rank (twice it)");
+  flags.add("--bf16", options.bf16, "Compute in bfloat16; the weights that learn stay float32");
+  flags.add("--recompute", options.recompute, "Save memory by running blocks again in backward");
+  flags.add("--held-out", options.held_out,
+            "Tokens at the end that are only measured (a tenth, but at most 1024)", 2);
+  flags.add("--save-every", options.save_every, "Steps between checkpoints (by the clock)");
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);  // So that a log shows progress too.
+  return flags.run(argc, argv, [&] {
+    try {
+      finetune(options);
+    } catch (const OutOfMemory& error) {
+      throw OutOfMemory(std::string(error.what()) +
+                        "; to need less, try --lora 8, --recompute, a smaller --batch with "
+                        "--accumulate, or more devices with --parallel fsdp or vocabulary");
+    }
+  });
+}
+
+}  // namespace examples

@@ -1,0 +1,112 @@
+#include "llm/folder.h"
+
+#include <algorithm>
+#include <fstream>
+
+#include "common/job.h"
+#include "common/text.h"
+#include "llm/config.h"
+#include "llm/placing.h"
+
+namespace examples {
+namespace {
+
+namespace fs = std::filesystem;
+
+// One file, or an index of several.
+fs::path find_weights(const fs::path& folder) {
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (exists(folder / name)) return folder / name;
+  }
+  throw IoError((folder / "model.safetensors").string() +
+                " is missing, and so is model.safetensors.index.json; weights in another format "
+                "must be converted first");
+}
+
+bool is_index(const fs::path& weights) { return weights.extension() == ".json"; }
+
+// The file's names start as the model's do, unless it holds the body alone.
+bool has_prefix(const fs::path& weights, const LanguageModel& model) {
+  const std::optional<Settings> names =
+      is_index(weights) ? Settings(weights).object("weight_map") : Settings::header_of(weights);
+  return !names || names->has(model.parameters().at(0).name().value_or(""));
+}
+
+// Older files hold the causal mask and the rotary frequencies, which are computed here.
+bool is_computed(const std::string& name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with(".rotary_emb.inv_freq");
+}
+
+bool is_tied(const LanguageModel& model) {
+  return std::ranges::none_of(model.parameters(), [](const Tensor& parameter) {
+    return parameter.name() == "lm_head.weight";
+  });
+}
+
+void load_weights(LanguageModel& model, const DeviceMesh& mesh, const fs::path& weights) {
+  const std::string mismatch = weights.string() + " does not match config.json: ";
+  nn::Module& stored = is_tied(model) && !has_prefix(weights, model) ? model.body() : model;
+  nn::LoadResult result;
+  try {
+    result = nn::materialize(stored, mesh, weights);
+  } catch (const ValueError& error) {
+    throw FormatError(mismatch + error.what());
+  }
+  std::erase_if(result.unexpected, is_computed);
+  if (!result.unexpected.empty()) {
+    throw FormatError(mismatch + "the model has no " + result.unexpected[0]);
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<LanguageModel> load_model(const fs::path& folder, DType dtype,
+                                          const Parallelism& parallelism) {
+  std::unique_ptr<LanguageModel> model;
+  {
+    const DefaultDeviceGuard without_memory(meta());
+    model = make_model(Settings(folder / "config.json"));
+  }
+  model->eval();
+  model->to(dtype);
+  place_on_meta(*model, parallelism);
+  load_weights(*model, mesh_of(parallelism), find_weights(folder));
+  return model;
+}
+
+DType stored_dtype(const fs::path& folder) {
+  Settings config(folder / "config.json");
+  const std::string name = config.text("dtype", config.text("torch_dtype", ""));
+  return name == "bfloat16" ? DType::bfloat16 : name == "float16" ? DType::float16 : DType::float32;
+}
+
+std::vector<fs::path> weight_files(const fs::path& folder) {
+  const fs::path weights = find_weights(folder);
+  if (!is_index(weights)) return {weights};
+  Settings index = Settings(weights).object("weight_map");
+  std::set<fs::path> files;
+  for (const std::string& name : index.unread()) files.insert(folder / index.text(name));
+  return {files.begin(), files.end()};
+}
+
+void save_model(const LanguageModel& model, const fs::path& folder, const fs::path& original) {
+  StateDict weights = model.state_dict();
+  if (is_tied(model)) weights.erase("lm_head.weight");
+  save_safetensors(folder / "model.safetensors", weights, {{"format", "pt"}});
+  if (!is_first_process()) return;
+
+  for (const char* name : {"added_tokens.json", "chat_template.jinja", "generation_config.json",
+                           "merges.txt", "special_tokens_map.json", "tokenizer.json",
+                           "tokenizer.model", "tokenizer_config.json", "vocab.json"}) {
+    if (!exists(original / name)) continue;
+    remove(folder / name);  // An earlier copy may be read-only.
+    copy_file(original / name, folder / name);
+  }
+  // Last, so that a folder with this file is whole. `transformers` casts the weights to its dtype.
+  const std::string dtype = to_string(weights.begin()->second.dtype());
+  write_output(folder / "config.json",
+               Settings(original / "config.json").dump({"dtype", "torch_dtype"}, dtype));
+}
+
+}  // namespace examples

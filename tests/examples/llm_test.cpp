@@ -1,0 +1,362 @@
+// examples/llm, on tiny models whose weights come from a formula. scripts/check_llm.py compares
+// many more with `transformers`.
+#include <cmath>
+#include <numeric>
+
+#include "llm/config.h"
+#include "llm/folder.h"
+#include "llm/lora.h"
+#include "llm/training.h"
+#include "tests/examples/workspace.h"
+#include "tests/support/tensors.h"
+
+namespace examples {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::check_losses;
+using testing::Numbers;
+
+const char* const kLlama = R"("model_type": "llama", "vocab_size": 257, "hidden_size": 16,
+  "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 4,
+  "num_key_value_heads": 2, "max_position_embeddings": 32, "eos_token_id": 256)";
+const char* const kGpt2 = R"("model_type": "gpt2", "vocab_size": 257, "n_embd": 12, "n_layer": 2,
+  "n_head": 2, "n_positions": 32, "bos_token_id": 256)";
+
+// A later key replaces an earlier one.
+std::string config_of(const std::string& base, const std::string& more = {}) {
+  return "{" + base + (more.empty() ? "" : ", " + more) + "}";
+}
+
+// Each byte is the token of that number.
+std::string byte_tokenizer() {
+  std::string vocabulary;
+  for (int byte = 0, spare = 256; byte < 256; ++byte) {
+    const bool is_shown = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+    std::array<char, 32> entry{};
+    std::snprintf(entry.data(), entry.size(), R"("\u%04x": %d, )", is_shown ? byte : spare++, byte);
+    vocabulary += entry.data();
+  }
+  return R"({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
+    "decoder": {"type": "ByteLevel"}, "model": {"type": "BPE", "merges": [], "vocab": {)" +
+         vocabulary + R"("<end>": 256}}})";
+}
+
+struct Models : Workspace {
+  Models() {
+    write_model("llama", config_of(kLlama));
+    write_model("gpt2", config_of(kGpt2));
+    std::string text;
+    for (int i = 0; i < 12; ++i) text += "one\033 tw\xC3\xB6\n";
+    write("text.txt", text);
+    write("prompt.txt", "on\n");
+  }
+
+  // Element i of the tensor that is n-th by name is sin(i * i + n) / 2.
+  void write_model(const std::string& name, const std::string& config) const {
+    fs::create_directories(path() / name);
+    write(name + "/tokenizer.json", byte_tokenizer());
+    const auto model = make_model(Settings(write(name + "/config.json", config)));
+    for (int n = 0; const auto& [key, value] : model->state_dict()) {
+      const Tensor i = arange(value.numel()).to(DType::float64);
+      value.copy_(reshape(sin(i * i + n++) / 2, value.shape()));
+    }
+    save_weights(name, model->state_dict());
+  }
+  void save_weights(const std::string& name, const StateDict& weights) const {
+    save_safetensors(path() / name / "model.safetensors", weights);
+  }
+  [[nodiscard]] StateDict weights(const std::string& name) const {
+    return load_safetensors(path() / name / "model.safetensors");
+  }
+
+  // Into a new folder each time.
+  [[nodiscard]] Outcome finetune(const std::string& flags,
+                                 const std::string& program = "examples/llm") {
+    return run(program + " finetune --sequence 7 --steps 4 --lr 0.01 --output tuned" +
+               std::to_string(++runs) + " " + flags + " text.txt");
+  }
+  int runs = 0;
+};
+
+Numbers losses_of(const Outcome& outcome) { return outcome.numbers_after(": loss "); }
+Numbers held_out_of(const Outcome& outcome) { return outcome.numbers_after("held-out loss: "); }
+
+void check_same_run(const Outcome& outcome, const Outcome& expected, double tolerance = 1e-4) {
+  REQUIRE(losses_of(expected).size() == 4);
+  check_losses(losses_of(outcome), losses_of(expected), tolerance);
+  check_losses(held_out_of(outcome), held_out_of(expected), tolerance);
+}
+
+// The answers are those of `transformers`, from the same folders.
+TEST_CASE_FIXTURE(Models, "each family gives the logits that transformers gives") {
+  const std::string stretched = R"("factor": 4, "original_max_position_embeddings": 16)";
+  const std::pair<std::string, Numbers> cases[] = {
+      {config_of(kGpt2), {-1.63212, 0.60202, 0.03921}},
+      {config_of(kLlama), {-0.63615, -0.73912, 0.29876}},
+      {config_of(kLlama, R"("attention_bias": true, "mlp_bias": true, "tie_word_embeddings": true,
+         "rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 2})"),
+       {-0.23850, 1.15753, -0.22938}},
+      {config_of(kLlama, R"("head_dim": 8, "rope_parameters": {"rope_type": "llama3",
+         "rope_theta": 50, "low_freq_factor": 0.5, "high_freq_factor": 2, )" +
+                             stretched + "}"),
+       {-0.04679, 0.22714, 0.04064}},
+      {config_of(kLlama, R"("model_type": "mistral", "sliding_window": 3)"),
+       {-0.54411, -0.79207, 0.38282}},
+      {config_of(kLlama, R"("model_type": "qwen2", "use_sliding_window": true, "sliding_window": 3,
+         "max_window_layers": 1, "rope_scaling": {"type": "yarn", )" +
+                             stretched + "}"),
+       {-0.28037, 0.19401, -0.06678}}};
+  const Ids prompt{3, 1, 4, 1, 5, 9, 2, 6};
+  for (const auto& [config, expected] : cases) {
+    INFO(config);
+    write_model("model", config);
+    const auto model = load_model(path() / "model");
+    CHECK_VALUES((*model)(unsqueeze(tensor(prompt), 0))(0, -1, Slice{0, 3}), expected, 1e-4);
+
+    // With a cache and in a batch, each prompt gets what it gets from whole passes alone.
+    const std::vector<Ids> prompts{{7}, prompt, {2, 7, 1}};
+    const std::vector<Continuation> batch = continue_prompts(*model, prompts, {.tokens = 4});
+    for (size_t row = 0; row < prompts.size(); ++row) {
+      Ids text = prompts[row];
+      for (int i = 0; i < 4; ++i) {
+        text.push_back(argmax((*model)(unsqueeze(tensor(text), 0))(0, -1)).item<int64_t>());
+      }
+      CHECK(batch[row].ids == Ids(text.end() - 4, text.end()));
+    }
+  }
+}
+
+TEST_CASE("sampling follows the temperature, top-k, top-p and the penalty") {
+  std::vector<float> logits;
+  for (const double probability : {0.1, 0.4, 0.2, 0.3}) logits.push_back(std::log(probability));
+  const auto shares = [&](const Sampling& sampling) {
+    std::mt19937_64 random(1);
+    Numbers counts(4);
+    for (int i = 0; i < 4000; ++i)
+      counts.at(sample(logits, {1, 1}, sampling, random)) += 1 / 4000.0;
+    return tensor(counts);
+  };
+  CHECK_VALUES(shares({}), Numbers{0, 1, 0, 0});
+  CHECK_VALUES(shares({.repetition_penalty = 1.5}), Numbers{0, 0, 0, 1});
+  CHECK_VALUES(shares({.repetition_penalty = 1.2}), Numbers{0, 1, 0, 0});  // It counts once.
+  CHECK_VALUES(shares({.temperature = 1}), Numbers{0.1, 0.4, 0.2, 0.3}, 0.02);
+  CHECK_VALUES(shares({.temperature = 0.5}), Numbers{1 / 30., 16 / 30., 4 / 30., 9 / 30.}, 0.02);
+  CHECK_VALUES(shares({.temperature = 1, .top_k = 2}), Numbers{0, 4 / 7., 0, 3 / 7.}, 0.02);
+  CHECK_VALUES(shares({.temperature = 1, .top_p = 0.75}), Numbers{0, 4 / 9., 2 / 9., 3 / 9.}, 0.02);
+  CHECK_VALUES(shares({.temperature = 1, .top_k = 2, .top_p = 0.5}), Numbers{0, 1, 0, 0});
+  logits[2] = NAN;
+  CHECK_ERROR(ValueError, shares({}), "not finite");
+}
+
+TEST_CASE_FIXTURE(Models, "each prompt of a batch has its own draws and its own end") {
+  using End = Continuation::End;
+  const auto model = load_model(path() / "gpt2");
+  const std::vector<Ids> prompts{{1, 2}, Ids(29, 5), {9}};
+  GenerationOptions options{.tokens = 6, .sampling = {.temperature = 1}, .seed = 3};
+  const Ids endless = continue_prompts(*model, {prompts[2]}, options)[0].ids;
+  options.end_tokens = {endless[2]};
+  const std::vector<Continuation> batch = continue_prompts(*model, prompts, options);
+  for (size_t row = 0; row < prompts.size(); ++row) {
+    CHECK(batch[row].ids == continue_prompts(*model, {prompts[row]}, options)[0].ids);
+  }
+  CHECK((batch[1].end == End::full_context && batch[1].ids.size() == 3));
+  CHECK((batch[2].end == End::end_token && batch[2].ids == Ids{endless[0], endless[1]}));
+  options.seed = 4;
+  CHECK(continue_prompts(*model, {prompts[0]}, options)[0].ids != batch[0].ids);
+  CHECK_ERROR(ValueError, (*model)(zeros({1, 33}, {.dtype = DType::int64})), "at most 32 tokens");
+}
+
+TEST_CASE_FIXTURE(Models, "LoRA trains only its adapters, and merging keeps the loss") {
+  Ids ids(20);
+  std::iota(ids.begin(), ids.end(), 0);
+  const Windows windows = windows_of(ids, 8);
+  CHECK_VALUES(windows.next_ids(2), Numbers{17, 18, 19, -100, -100, -100, -100, -100});
+  for (const std::string family : {"llama", "gpt2"}) {
+    const auto model = load_model(path() / family);
+    const double before = evaluate(*model, windows, {});
+    Lora lora(*model, 2, 4);
+    CHECK(evaluate(*model, windows, {.rows = 2}) == doctest::Approx(before));
+    optim::AdamW optimizer(lora.parameters(), {.lr = 0.03});
+    for (int step = 0; step < 5; ++step) train_step(*model, optimizer, windows, {.rows = 3});
+    const double after = evaluate(*model, windows, {});
+    CHECK(after < before - 0.05);
+    for (const auto& [name, value] : weights(family)) {
+      CHECK_VALUES(model->state_dict().at(name), value, 0);
+    }
+    lora.merge();
+    CHECK(evaluate(*model, windows, {}) == doctest::Approx(after));
+  }
+}
+
+TEST_CASE_FIXTURE(Models, "llm learns a text, and continues it in whole, harmless characters") {
+  CHECK(run("examples/llm tokenize llama prompt.txt").text == "111 110 10\n");
+  const Outcome tuning =
+      run("examples/llm finetune llama text.txt --steps 60 --lr 0.03 --sequence 13");
+  CHECK(held_out_of(tuning).back() < held_out_of(tuning).front() / 5);
+  CHECK(!exists(path() / "text-tuned/checkpoint.safetensors"));
+
+  write("windows.txt", "\xEF\xBB\xBFon\r\n");
+  for (const std::string flags : {"prompt.txt", "windows.txt --dtype bfloat16",
+                                  "prompt.txt --mesh dp=2,tp=2 --parallel fsdp,sequence"}) {
+    CHECK(run("examples/llm generate text-tuned --tokens 11 " + flags)
+              .text.starts_with("one? tw\xC3\xB6\none\n"));
+  }
+  write("lines.txt", "on\n\ntw");
+  CHECK(run("examples/llm generate text-tuned lines.txt --lines --tokens 2")
+            .text.starts_with("==> lines.txt:1 <==\none?\n==> lines.txt:3 <==\ntw\xC3\xB6\n"));
+
+  write("text-tuned/generation_config.json", R"({"eos_token_id": [0, 32], "num_beams": 4})");
+  CHECK(run("examples/llm generate text-tuned prompt.txt --ids")
+            .text.starts_with("warning: the folder's generation setting num_beams is not "
+                              "implemented\n101 27\n"));
+  CHECK(run("examples/llm generate gpt2 prompt.txt").text.find("at most 32 tokens") !=
+        std::string::npos);
+  check_refused("examples/llm generate gpt2 text.txt", "text.txt has 119 tokens");
+}
+
+TEST_CASE_FIXTURE(Models, "llm finetune gets the same losses in every style, and saves its model") {
+  for (const std::string flags : {"llama", "gpt2 --lora 2"}) {
+    INFO(flags);
+    const Outcome alone = finetune(flags);
+    CHECK(held_out_of(finetune("tuned" + std::to_string(runs))).front() ==
+          held_out_of(alone).back());
+    for (const char* style : {" --devices 3 --parallel tensor", " --mesh dp=2,tp=2 --parallel auto",
+                              " --mesh dp=2,tp=2 --parallel fsdp,sequence --recompute"}) {
+      check_same_run(finetune(flags + style), alone);
+    }
+    const Outcome narrow = finetune(flags + " --bf16");
+    check_same_run(narrow, alone, 2e-2);
+    CHECK(losses_of(narrow) != losses_of(alone));
+  }
+  check_same_run(finetune("llama --batch 1 --accumulate 4"), finetune("llama"));
+}
+
+TEST_CASE_FIXTURE(Models, "a model that does not fit one device is fine-tuned on several") {
+  write_model("wide", config_of(kLlama, R"("hidden_size": 64, "intermediate_size": 256)"));
+  check_refused("examples/llm finetune wide text.txt --sequence 7 --memory-limit 1", "try --lora");
+  CHECK(losses_of(finetune("wide --memory-limit 1 --devices 4 --parallel fsdp")).size() == 4);
+}
+
+TEST_CASE_FIXTURE(Models, "a killed run resumes with the same losses, and only as the same run") {
+  for (const std::string model : {"gpt2", "llama --lora 2"}) {
+    const std::string command =
+        "examples/llm finetune --sequence 7 --steps 12 --save-every 2 " + model + " text.txt ";
+    const Outcome unbroken = run(command + "--output unbroken");
+    // A limit on the size of its output kills it after a few steps.
+    fs::resize_file(write("log", ""), (1 << 20) - 450);
+    write("kill.sh", "ulimit -c 0 -f 1024; \"$PROGRAMS\"/" + command + ">>log");
+    CHECK(attempt("kill.sh", "bash ").status != 0);
+
+    check_refused(command + "--lr 0.5", "another run, in which --lr was");
+    const std::string text = read("text.txt");
+    write("text.txt", "O" + text.substr(1));
+    check_refused(command, "the text's checksum");
+    write("text.txt", text);
+
+    const Outcome resumed = run(command);
+    const Numbers all = losses_of(unbroken);
+    const auto done = static_cast<int>(resumed.numbers_after("resuming after step ").at(0));
+    CHECK(losses_of(resumed) == Numbers(all.begin() + done, all.end()));
+    CHECK(read("text-tuned/model.safetensors") == read("unbroken/model.safetensors"));
+    check_refused(command, "text-tuned already has files");
+    for (const char* folder : {"unbroken", "text-tuned"}) fs::remove_all(path() / folder);
+  }
+  check_refused("examples/llm finetune gpt2 text.txt --output ./gpt2/",
+                "would overwrite the model");
+}
+
+TEST_CASE_FIXTURE(Models, "a setting that is not implemented is refused by name") {
+  for (const auto& [base, more, cause] : std::initializer_list<std::array<const char*, 3>>{
+           {kLlama, R"("model_type": "gemma")", R"(model_type is "gemma")"},
+           {kLlama, R"("hidden_act": "relu")", R"(hidden_act is "relu")"},
+           {kLlama, R"("quantization_config": {"bits": 4})", "quantization_config: not impl"},
+           {kLlama, R"("sliding_window": 4)", "sliding_window: not implemented"},
+           {kLlama, R"("partial_rotary_factor": 0.5)", "partial_rotary_factor is 0.5"},
+           {kLlama, R"("rope_interleaved": true)", "rope_interleaved is true"},
+           {kLlama, R"("rope_scaling": {"type": "dynamic"})", R"(rope_scaling.type is "dynamic")"},
+           {kLlama, R"("rope_parameters": {"factor": 2})", "rope_parameters.factor: not impl"},
+           {kLlama, R"("model_type": "qwen2", "layer_types": ["a", "b"])", "layer_types is"},
+           {kLlama, R"("num_key_value_heads": 3)", "num_key_value_heads is 3"},
+           {kLlama, R"("num_hidden_layers": 1e9)", "num_hidden_layers is"},
+           {kGpt2, R"("n_layer": "2")", R"(n_layer is "2")"},
+           {kGpt2, R"("scale_attn_by_inverse_layer_idx": true)", "inverse_layer_idx is true"},
+           {kGpt2, R"("add_cross_attention": true)", "add_cross_attention is true"},
+           {kGpt2, R"("n_layer": )", "is cut off"}}) {
+    write("llama/config.json", config_of(base, more));
+    CHECK_ERROR(FormatError, load_model(path() / "llama"), "llama/config.json", cause);
+  }
+  write("llama/config.json",
+        "\xEF\xBB\xBF" + config_of(kLlama, "\r\n\"_name_or_path\": \"x\", \"rope_scaling\": null"));
+  CHECK(load_model(path() / "llama")->context == 32);
+}
+
+TEST_CASE_FIXTURE(Models, "weights load from older and split files, and a damaged one is named") {
+  const auto load = [&] { return load_model(path() / "gpt2"); };
+  const Tensor ids = tensor<int64_t>({{3, 1, 4}});
+  const Tensor expected = (*load())(ids);
+  StateDict older{{"h.0.attn.bias", ones({4, 4})}};
+  std::string index = R"({"weight_map": {"h.0.attn.bias": "part.safetensors")";
+  for (const auto& [name, value] : weights("gpt2")) {
+    if (!name.starts_with("transformer.")) continue;
+    older[name.substr(12)] = value;
+    index += ", \"" + name.substr(12) + R"(": "part.safetensors")";
+  }
+  save_weights("gpt2", older);
+  CHECK_VALUES((*load())(ids), expected, 0);
+
+  write("gpt2/config.json", config_of(kGpt2, R"("n_layer": 1)"));
+  CHECK_ERROR(FormatError, load(), "model.safetensors does not match config.json", "h.1.");
+  write("gpt2/config.json", config_of(kGpt2, R"("n_layer": 3)"));
+  CHECK_ERROR(FormatError, load(), "model.safetensors does not match config.json", "h.2.");
+  write("gpt2/config.json", config_of(kGpt2));
+
+  const std::string whole = read("gpt2/model.safetensors");
+  write("gpt2/model.safetensors", whole.substr(0, whole.size() - 100));
+  CHECK_ERROR(FormatError, load(), "gpt2/model.safetensors");
+  fs::remove(path() / "gpt2/model.safetensors");
+  CHECK_ERROR(IoError, load(), "gpt2/model.safetensors is missing");
+  write("gpt2/model.safetensors.index.json", index + "}}");
+  CHECK_ERROR(Error, load(), "gpt2/part.safetensors");
+  write("gpt2/part.safetensors", whole);
+  CHECK_VALUES((*load())(ids), expected, 0);
+}
+
+TEST_CASE_FIXTURE(Models, "llm names a text or a flag that it cannot use") {
+  write("latin.txt", "caf\xE9 au lait");
+  write("short.txt", "one");
+  check_refused("examples/llm finetune llama latin.txt", "latin.txt");
+  check_refused("examples/llm finetune llama short.txt", "short.txt has only 3 tokens");
+  check_refused("examples/llm finetune llama text.txt --sequence 33", "at most 32 tokens");
+  check_refused("examples/llm finetune llama text.txt --lr 1e38", "not finite");
+  check_refused("examples/llm generate llama prompt.txt --dtype int8", "not 'int8'");
+  check_refused("examples/llm generate nowhere prompt.txt", "nowhere/config.json");
+  check_refused("examples/llm train", "llm finetune FOLDER FILE");
+  write("short.txt", "once");
+  CHECK(losses_of(run("examples/llm finetune llama short.txt")).size() == 3);
+}
+
+// CTest runs this where there is MPI, and where there is the stand-in for CUDA.
+TEST_CASE_FIXTURE(Models, "llm gives the same results elsewhere" * doctest::skip()) {
+  const char* launcher = std::getenv("LAUNCHER");
+  const std::string program = launcher != nullptr ? "examples/llm" : "tests/cuda/llm_on_stand_in";
+  const std::string start = (launcher != nullptr ? launcher + std::string(" ") : "") + kPrograms;
+  const std::string where = launcher != nullptr ? "" : " --device gpu";
+  const auto elsewhere = [&](const std::string& flags) {
+    return run(program + flags + where + " --mesh dp=2,tp=2 --parallel fsdp,vocabulary", start);
+  };
+  for (const std::string model : {"llama", "gpt2 --lora 2"}) {
+    const Outcome there = elsewhere(" finetune --sequence 7 --steps 4 --lr 0.01 --save-every 2 " +
+                                    model + " text.txt");
+    check_same_run(there, finetune(model + " --save-every 2"));
+    CHECK(held_out_of(finetune("text-tuned")).front() ==
+          doctest::Approx(held_out_of(there).back()));
+    const std::string sampling = " generate text-tuned prompt.txt --ids --tokens 5 --top-k 9";
+    const std::string here = run("examples/llm" + sampling).text;
+    CHECK(elsewhere(sampling).text.find(here.substr(0, here.find('\n'))) != std::string::npos);
+    fs::remove_all(path() / "text-tuned");
+  }
+}
+
+}  // namespace
+}  // namespace examples
