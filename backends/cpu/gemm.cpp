@@ -1,5 +1,5 @@
 // Picks the kernel for a matrix product, and shares out batches, rows and columns among threads.
-// The inner dimension is never split, so threads do not change the bits.
+// Only the shape decides where the inner dimension is split, so threads do not change the bits.
 #include "backends/cpu/gemm.h"
 
 #include "backends/api/lane.h"
@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kTaskMultiplies = int64_t{1} << 17;
 constexpr int64_t kFewRows = 256, kNarrowestPart = 64;
 
-constexpr int64_t kThinRows = 8, kTinySize = 4;
+constexpr int64_t kThinRows = 8, kSlices = 8, kTinySize = 4;
 
 template <class T, class B>
 using Kernel = void (*)(const Product<T, B>&);
@@ -158,6 +158,33 @@ bool is_tiny(const Strided& out, const Strided& a) {
   return std::max({out.shape[-2], out.shape[-1], a.shape[-1]}) <= kTinySize;
 }
 
+// Threads that share out the columns of a thin product would each read short runs of b's rows. So
+// they share out the rows, in a fixed number of slices, whose products are then added in order.
+template <class T, class B>
+bool suits_slices(const Product<T, B>& product) {
+  const auto& [m, n, k, a, b, c, start] = product;
+  return m <= kThinRows && b.column_stride == 1 && n >= 128 && n <= 4096 && k >= 32 * kSlices;
+}
+
+template <class T, class B>
+void multiply_by_slices(const Product<T, B>& whole, LocalDevice& device) {
+  const int64_t depth = ceil_div(whole.k, kSlices), pitch = round_up(whole.n, 16);
+  const Scratch space(device, dtype_of<T>(), {kSlices, whole.m, pitch});
+  const auto sums = [&](int64_t slice) {
+    return Rows<T>{space->as<T>() + slice * whole.m * pitch, pitch};
+  };
+  parallel_for(kSlices, [&](int64_t slice) {
+    const int64_t p = slice * depth;
+    thin_kernels<T, B>().multiply_few_rows({whole.m, whole.n, std::min(depth, whole.k - p),
+                                            whole.a.from(0, p), whole.b.from(p, 0), sums(slice)});
+  });
+  write_start(whole);
+  for (int64_t slice = 0; slice < kSlices; ++slice) {
+    formula_kernels<T>().combine_rows[static_cast<size_t>(Combine::sum)](whole.c, sums(slice),
+                                                                         whole.m, whole.n);
+  }
+}
+
 // `out` has rows of unit stride.
 template <class T, class B>
 void multiply_batch(const Strided& out, const Strided& a, const Strided& b, const T* bias,
@@ -166,6 +193,9 @@ void multiply_batch(const Strided& out, const Strided& a, const Strided& b, cons
                       matrix_of<T>(a), matrix_of<B>(b), {out.as<T>(), out.strides[-2]},
                       {bias, 0}};
   if (accumulate) whole.start = {whole.c.data, whole.c.stride};
+  if constexpr (std::is_floating_point_v<T>) {
+    if (out.rank() == 2 && suits_slices(whole)) return multiply_by_slices(whole, *out.device);
+  }
   if (out.rank() == 2) return multiply(whole);
 
   const Kernel<T, B> kernel = kernel_for(whole);

@@ -68,6 +68,8 @@ TEST_CASE("gemm multiplies a few rows by a large matrix") {
     check_product(m, 41 + m, 131 + m, m % 2 == 0 ? DType::bfloat16 : DType::float16);
   }
   check_product(7, 259, 131, DType::float32);
+  check_product(5, 131, 257, DType::float32);
+  check_product(1, 128, 300, DType::bfloat16);
   check_product(5, 257, 129, DType::float64);
 }
 

@@ -127,18 +127,18 @@ TEST_CASE("decoding copies neither a 16-bit weight nor a cache") {
     static_cast<void>(work());
     return memory_stats(cpu()).peak_bytes - before;
   };
-  constexpr int64_t kBytes = 512 * 512 * 2;  // Of the weight, and of the keys.
-  const Tensor weight = ones({512, 512}, narrow);
+  constexpr int64_t kBytes = 1024 * 1024 * 2;  // Of the weight, and of the keys.
+  const Tensor weight = ones({1024, 1024}, narrow);
   for (const int64_t rows : {1, 8, 12}) {
-    const Tensor x = ones({rows, 512}, narrow);
+    const Tensor x = ones({rows, 1024}, narrow);
     CHECK(extra_bytes([&] { return linear(x, weight); }) < kBytes / 4);
     CHECK(extra_bytes([&] { return matmul(x, weight); }) < kBytes / 4);
   }
-  const Tensor vector = ones({512}, narrow);
+  const Tensor vector = ones({1024}, narrow);
   CHECK(extra_bytes([&] { return matmul(weight, vector); }) < kBytes / 4);
 
-  nn::KeyValueCache cache(600);
-  const Tensor prompt = ones({2, 4, 512, 64}, narrow);
+  nn::KeyValueCache cache(2100);
+  const Tensor prompt = ones({2, 4, 2048, 64}, narrow);
   cache.append(prompt, prompt);
   const Tensor next = ones({2, 4, 1, 64}, narrow);
   const Tensor query = ones({2, 8, 1, 64}, narrow);

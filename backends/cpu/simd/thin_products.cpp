@@ -22,7 +22,7 @@ struct Thin {
   using Sums = std::array<std::array<V, kColumns>, kRows>;
 
   static constexpr int64_t kLanes = V::kCount;
-  static constexpr int64_t kLine = 64 / sizeof(B), kAhead = 8 * kLine;
+  static constexpr int64_t kLine = 64 / sizeof(B), kAhead = 6 * kLine;
   static constexpr int64_t kMostRows = 4;  // Of a, at a time.
   static constexpr int64_t kStreams = 8;   // Rows of b, at a time.
 
@@ -120,8 +120,8 @@ struct Thin {
 
   // The last vector has `last_count` columns.
   template <int64_t kRows, int64_t kVectors>
-  static HWY_INLINE void stream_tile(const Product<T, B>& part, int64_t column, int64_t last_count,
-                                     int64_t ahead) {
+  static HWY_INLINE void stream_tile(const Product<T, B>& part, int64_t column,
+                                     int64_t last_count) {
     const auto place = [&](int64_t v) {
       return Place<V>{column + v * kLanes, v + 1 == kVectors ? last_count : kLanes};
     };
@@ -132,7 +132,7 @@ struct Thin {
       std::array<V, kVectors> terms;
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) {
-        if (v * kLanes % kLine == 0) __builtin_prefetch(b + ahead + place(v).first);
+        if (v * kLanes % kLine == 0) __builtin_prefetch(b + kAhead + place(v).first);
         terms[v] = load_wide(b, place(v));
       }
 #pragma GCC unroll 4
@@ -154,14 +154,14 @@ struct Thin {
 
   // By value, so that the stores cannot alias it.
   template <int64_t kRows>
-  static void stream_strip(Product<T, B> part, int64_t ahead) {
+  static void stream_strip(Product<T, B> part) {
     constexpr int64_t kVectors = kRows < 3 ? 4 : 2;
     int64_t column = 0;
     for (; column + kVectors * kLanes <= part.n; column += kVectors * kLanes) {
-      stream_tile<kRows, kVectors>(part, column, kLanes, ahead);
+      stream_tile<kRows, kVectors>(part, column, kLanes);
     }
     for (; column < part.n; column += kLanes) {
-      stream_tile<kRows, 1>(part, column, std::min(kLanes, part.n - column), ahead);
+      stream_tile<kRows, 1>(part, column, std::min(kLanes, part.n - column));
     }
   }
 
@@ -176,7 +176,7 @@ struct Thin {
       const int64_t rows = std::min(kMostRows, m - i);
       const Matrix<T> factors{a.from(i, p).data, a.row_stride, gap * a.column_stride};
       const Matrix<B> streams{b.from(p, 0).data, gap * b.row_stride, 1};
-      kStrips[rows - 1]({rows, n, count, factors, streams, {c[i], c.stride}, sums}, b.row_stride);
+      kStrips[rows - 1]({rows, n, count, factors, streams, {c[i], c.stride}, sums});
     }
   }
 
