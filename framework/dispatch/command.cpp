@@ -117,9 +117,10 @@ std::shared_ptr<Command> command_for(const OpCall& call, bool overwrites) {
   command->inputs.reserve(call.inputs.size());
   for (const Tensor* input : call.inputs) {
     std::optional<Command::Input>& added = command->inputs.emplace_back();
-    if (input->defined()) added = input_of(TensorImpl::of(*input)->value);
+    if (!input->defined()) continue;
+    Command::Input& read = added.emplace(input_of(TensorImpl::of(*input)->value));
+    if (overwrites && command->inputs.size() == 1) read.source.reset();
   }
-  if (overwrites) command->inputs[0]->source.reset();
   return enter(*command) ? command : nullptr;
 }
 

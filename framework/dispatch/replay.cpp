@@ -112,7 +112,7 @@ void Replay::run_whole(Step& root) {
 
 void Replay::run_blocks(const Step& root, const Box& box) {
   for_each_block(box.array.shape, kBlockElements, [&](const Shape& at, const Shape& size) {
-    std::vector<Range> block;
+    SmallVector<Range, kMaxRank> block;
     for (int64_t dim = 0; dim < rank(size); ++dim) {
       block.push_back({box.start[dim] + at[dim], box.start[dim] + at[dim] + size[dim]});
     }
@@ -147,10 +147,8 @@ void Replay::run(Step& step, std::span<const Range> block) {
     for (const Command::Result& result : command.results) {
       step.results.push_back(allocate_block(result, block));
     }
-    if (command.writes) {
-      const Strided& target = step.results[0]->shards[0];
-      if (held[0]) copy(target, block.empty() ? held[0]->shards[0] : arrays[0]);
-      arrays[0] = block.empty() ? view_in(target, *command.inputs[0]) : target;
+    if (command.writes && held[0]) {
+      copy(step.results[0]->shards[0], block.empty() ? held[0]->shards[0] : arrays[0]);
     }
   }
 
@@ -160,6 +158,10 @@ void Replay::run(Step& step, std::span<const Range> block) {
     const std::optional<Command::Input>& input = command.inputs[i];
     if (!input) continue;
     Value& value = values.emplace_back(input->dtype, input->shape, Mapping{&Mesh::of(cpu())});
+    if (command.writes && i == 0) {
+      const Strided& written = step.results[0]->shards[0];
+      arrays[0] = block.empty() ? view_in(written, *input) : written;
+    }
     value.shards.push_back(arrays[i]);
     operands[i] = &value;
   }

@@ -39,7 +39,7 @@ void for_tensor(const Destination& destination, FunctionRef<void()> work) {
 }
 
 Mapping mapping_on(const Mesh& mesh, const ModuleTensor& member) {
-  const Layout& layout = layout_of(member.tensor);
+  const Layout& layout = value_of(member.tensor)->layout;  // This brings a mirror up to date.
   const Mesh& own = *layout.mapping.mesh;
   if (layout.mapping.has(Use::unknown)) {
     fail<ShardingError>("{} is {}, which has no global value", in_quotes(member.names[0]),
@@ -95,8 +95,9 @@ class Materializer {
   LoadResult open(const std::filesystem::path& path, bool strict) {
     LoadResult result;
     processes_.together([&] {
+      files_ = std::make_unique<SafetensorsFiles>(path);
       std::set<std::string_view> names;
-      for (const auto& [name, spec] : files_.emplace(path).specs()) names.insert(name);
+      for (const auto& [name, spec] : files_->specs()) names.insert(name);
       result = compare_names(members_, names);
       if (strict && !result.missing.empty()) {
         fail<ValueError>("{} lacks [{}]; pass strict = false to draw what is missing",
@@ -228,7 +229,7 @@ class Materializer {
   const Processes processes_;
   const std::vector<ModuleTensor> members_;
   std::vector<Destination> destinations_;
-  std::optional<SafetensorsFiles> files_;
+  std::unique_ptr<SafetensorsFiles> files_;  // Null if all values are drawn.
 };
 
 }  // namespace
