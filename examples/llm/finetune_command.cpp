@@ -48,7 +48,7 @@ Plan plan_for(const Options& options, std::span<const int64_t> ids, int64_t cont
   }
   const Windows training = windows_of(ids.first(count - held_out), length);
   const int64_t rows = std::min(options.batch * options.accumulate, training.ids.size(0));
-  const int64_t three_epochs = 3 * (training.ids.size(0) / rows);
+  const int64_t three_epochs = 3 * training.ids.size(0) / rows;
   return {.training = training,
           .held_out = windows_of(ids.last(held_out), length),
           .rows_per_step = rows,
@@ -101,7 +101,8 @@ void train(LanguageModel& model, nn::Module& trained, const Options& options, co
   std::printf("training %.3g of %.3g million parameters on %" PRId64 " tokens: %" PRId64
               " steps of %" PRId64 " x %" PRId64 ", or %.2f epochs\n",
               millions_in(trained), millions_in(model), count_targets(plan.training), plan.steps,
-              plan.rows_per_step, plan.training.ids.size(1), 1.0 * plan.steps / loader.size());
+              plan.rows_per_step, plan.training.ids.size(1),
+              1.0 * plan.steps * plan.rows_per_step / plan.training.ids.size(0));
 
   const int64_t first = output.resume(trained, optimizer);
   if (first > 0) std::printf("resuming after step %" PRId64 "\n", first);

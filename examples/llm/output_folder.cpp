@@ -95,7 +95,8 @@ void OutputFolder::save(const nn::Module& trained, const optim::Optimizer& optim
 }
 
 void OutputFolder::remove_checkpoint() const {
-  if (is_first_process()) remove(checkpoint_);
+  // Asking waits for the others, which may still be writing.
+  if (first_process_says(exists(checkpoint_)) && is_first_process()) remove(checkpoint_);
 }
 
 }  // namespace examples

@@ -62,4 +62,8 @@ if(SHARDGRAD_BUILD_PROGRAMS)
                         train_gpt_main example_gpu_job shardgrad_cuda_stand_in)
   add_test(NAME stand_in_train_gpt COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_train_gpt.sh
                                            $<TARGET_FILE:train_gpt_on_stand_in>)
+
+  add_executable(llm_on_stand_in)
+  target_link_libraries(llm_on_stand_in PRIVATE llm_main example_gpu_job shardgrad_cuda_stand_in)
+  add_test(NAME stand_in_llm COMMAND test_llm --no-skip --test-case=*elsewhere)
 endif()

@@ -339,21 +339,30 @@ TEST_CASE_FIXTURE(Models, "llm names a text or a flag that it cannot use") {
 // CTest runs this where there is MPI, and where there is the stand-in for CUDA.
 TEST_CASE_FIXTURE(Models, "llm gives the same results elsewhere" * doctest::skip()) {
   const char* launcher = std::getenv("LAUNCHER");
-  const std::string program = launcher != nullptr ? "examples/llm" : "tests/cuda/llm_on_stand_in";
-  const std::string start = (launcher != nullptr ? launcher + std::string(" ") : "") + kPrograms;
-  const std::string where = launcher != nullptr ? "" : " --device gpu";
-  const auto elsewhere = [&](const std::string& flags) {
-    return run(program + flags + where + " --mesh dp=2,tp=2 --parallel fsdp,vocabulary", start);
+  const auto elsewhere = [&](const std::string& command) {
+    if (launcher == nullptr) return run("tests/cuda/llm_on_stand_in " + command);
+    return run("examples/llm " + command, launcher + std::string(" ") + kPrograms);
   };
-  for (const std::string model : {"llama", "gpt2 --lora 2"}) {
-    const Outcome there = elsewhere(" finetune --sequence 7 --steps 4 --lr 0.01 --save-every 2 " +
-                                    model + " text.txt");
-    check_same_run(there, finetune(model + " --save-every 2"));
+  const std::string where = std::string(launcher == nullptr ? " --device gpu" : "") +
+                            " --mesh dp=2,tp=2 --parallel fsdp,vocabulary";
+  const std::string tuning = "finetune --sequence 7 --steps 4 --lr 0.01" + where;
+  // A launcher may mix the remarks into the text.
+  const std::string quietly = " 2>remarks | cat";
+  const std::string sampling =
+      "generate text-tuned prompt.txt text-tuned/start --ids --top-k 9 --tokens 5";
+  const std::string expected = "examples/llm " + sampling + quietly;
+  const std::string actual = sampling + where + quietly;
+
+  for (const std::string model : {" llama --save-every 2", " gpt2 --lora 2 --save-every 2"}) {
+    const Outcome there = elsewhere(tuning + model + " text.txt");
+    check_same_run(there, finetune(model));
     CHECK(held_out_of(finetune("text-tuned")).front() ==
           doctest::Approx(held_out_of(there).back()));
-    const std::string sampling = " generate text-tuned prompt.txt --ids --tokens 5 --top-k 9";
-    const std::string here = run("examples/llm" + sampling).text;
-    CHECK(elsewhere(sampling).text.find(here.substr(0, here.find('\n'))) != std::string::npos);
+    write("text-tuned/start", "one two");
+    write("text-tuned/generation_config.json", R"({"eos_token_id": []})");
+    const std::string ids = run(expected).text;
+    CHECK(std::ranges::count(ids, ' ') == 8);
+    CHECK(elsewhere(actual).text == ids);
     fs::remove_all(path() / "text-tuned");
   }
 }

@@ -84,4 +84,7 @@ set_tests_properties(full_disk PROPERTIES SKIP_RETURN_CODE 77)
 if(SHARDGRAD_BUILD_PROGRAMS)
   shardgrad_test_mpi(examples ${CMAKE_CURRENT_SOURCE_DIR}/check_examples.sh
                      $<TARGET_FILE_DIR:train_gpt> ${MPIEXEC_EXECUTABLE})
+  shardgrad_test_mpi(llm test_llm --no-skip --test-case=*elsewhere)
+  set_property(TEST mpi_llm APPEND PROPERTY ENVIRONMENT
+               "LAUNCHER=${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 2")
 endif()
