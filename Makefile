@@ -8,7 +8,7 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 
 .PHONY: finetune demo test test-large sanitize lint lint-all embedding fuzz bench sweep \
-  benchmark-programs gpu-budget gpu-check clean
+  bench-llm benchmark-programs gpu-budget gpu-check clean
 
 # make demo ARGS="--devices 3 --parallel tensor"
 demo:
@@ -76,20 +76,25 @@ fuzz:
 	scripts/fuzz.sh build/fuzz $(SECONDS) $(TARGETS)
 
 # make bench ARGS="--rows mlp cnn --batch 77" times those steps. With no ARGS it times all of them,
-# and then the sweep. It also builds $(BUILD)/benchmarks/micro/micro.
+# then the sweep and the language model. It also builds $(BUILD)/benchmarks/micro/micro.
 bench: benchmark-programs
 	benchmarks/compare.py --step $(BUILD)/benchmarks/step $(ARGS)
 	$(if $(ARGS),,benchmarks/sweep.py --program $(BUILD)/benchmarks/sweep)
+	$(if $(ARGS),,benchmarks/llm.py --program $(BUILD)/benchmarks/llm_step)
 
 # make sweep ARGS="--only depthwise"
 sweep: benchmark-programs
 	benchmarks/sweep.py --program $(BUILD)/benchmarks/sweep $(ARGS)
 
+# make bench-llm ARGS="--tasks decode --rounds 9"
+bench-llm: benchmark-programs
+	benchmarks/llm.py --program $(BUILD)/benchmarks/llm_step $(ARGS)
+
 benchmark-programs:
-	scripts/install_packages.sh build bench
+	scripts/install_packages.sh build bench fetch
 	scripts/install_cudnn_frontend.sh
 	cmake --preset release $(CMAKE_ARGS)
-	cmake --build --preset release --target step micro sweep
+	cmake --build --preset release --target step micro sweep llm_step
 
 # What a step would cost a GPU, counted without one. make gpu-budget ARGS="--only gpt2 --kernels"
 gpu-budget:

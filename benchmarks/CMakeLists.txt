@@ -10,6 +10,11 @@ shardgrad_configure(sweep)
 target_compile_options(sweep PRIVATE -O1)  # It is a long table, and the time is the library's.
 target_link_libraries(sweep PRIVATE example_models)
 
+add_executable(llm_step llm_step.cpp)
+shardgrad_configure(llm_step)
+target_compile_definitions(llm_step PRIVATE SHARDGRAD_VERSION="${shardgrad_version}")
+target_link_libraries(llm_step PRIVATE example_llm)
+
 add_subdirectory(micro)
 
 # The layouts of CUPTI's records are those of CUDA 13.

@@ -1,4 +1,4 @@
-"""Installs and runs the programs that compare.py times."""
+"""Installs and runs the programs that compare.py, sweep.py and llm.py time."""
 
 import contextlib
 import hashlib
@@ -17,6 +17,7 @@ SOURCES = Path(__file__).resolve().parent / "peers"
 PACKAGES = {
     "torch": ["python=3.13", "pytorch=2.14.1=cpu_mkl*", "numpy", "safetensors"],
     "jax": ["python=3.12", "jax=0.10.2"],
+    "llama.cpp": ["llama.cpp=9222=cpu_*"],
 }
 
 Command = Sequence[str | int | float | Path]
@@ -101,15 +102,15 @@ def result_of(command: Command) -> dict[str, Any]:
         return {"peak_rss_mib": process.finish()} | result
 
 
-def python_of(folder: Path, environment: str) -> Path:
-    """The interpreter of the "torch" or "jax" environment, which is made if it is missing."""
+def installed(folder: Path, environment: str, name: str) -> Path:
+    """A program in one of the environments of PACKAGES, which is made if it is missing."""
     prefix = folder / environment
-    python = prefix / "bin/python"
-    if python.exists():
-        return python
+    program = prefix / "bin" / name
+    if program.exists():
+        return program
     if not shutil.which("micromamba"):
         raise Failure(
-            f"there is no {python}, and no micromamba on the PATH to install it. Install "
+            f"there is no {program}, and no micromamba on the PATH to install it. Install "
             f"micromamba, or make an environment at {prefix} with these packages of conda-forge: "
             + " ".join(PACKAGES[environment])
         )
@@ -122,7 +123,11 @@ def python_of(folder: Path, environment: str) -> Path:
         if is_new:  # Half an environment would pass for a whole one next time.
             shutil.rmtree(prefix, ignore_errors=True)
         raise
-    return python
+    return program
+
+
+def python_of(folder: Path, environment: str) -> Path:
+    return installed(folder, environment, "python")
 
 
 def libtorch_step(folder: Path) -> Path:
