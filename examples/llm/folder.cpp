@@ -51,7 +51,8 @@ void load_weights(LanguageModel& model, const DeviceMesh& mesh, const fs::path& 
   try {
     result = nn::materialize(stored, mesh, weights);
   } catch (const ValueError& error) {
-    throw FormatError(mismatch + error.what());
+    const std::string cause = error.what();  // Its advice is for a programmer.
+    throw FormatError(mismatch + cause.substr(0, cause.find("; pass strict")));
   }
   std::erase_if(result.unexpected, is_computed);
   if (!result.unexpected.empty()) {
