@@ -132,8 +132,9 @@ Tensor resize_dim(const Tensor& x, int64_t dim, int64_t size, const ResizeOption
     for (int64_t i = 0; i < size; ++i) add_taps(entries, i, size, x.size(dim), options);
     return std::make_shared<Taps>(size, x.size(dim), entries);
   });
-  return is_floating_point(x.dtype()) ? compute(Resample{dim, taps}, x)
-                                      : index_select(x, dim, tensor(taps->index()));
+  return is_floating_point(x.dtype())
+             ? compute(Resample{dim, taps}, x)
+             : index_select(x, dim, tensor(taps->index(), {size}, {.on = cpu()}));
 }
 
 void check_resize(const Tensor& x, const Shape& size, const ResizeOptions& options) {
