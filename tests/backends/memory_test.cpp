@@ -33,7 +33,7 @@ TEST_CASE("blocks are aligned, counted and reused") {
     CHECK(memory_stats(device).peak_bytes == bytes);
     CHECK(memory_stats(device).cached_bytes >= bytes);
     if (!kAddressSanitizer) CHECK(Block(LocalDevice::of(device), bytes).data() == address);
-    release_cached_memory(device);
+    LocalDevice::of(device).release_cache();
     CHECK(memory_stats(device).cached_bytes == 0);
   }
 }

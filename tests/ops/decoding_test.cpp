@@ -127,7 +127,7 @@ TEST_CASE("decoding copies neither a 16-bit weight nor a cache") {
     static_cast<void>(work());
     return memory_stats(cpu()).peak_bytes - before;
   };
-  constexpr int64_t kBytes = 1024 * 1024 * 2;  // Of the weight, and of the keys.
+  constexpr int64_t kBytes = int64_t{1024} * 1024 * 2;  // Of the weight, and of the keys.
   const Tensor weight = ones({1024, 1024}, narrow);
   for (const int64_t rows : {1, 8, 12}) {
     const Tensor x = ones({rows, 1024}, narrow);
