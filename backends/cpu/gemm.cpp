@@ -117,7 +117,9 @@ PartSize plan_parts(const Product<T, B>& product, int64_t batch) {
   if (work < 2 * kTaskMultiplies) return {product.m, product.n};
   const int64_t threads = available_threads();
   if (batch % threads == 0 || batch >= 4 * threads) return {product.m, product.n};
-  const auto most = static_cast<int64_t>(std::min(4.0 * threads, work / kTaskMultiplies));
+  // Each part of a thin product starts by waiting for memory, so it has fewer.
+  const double each = product.m <= kThinRows ? 2 : 4;
+  const auto most = static_cast<int64_t>(std::min(each * threads, work / kTaskMultiplies));
   // Parts that share a few unpacked rows of a repeat nothing, so there can be spare ones for
   // whichever thread is ahead. But a thin product needs long runs of each row of b.
   const int64_t narrow = std::min(most, product.n / kNarrowestPart) / threads * threads;
