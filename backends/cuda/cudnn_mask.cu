@@ -10,7 +10,7 @@ namespace {
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 // The least that a hidden key's score is lowered by. It is no more than it need be, since cuDNN
 // subtracts such scores from each other. Beside this one a float32 still has 7 bits of fraction.
-constexpr float kLeastDepth = 65536;
+constexpr float kLeastDepth = 65536, kMostDepth = 1e30;
 // A row whose largest entry is further from 0 is shifted by it, which leaves its softmax as it is.
 // That is exact for every entry that is near enough to the largest to have any weight.
 constexpr float kLargestPeak = 8192;
@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kBlockThreads) write_bias(MaskRows job) {
     peak = team.combine(Combine::max, peak);
     if (std::isfinite(peak) && std::abs(peak) > kLargestPeak) shift = peak;
   }
-  const float hidden = -fmaxf(kLeastDepth, 16 * job.reach * job.largest[0] * job.largest[1]);
+  const float depth = 16 * job.reach * job.largest[0] * job.largest[1];
+  const float hidden = -fminf(fmaxf(depth, kLeastDepth), kMostDepth);
   int64_t first_seen = INT64_MAX;
   for (int64_t key = team.member; team.active && key < job.padded_keys; key += team.size) {
     float entry = kMinusInfinity;

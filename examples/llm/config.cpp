@@ -96,6 +96,8 @@ Gpt2Config gpt2_config(Settings& json) {
   c.activation = activation == "gelu" ? Gelu::exact : Gelu::tanh;
   json.require("scale_attn_weights", "true");
   json.require("scale_attn_by_inverse_layer_idx", "false");
+  json.require("n_special", "0");
+  json.skip({"predict_special_tokens"});  // There are none.
   // Scores are always float32, which is what reorder_and_upcast_attn asks for.
   json.skip({"n_ctx", "reorder_and_upcast_attn", "summary_activation", "summary_first_dropout",
              "summary_proj_to_labels", "summary_type", "summary_use_proj"});

@@ -1,6 +1,7 @@
 // llm finetune
 #include <algorithm>
 #include <cinttypes>
+#include <cmath>
 #include <cstdio>
 #include <sstream>
 
@@ -84,7 +85,10 @@ double millions_in(const nn::Module& module) {
 }
 
 void print_held_out(LanguageModel& model, const Plan& plan, const Passes& passes) {
-  std::printf("held-out loss: %.6f\n", evaluate(model, plan.held_out, passes));
+  const double loss = evaluate(model, plan.held_out, passes);
+  if (!std::isfinite(loss))
+    throw ValueError("the held-out loss is not finite; the learning rate may be too high");
+  std::printf("held-out loss: %.6f\n", loss);
 }
 
 void train(LanguageModel& model, nn::Module& trained, const Options& options, const Plan& plan,
@@ -123,16 +127,16 @@ void train(LanguageModel& model, nn::Module& trained, const Options& options, co
                 so_far.count() * (plan.steps - step) / (step - first));
     if (step == plan.steps) break;
     if (options.save_every ? step % *options.save_every == 0 : output.is_save_due()) {
+      print_held_out(model, plan, passes);  // A run that has diverged keeps its last checkpoint.
       output.save(trained, optimizer, step);
       std::printf("saved a checkpoint\n");
-      print_held_out(model, plan, passes);
     }
   }
 }
 
 void save_adapters(const Lora& lora, const fs::path& folder) {
   create_directories(folder);
-  save_safetensors(folder / "adapter_model.safetensors", lora.peft_state(), {{"format", "pt"}});
+  save_weights(folder / "adapter_model.safetensors", lora.peft_state());
   if (is_first_process()) write_output(folder / "adapter_config.json", lora.peft_config());
 }
 
@@ -168,9 +172,10 @@ void finetune(const Options& options) {
 
   if (lora) lora->merge();
   print_held_out(*model, plan, passes);
-  save_model(*model, folder, options.folder);
-  if (lora) save_adapters(*lora, folder / "adapter");
-  output.remove_checkpoint();
+  output.finish([&] {
+    if (lora) save_adapters(*lora, folder / "adapter");
+    save_model(*model, folder, options.folder);
+  });
   print_peak_memory(passes.batch_mapping.mesh());
   std::printf("saved the model in %s\n", printable(folder.string()).c_str());
 }

@@ -25,11 +25,11 @@ fs::path find_weights(const fs::path& folder) {
 
 bool is_index(const fs::path& weights) { return weights.extension() == ".json"; }
 
-// The file's names start as the model's do, unless it holds the body alone.
-bool has_prefix(const fs::path& weights, const LanguageModel& model) {
+// Whether the file's names lack the prefix that the model gives its body's.
+bool holds_body_alone(const fs::path& weights, const nn::Module& body) {
   const std::optional<Settings> names =
       is_index(weights) ? Settings(weights).object("weight_map") : Settings::header_of(weights);
-  return !names || names->has(model.parameters().at(0).name().value_or(""));
+  return names && names->has(body.state_dict().rbegin()->first);
 }
 
 // Older files hold the causal mask and the rotary frequencies, which are computed here.
@@ -46,7 +46,8 @@ bool is_tied(const LanguageModel& model) {
 
 void load_weights(LanguageModel& model, const DeviceMesh& mesh, const fs::path& weights) {
   const std::string mismatch = weights.string() + " does not match config.json: ";
-  nn::Module& stored = is_tied(model) && !has_prefix(weights, model) ? model.body() : model;
+  nn::Module& stored =
+      is_tied(model) && holds_body_alone(weights, model.body()) ? model.body() : model;
   nn::LoadResult result;
   try {
     result = nn::materialize(stored, mesh, weights);
@@ -91,10 +92,18 @@ std::vector<fs::path> weight_files(const fs::path& folder) {
   return {files.begin(), files.end()};
 }
 
+void save_weights(const fs::path& path, const StateDict& weights) {
+  const bool is_split = std::ranges::any_of(weights, [](const auto& entry) {
+    return entry.second.mapping() != DeviceMapping(entry.second.mapping().mesh());
+  });
+  // If none is split, each process would write a whole file of its own.
+  if (is_split || is_first_process()) save_safetensors(path, weights, {{"format", "pt"}});
+}
+
 void save_model(const LanguageModel& model, const fs::path& folder, const fs::path& original) {
   StateDict weights = model.state_dict();
   if (is_tied(model)) weights.erase("lm_head.weight");
-  save_safetensors(folder / "model.safetensors", weights, {{"format", "pt"}});
+  save_weights(folder / "model.safetensors", weights);
   if (!is_first_process()) return;
 
   for (const char* name : {"added_tokens.json", "chat_template.jinja", "generation_config.json",

@@ -25,4 +25,7 @@ std::vector<std::filesystem::path> weight_files(const std::filesystem::path& fol
 void save_model(const LanguageModel& model, const std::filesystem::path& folder,
                 const std::filesystem::path& original);
 
+/// Every process makes this call, and the first writes the file.
+void save_weights(const std::filesystem::path& path, const StateDict& weights);
+
 }  // namespace examples

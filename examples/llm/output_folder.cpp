@@ -1,5 +1,7 @@
 #include "llm/output_folder.h"
 
+#include <dirent.h>
+#include <sys/file.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -7,6 +9,7 @@
 #include <fstream>
 
 #include "common/job.h"
+#include "common/text.h"
 #include "llm/folder.h"
 #include "llm/settings.h"
 
@@ -23,6 +26,25 @@ bool has_files(const fs::path& folder) {
   return std::ranges::any_of(fs::directory_iterator(folder), [](const fs::directory_entry& entry) {
     return !entry.path().filename().string().starts_with('.');
   });
+}
+
+// It is named for the recipe, so that only the same run may replace the files beside it.
+std::string marker_name(const Recipe& recipe) {
+  std::string text;
+  for (const auto& [name, value] : recipe) text.append(value).append("\n");
+  return ".saving-" + checksum(std::as_bytes(std::span(text)));
+}
+
+// The first process holds the lock until it drops this or ends. Some file systems have no locks.
+std::shared_ptr<void> lock(const fs::path& folder) {
+  DIR* const opened = is_first_process() ? opendir(folder.c_str()) : nullptr;
+  std::shared_ptr<void> held;
+  if (opened != nullptr) held.reset(opened, closedir);
+  const bool is_taken =
+      held && flock(dirfd(opened), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  if (first_process_says(is_taken))
+    throw ValueError("another run is writing to " + folder.string() + "; choose another --output");
+  return held;
 }
 
 void check_recipe(const fs::path& checkpoint, const Recipe& recipe) {
@@ -59,16 +81,19 @@ std::string model_checksum(const fs::path& folder) {
 }
 
 OutputFolder::OutputFolder(const fs::path& path, const fs::path& model_folder, Recipe recipe)
-    : checkpoint_(path / "checkpoint.safetensors"), recipe_(std::move(recipe)) {
+    : checkpoint_(path / "checkpoint.safetensors"),
+      marker_(path / marker_name(recipe)),
+      recipe_(std::move(recipe)) {
   create_directories(path);
   if (equivalent(path, model_folder)) {
     throw ValueError("saving to " + path.string() +
                      " would overwrite the model; choose another --output");
   }
   if (access(path.c_str(), W_OK) != 0) throw IoError("cannot write to " + path.string());
+  lock_ = lock(path);
   if (exists(checkpoint_)) {
     check_recipe(checkpoint_, recipe_);
-  } else if (has_files(path)) {
+  } else if (has_files(path) && !exists(marker_)) {
     throw ValueError(path.string() + " already has files, and no run to resume" + kWayOut);
   }
 }
@@ -94,9 +119,13 @@ void OutputFolder::save(const nn::Module& trained, const optim::Optimizer& optim
   next_save_ = end + std::max<Clock::duration>(kLeastBetweenSaves, 10 * (end - start));
 }
 
-void OutputFolder::remove_checkpoint() const {
+void OutputFolder::finish(const std::function<void()>& save_results) const {
+  if (is_first_process()) write_output(marker_, "");
+  save_results();
   // Asking waits for the others, which may still be writing.
-  if (first_process_says(exists(checkpoint_)) && is_first_process()) remove(checkpoint_);
+  if (!first_process_says(true) || !is_first_process()) return;
+  remove(checkpoint_);
+  remove(marker_);
 }
 
 }  // namespace examples

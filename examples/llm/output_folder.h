@@ -17,8 +17,8 @@ std::string model_checksum(const std::filesystem::path& folder);
 /// Every process makes the same calls.
 class OutputFolder {
  public:
-  /// Makes the folder. It is a ValueError if that is the model's own, or if it has files but no
-  /// checkpoint of this recipe.
+  /// Makes the folder and locks it. It is a ValueError if that is the model's own, if another run
+  /// has it, or if it has files that are not from an unfinished run of this recipe.
   OutputFolder(const std::filesystem::path& path, const std::filesystem::path& model_folder,
                Recipe recipe);
 
@@ -27,12 +27,15 @@ class OutputFolder {
   /// After 30 s of training, or ten times as long as the last save took if that is more.
   [[nodiscard]] bool is_save_due() const;
   void save(const nn::Module& trained, const optim::Optimizer& optimizer, int64_t steps_done);
-  void remove_checkpoint() const;
+  /// Calls `save_results`, and then removes the checkpoint.
+  void finish(const std::function<void()>& save_results) const;
 
  private:
   using Clock = std::chrono::steady_clock;
 
   std::filesystem::path checkpoint_;
+  std::filesystem::path marker_;  // It is there while the results are being saved.
+  std::shared_ptr<void> lock_;
   Recipe recipe_;
   Clock::time_point next_save_;
 };

@@ -80,7 +80,7 @@ int64_t count_rows(const Tensors& columns) {
 }
 
 Tensors select_rows(const Tensors& columns, std::span<const int64_t> rows) {
-  const Tensor index = tensor(rows, {std::ssize(rows)});
+  const Tensor index = tensor(rows, {std::ssize(rows)}, {.on = cpu()});
   Tensors batch;
   for (const Tensor& column : columns) batch.push_back(index_select(column, 0, index));
   return batch;

@@ -266,6 +266,24 @@ TEST_CASE_FIXTURE(Models, "a killed run resumes with the same losses, and only a
                 "would overwrite the model");
 }
 
+TEST_CASE_FIXTURE(Models, "a run has its folder to itself, and can repeat a save that failed") {
+  const std::string command =
+      "examples/llm finetune llama text.txt --steps 1 --lora 2 --output out";
+  fs::create_directory(path() / "out");
+  CHECK(
+      attempt(command, std::string("flock out ") + kPrograms).text.find("another run is writing") !=
+      std::string::npos);
+
+  // The adapters fit this limit on a file's size, and the model does not.
+  write("kill.sh", "ulimit -c 0 -f 16; \"$PROGRAMS\"/" + command);
+  CHECK(attempt("kill.sh", "bash ").status != 0);
+  CHECK(exists(path() / "out/adapter"));
+  CHECK(!exists(path() / "out/config.json"));
+  check_refused(command + " --lr 0.5", "already has files");
+  CHECK(losses_of(run(command)).size() == 1);
+  check_refused(command, "already has files");
+}
+
 TEST_CASE_FIXTURE(Models, "a setting that is not implemented is refused by name") {
   for (const auto& [base, more, cause] : std::initializer_list<std::array<const char*, 3>>{
            {kLlama, R"("model_type": "gemma")", R"(model_type is "gemma")"},
@@ -282,6 +300,7 @@ TEST_CASE_FIXTURE(Models, "a setting that is not implemented is refused by name"
            {kGpt2, R"("n_layer": "2")", R"(n_layer is "2")"},
            {kGpt2, R"("scale_attn_by_inverse_layer_idx": true)", "inverse_layer_idx is true"},
            {kGpt2, R"("add_cross_attention": true)", "add_cross_attention is true"},
+           {kGpt2, R"("n_special": 2, "predict_special_tokens": true)", "n_special is 2"},
            {kGpt2, R"("n_layer": )", "is cut off"}}) {
     write("llama/config.json", config_of(base, more));
     CHECK_ERROR(FormatError, load_model(path() / "llama"), "llama/config.json", cause);
@@ -295,6 +314,12 @@ TEST_CASE_FIXTURE(Models, "weights load from older and split files, and a damage
   const auto load = [&] { return load_model(path() / "gpt2"); };
   const Tensor ids = tensor<int64_t>({{3, 1, 4}});
   const Tensor expected = (*load())(ids);
+  StateDict head_only = weights("gpt2");
+  head_only.erase("transformer.wte.weight");
+  write_model("other", config_of(kGpt2, R"("n_special": 0, "predict_special_tokens": true)"));
+  save_weights("other", head_only);
+  CHECK_VALUES((*load_model(path() / "other"))(ids), expected, 0);
+
   StateDict older{{"h.0.attn.bias", ones({4, 4})}};
   std::string index = R"({"weight_map": {"h.0.attn.bias": "part.safetensors")";
   for (const auto& [name, value] : weights("gpt2")) {
@@ -329,8 +354,11 @@ TEST_CASE_FIXTURE(Models, "llm names a text or a flag that it cannot use") {
   check_refused("examples/llm finetune llama short.txt", "short.txt has only 3 tokens");
   check_refused("examples/llm finetune llama text.txt --sequence 33", "at most 32 tokens");
   check_refused("examples/llm finetune llama text.txt --lr 1e38", "not finite");
+  check_refused("examples/llm finetune llama text.txt --lr 1e38 --steps 1", "loss is not finite");
   check_refused("examples/llm generate llama prompt.txt --dtype int8", "not 'int8'");
   check_refused("examples/llm generate nowhere prompt.txt", "nowhere/config.json");
+  write("gpt2/tokenizer.json", "version https://git-lfs.github.com/spec/v1\n");
+  check_refused("examples/llm tokenize gpt2 prompt.txt", "git lfs pull");
   check_refused("examples/llm train", "llm finetune FOLDER FILE");
   write("short.txt", "once");
   CHECK(losses_of(run("examples/llm finetune llama short.txt")).size() == 3);

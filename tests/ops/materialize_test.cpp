@@ -81,6 +81,8 @@ TEST_CASE("no op follows the default device away from its inputs") {
   const Tensor pixels = tensor({{{1, 2}}});
   const DefaultDeviceGuard guard(meta());
   CHECK_VALUES(interpolate(pixels, {4}), (Numbers{1, 1, 2, 2}), 0);
+  data::Loader loader({pixels}, {.shuffle = true});
+  CHECK_VALUES((*loader.begin())[0], (Numbers{1, 2}), 0);
 }
 
 TEST_CASE("a model from meta has the CPU's values, placements, random state and training") {

@@ -231,6 +231,8 @@ Decoder read_decoder(const Setting& stage) {
 }
 
 Json parse(std::string_view text) {
+  if (text.starts_with("version https://git-lfs"))
+    throw FormatError("it is a Git LFS pointer; run `git lfs pull` to fetch the file");
   try {
     return Json::parse(text);
   } catch (const Json::parse_error& error) {
