@@ -183,8 +183,35 @@ class Convolver {
       product.groups.a_step = product.terms[0].size * windows.channel_step;
       for (size_t side = 0; side < 2; ++side)
         product.terms[1 + side].a_step = windows.tap_steps[side];
+      if (suits_pixel_lanes(product)) return correlate_by_pixel_lanes(product);
       if (!correlate_by_winograd(*out.device, product)) correlate(by_lanes_if_depthwise(product));
     });
+  }
+
+  // One filter on one channel, as in a blur, would fill one lane. So vectors run along the pixels.
+  static constexpr int64_t kPixelLanes = 16;
+  static bool suits_pixel_lanes(const Correlation<T>& product) {
+    const Axis& along = product.rows[2];
+    return product.columns == 1 && product.groups.size == 1 && along.size >= kPixelLanes &&
+           along.a_step == 1 && along.other_step == 1;
+  }
+  static void correlate_by_pixel_lanes(Correlation<T> product) {
+    const int64_t runs = product.rows[2].size / kPixelLanes;
+    std::array<T, kPixelLanes> bias{};
+    if (product.bias != nullptr) bias.fill(*product.bias);
+    Correlation<T> whole = product;
+    whole.bias = bias.data();
+    whole.rows[2] = {runs, kPixelLanes, kPixelLanes};
+    whole.columns = kPixelLanes;
+    whole.b_column_step = 0;
+    whole.by_lanes = true;
+    correlate(whole);
+
+    product.rows[2].size -= runs * kPixelLanes;
+    if (product.rows[2].size == 0) return;
+    product.a += runs * kPixelLanes;
+    product.c += runs * kPixelLanes;
+    correlate(product);
   }
 
   // With one channel and one filter to a group, vectors run across the groups instead.

@@ -91,6 +91,8 @@ TEST_CASE("any two arrays of a convolution give the third") {
   check_convolution({2, 5, 9, 4}, 3, 1, {{3, 3}, {1, 7}, {6, 5}, {8, 2}});  // Taps far apart.
   check_convolution({3, 5, 4, 3}, 6, 1, {{4, 2}, {1, 2}, {0, 0}});          // One window.
   check_convolution({1, 32, 4, 4}, 32, 32, {{2, 2}, {1, 1}, {0, 0}});
+  check_convolution({2, 1, 3, 37}, 1, 1, same);  // With vectors along the pixels.
+  check_convolution({1, 1, 2, 40}, 1, 1, {{2, 5}, {1, 1}, {0, 0}, {1, 2}});
   check_convolution({0, 2, 4, 4}, 3, 1, same);
   check_convolution({2, 0, 4, 4}, 3, 1, same);
   check_convolution({2, 2, 4, 4}, 0, 1, same);
