@@ -117,7 +117,7 @@ class ChartBuilder {
     if (!collective.mesh_axis.empty()) {
       name += " along " + shortened(collective.mesh_axis, kLongestName);
     }
-    return add_box({Box::Kind::collective, Role::op, std::move(name),
+    return add_box({Box::Kind::collective, BoxRole::op, std::move(name),
                     format("{} bytes{}", collective.bytes, remark), collective.bytes});
   }
 
@@ -151,7 +151,7 @@ class ChartBuilder {
       }
     }
     const std::string name = shortened(call.nodes[0]->name, kLongestName);
-    call.last_box = add_box({Box::Kind::op, Role::op, name});
+    call.last_box = add_box({Box::Kind::op, BoxRole::op, name});
     for (const uint64_t input : inputs) edges.push_back({source(input), call.last_box});
     for (const NodeCollective* collective : others) {
       const std::string remark = collective->operand ? "\ninside " + name : "";
@@ -161,11 +161,11 @@ class ChartBuilder {
     return edges;
   }
 
-  [[nodiscard]] Role role_of(const Vertex& vertex) const {
-    if (vertex.id == start_id_) return Role::start;
-    if (vertex.is_in_module) return Role::param;
-    if (&vertex == root_.get()) return Role::result;
-    return vertex.requires_grad ? Role::grad : Role::leaf;
+  [[nodiscard]] BoxRole role_of(const Vertex& vertex) const {
+    if (vertex.id == start_id_) return BoxRole::start;
+    if (vertex.is_in_module) return BoxRole::param;
+    if (&vertex == root_.get()) return BoxRole::result;
+    return vertex.requires_grad ? BoxRole::grad : BoxRole::leaf;
   }
 
   void add_tensor(const Vertex& vertex, Call* call) {

@@ -12,13 +12,13 @@ namespace shardgrad::detail {
 inline constexpr size_t kNone = std::numeric_limits<size_t>::max();
 
 /// What decides a box's colour.
-enum class Role { op, param, result, leaf, grad, start };
+enum class BoxRole { op, param, result, leaf, grad, start };
 
 struct Box {
   enum class Kind { tensor, op, collective, chain };
 
   Kind kind;
-  Role role;
+  BoxRole role;
   std::string name;       // Harmless, as the next is. A tensor may have none.
   std::string details;    // Further lines, with newlines between them.
   int64_t bytes = 0;      // Of a collective.

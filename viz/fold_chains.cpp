@@ -55,7 +55,7 @@ Box chain_box(const Chart& chart, std::span<const size_t> members) {
   if (collectives.size() > kMostCollectiveLines) lines.emplace_back("…");
   const bool only_tensors = lines.empty();
   return {.kind = Box::Kind::chain,
-          .role = only_tensors ? chart.boxes[members[0]].role : Role::op,
+          .role = only_tensors ? chart.boxes[members[0]].role : BoxRole::op,
           .name = only_tensors ? counted(members.size(), "tensor") : counted(op_count, "op"),
           .details = join(lines, "\n"),
           .repeat = chart.boxes[members[0]].repeat};
@@ -66,7 +66,7 @@ Box chain_box(const Chart& chart, std::span<const size_t> members) {
 Chart with_chains_folded(const Flow& flow, const ChainOptions& options) {
   const std::vector<Box>& boxes = flow.chart.boxes;
   const auto stays = [&](const Box& box) {
-    return box.is_root || box.role == Role::start ||
+    return box.is_root || box.role == BoxRole::start ||
            (options.keep_collectives && box.kind == Box::Kind::collective);
   };
   const auto is_result = [&](size_t box) { return flow.is_tensor(box) && !flow.is_leaf(box); };

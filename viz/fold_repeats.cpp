@@ -111,12 +111,12 @@ class RepeatFolder {
       places_[input].first_read = std::min(places_[input].first_read, step);
       places_[input].last_read = step;
       const bool is_own_leaf = flow_.is_leaf(input) && flow_.outputs[input].size() == 1;
-      if (is_own_leaf && box_at(input).role == Role::start) mix(look, step);
+      if (is_own_leaf && box_at(input).role == BoxRole::start) mix(look, step);
     }
     for (const size_t result : results_of(box)) {
       places_[result].made = step;
       mix(look, box_at(result).details);
-      if (box_at(result).role == Role::start) mix(look, step);
+      if (box_at(result).role == BoxRole::start) mix(look, step);
     }
     steps_.push_back(box);
     looks_.push_back(look);
@@ -209,7 +209,7 @@ class RepeatFolder {
     kept.repeat = repeat;
     kept.name = name_range(kept.name, copy.name);
     kept.is_root |= copy.is_root;
-    if (kept.role != Role::start && (copy.is_root || copy.role == Role::start)) {
+    if (kept.role != BoxRole::start && (copy.is_root || copy.role == BoxRole::start)) {
       kept.role = copy.role;
     }
   }

@@ -17,7 +17,7 @@ constexpr size_t kMostEdges = 500;
 constexpr size_t kMostCharacters = 50000;
 constexpr size_t kLongestTitle = 1000;
 
-// In the order of Role.
+// In the order of BoxRole.
 constexpr std::array kClassNames{"op", "param", "result", "leaf", "grad", "start"};
 
 struct Form {

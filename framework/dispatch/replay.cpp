@@ -89,7 +89,7 @@ uint64_t Replay::digest() const {
   return digest.value();
 }
 
-void Replay::read(const Box& box) {
+void Replay::read(const HeldBox& box) {
   if (!std::exchange(has_run_earlier_groups_, true)) {
     for (Step& step : steps_) {
       if (step.root == &step && &step != &steps_.back()) run_whole(step);
@@ -110,7 +110,7 @@ void Replay::run_whole(Step& root) {
   }
 }
 
-void Replay::run_blocks(const Step& root, const Box& box) {
+void Replay::run_blocks(const Step& root, const HeldBox& box) {
   for_each_block(box.array.shape, kBlockElements, [&](const Shape& at, const Shape& size) {
     SmallVector<Range, kMaxRank> block;
     for (int64_t dim = 0; dim < rank(size); ++dim) {

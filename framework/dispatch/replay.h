@@ -20,7 +20,7 @@ class Replay {
   /// Of the commands. It is the same in processes that would make the same values.
   [[nodiscard]] uint64_t digest() const;
   /// Fills a box of the result, on any device.
-  void read(const Box& box);
+  void read(const HeldBox& box);
 
  private:
   struct Step {
@@ -36,7 +36,7 @@ class Replay {
   }
   void form_groups();
   void run_whole(Step& root);
-  void run_blocks(const Step& root, const Box& box);
+  void run_blocks(const Step& root, const HeldBox& box);
   void run(Step& step, std::span<const Range> block);
 
   std::shared_ptr<Command> last_;

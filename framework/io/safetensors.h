@@ -33,7 +33,7 @@ class SafetensorsFiles {
   /// Boxes of the tensor of this name, as `read_arrays` takes them.
   struct Read {
     std::string name;
-    std::vector<Box> boxes;
+    std::vector<HeldBox> boxes;
   };
 
   /// Reads and checks every header, and none of the data.

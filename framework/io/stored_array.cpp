@@ -127,11 +127,11 @@ void decode(std::byte* data, int64_t count, const InputFile& file, const StoredA
 // A box of an array, which one thread reads for these boxes of memory.
 struct BlockRead {
   const StoredArray* array;
-  std::span<const Box> boxes;
+  std::span<const HeldBox> boxes;
   Shape start, size;
 };
 
-bool takes_file_bytes(std::span<const Box> boxes, const StoredArray& array) {
+bool takes_file_bytes(std::span<const HeldBox> boxes, const StoredArray& array) {
   const Strided& out = boxes[0].array;
   return boxes.size() == 1 && out.backend().is_host() && out.is_contiguous() &&
          out.dtype == array.type->dtype;
@@ -139,7 +139,7 @@ bool takes_file_bytes(std::span<const Box> boxes, const StoredArray& array) {
 
 void plan_blocks(const ArrayRead& read, std::vector<BlockRead>& blocks) {
   const StoredArray& array = *read.array;
-  const auto add = [&](std::span<const Box> boxes, const Shape& start, const Shape& size) {
+  const auto add = [&](std::span<const HeldBox> boxes, const Shape& start, const Shape& size) {
     const int64_t bytes = takes_file_bytes(boxes, array) ? kBlockBytes : kBufferBytes;
     for_each_block(size, bytes / element_size(array.type->dtype),
                    [&](const Shape& at, const Shape& block) {
@@ -162,10 +162,10 @@ void plan_blocks(const ArrayRead& read, std::vector<BlockRead>& blocks) {
   for (int64_t dim = 0; dim < rank(low); ++dim) size[dim] -= low[dim];
   // Boxes that fill one between them, as the columns of a table do, are read as that one.
   if (splits_rows && count == numel(size)) return add(read.boxes, low, size);
-  for (const Box& box : read.boxes) add({&box, 1}, box.start, box.array.shape);
+  for (const HeldBox& box : read.boxes) add({&box, 1}, box.start, box.array.shape);
 }
 
-void copy_overlap(const Box& target, const Box& source) {
+void copy_overlap(const HeldBox& target, const HeldBox& source) {
   Strided to = target.array;
   Strided from = source.array;
   for (int64_t dim = 0; dim < to.rank(); ++dim) {
@@ -193,7 +193,7 @@ void read_block(const InputFile& file, const BlockRead& block) {
   }
   const ValuePtr buffer = unpooled_value(array.type->dtype, block.size);
   read_to(buffer->shards[0].data);
-  for (const Box& box : block.boxes) copy_overlap(box, {block.start, buffer->shards[0]});
+  for (const HeldBox& box : block.boxes) copy_overlap(box, {block.start, buffer->shards[0]});
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ void check_stored_shape(const InputFile& file, std::string_view subject, const S
 /// Some boxes of an array, which do not overlap. They may have any dtype and strides.
 struct ArrayRead {
   const StoredArray* array;
-  std::vector<Box> boxes;
+  std::vector<HeldBox> boxes;
 };
 
 /// Fills the boxes, which are all on one kind of device. CPU threads read side by side, straight

@@ -6,13 +6,13 @@
 namespace shardgrad::detail {
 
 /// An array that holds a box of some tensor.
-struct Box {
+struct HeldBox {
   Shape start;  // In the whole tensor.
   Strided array;
 };
 
 /// A shard with elements, and the other local ones that hold the same.
-struct DistinctShard : Box {
+struct DistinctShard : HeldBox {
   std::vector<Strided> replicas;
 
   void copy_to_replicas() const;
