@@ -273,7 +273,8 @@ struct Loops {
       V best = at.load(in[0]);
       for (int64_t row = 1; row < rows; ++row) {
         const V value = at.load(in[row]);
-        best = select((value > best) | value.is_nan(), value, best);
+        const auto is_nan = value.is_nan();
+        best = select((value > best) | is_nan, value, best);
       }
       at.store(out, best);
     });
