@@ -10,6 +10,11 @@
 namespace shardgrad::detail {
 
 class Communicator;
+struct Fused;
+
+/// A kernel from `define_op`. `stream` is the device's, or null on the CPU.
+using UserKernel = FunctionRef<void(std::span<const Strided> outputs,
+                                    std::span<const Strided> inputs, void* stream)>;
 
 /// A kind of device: its memory, its kernels, and how its devices talk to each other.
 ///
@@ -107,6 +112,19 @@ class Backend {
   /// nothing.
   virtual void adam(const Strided& parameter, const Strided& mean, const Strided& variance,
                     const Strided& grad, const Strided* narrow, const AdamStep& step) = 0;
+
+  /// Calls a user's kernel on this thread, before it returns. The arrays are row-major and on one
+  /// device, and there is at least one output.
+  virtual void call_user(UserKernel kernel, std::span<const Strided> outputs,
+                         std::span<const Strided> inputs) = 0;
+
+  /// Whether `run_fused` takes this kernel, wherever its arrays lie and whatever its numbers are:
+  /// neither is known yet. If not, the kernels that it would replace run one by one.
+  [[nodiscard]] virtual bool can_fuse(const Fused& kernel) const = 0;
+  virtual void run_fused(const Fused& kernel) = 0;
+  /// Runs `work`, which calls kernels and collectives, allocates and frees, but waits for no
+  /// result. `plan` is the same number whenever the work is the same, so a GPU can replay a graph.
+  virtual void run_plan(uint64_t /*plan*/, FunctionRef<void()> work) { work(); }
 };
 
 /// Copies between any two devices, by the back end that can reach both.

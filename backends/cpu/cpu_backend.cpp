@@ -60,6 +60,15 @@ void CpuBackend::launch_each(int64_t count, int64_t work, FunctionRef<void(int64
   for (int64_t i = 0; i < count; ++i) launch(i);
 }
 
+void CpuBackend::call_user(UserKernel kernel, std::span<const Strided> outputs,
+                           std::span<const Strided> inputs) {
+  kernel(outputs, inputs, nullptr);
+}
+
+bool CpuBackend::can_fuse(const Fused& /*kernel*/) const { return false; }
+
+void CpuBackend::run_fused(const Fused& /*kernel*/) { fail<Error>("cannot run this fused kernel"); }
+
 }  // namespace detail
 
 Device cpu(int index) {

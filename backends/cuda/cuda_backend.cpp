@@ -187,6 +187,20 @@ void CudaBackend::copy(const Strided& out, const Strided& in) {
   map(out, {Formula::identity, compute_type(in.dtype), {in}});
 }
 
+void CudaBackend::call_user(UserKernel kernel, std::span<const Strided> outputs,
+                            std::span<const Strided> inputs) {
+  const Stream stream = Context::of(outputs[0]).stream();
+  const OnDevice on(stream.device);
+  kernel(outputs, inputs, stream.handle);
+  check(cudaGetLastError(), "the op's own kernel");
+}
+
+bool CudaBackend::can_fuse(const Fused& /*kernel*/) const { return false; }
+
+void CudaBackend::run_fused(const Fused& /*kernel*/) {
+  fail<Error>("cannot run this fused kernel");
+}
+
 }  // namespace detail::cuda
 
 int gpu_count() { return detail::cuda::Gpus::get().count(); }

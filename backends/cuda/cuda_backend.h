@@ -60,6 +60,11 @@ class CudaBackend final : public Backend {
 
   void adam(const Strided& parameter, const Strided& mean, const Strided& variance,
             const Strided& grad, const Strided* narrow, const AdamStep& step) override;
+
+  void call_user(UserKernel kernel, std::span<const Strided> outputs,
+                 std::span<const Strided> inputs) override;
+  [[nodiscard]] bool can_fuse(const Fused& kernel) const override;
+  void run_fused(const Fused& kernel) override;
 };
 
 }  // namespace shardgrad::detail::cuda

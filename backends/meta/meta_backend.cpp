@@ -56,6 +56,9 @@ class MetaBackend final : public Backend {
   void attend(const Attention&) override {}
   void attend_backward(Array, Array, Array, const Attention&, Array) override {}
   void adam(Array, Array, Array, Array, const Strided*, const AdamStep&) override {}
+  void call_user(UserKernel, std::span<const Strided>, std::span<const Strided>) override {}
+  [[nodiscard]] bool can_fuse(const Fused&) const override { return true; }
+  void run_fused(const Fused&) override {}
   // NOLINTEND(readability-named-parameter)
 
  private:
