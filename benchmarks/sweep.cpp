@@ -64,15 +64,15 @@ Tensor resized(const Tensor& x, const Arguments& a) {
                      {.mode = static_cast<Interpolation>(a[2]), .antialias = a[3] != 0});
 }
 
-using Op = Tensor (*)(const Tensors& x, const Arguments& a);
+using Operation = Tensor (*)(const Tensors& x, const Arguments& a);
 #define OP(name, ...)                                                                            \
   {#name, []([[maybe_unused]] const Tensors& x, [[maybe_unused]] const Arguments& a) -> Tensor { \
      return __VA_ARGS__;                                                                         \
    }}
 #define UNARY(name) OP(name, name(x[0]))
 
-Op op_named(const std::string& name) {
-  static const std::map<std::string, Op> ops{
+Operation op_named(const std::string& name) {
+  static const std::map<std::string, Operation> ops{
       OP(conv1d, conv1d(x[0], x[1], x[2], conv_options(a))),
       OP(conv2d, conv2d(x[0], x[1], x[2], conv_options(a))),
       OP(conv3d, conv3d(x[0], x[1], x[2], conv_options(a))),

@@ -11,6 +11,7 @@
 #include <shardgrad/framework/communication.h>
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/framework/default_device.h>
+#include <shardgrad/framework/define_op.h>
 #include <shardgrad/framework/device_tensor.h>
 #include <shardgrad/framework/io.h>
 #include <shardgrad/framework/layout.h>

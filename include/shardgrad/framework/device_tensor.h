@@ -9,6 +9,7 @@
 
 namespace shardgrad {
 
+class KernelContext;
 class Tensor;
 
 namespace detail {
@@ -61,6 +62,7 @@ class UnsafeSlice {
   }
 
  private:
+  friend class KernelContext;
   friend class Tensor;
   UnsafeSlice(TensorSpec spec, Shape strides, void* data, Device device)
       : spec_(std::move(spec)), strides_(std::move(strides)), data_(data), device_(device) {}
