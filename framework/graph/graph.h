@@ -16,6 +16,7 @@
 namespace shardgrad::detail {
 
 class Backward;
+class FusionNotes;
 class Node;
 struct ModuleMembers;
 struct Slot;
@@ -105,6 +106,7 @@ class Node {
   SmallVector<std::weak_ptr<Vertex>, 1> outputs;  // Empty for one that has no gradient.
   SmallVector<Saved, 2> saved;
   std::vector<NodeCollective> collectives;
+  std::shared_ptr<const FusionNotes> fusion_notes;  // Of the compiled call that made it, if any.
 
   std::shared_ptr<Node> next_to_free;  // See ~Vertex.
 };
