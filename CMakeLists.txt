@@ -23,8 +23,8 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-     backends/base/*.cpp backends/api/*.cpp backends/cpu/*.cpp backends/meta/*.cpp
-     framework/*.cpp ops/*.cpp viz/*.cpp)
+     backends/base/*.cpp backends/api/*.cpp backends/queue/*.cpp backends/cpu/*.cpp
+     backends/meta/*.cpp framework/*.cpp ops/*.cpp viz/*.cpp)
 shardgrad_add_library(shardgrad shardgrad ${core_sources})
 # The asan preset sets this: with nothing inlined, ASan makes the tests several times slower.
 target_compile_options(shardgrad PRIVATE ${SHARDGRAD_CORE_OPTIONS})

@@ -9,11 +9,11 @@ cmake_minimum_required(VERSION 3.22)
 set(ours "(backends|framework|ops|viz|examples|benchmarks|tests)/")
 # A private header may be included only from its own folder and those after it.
 set(order
-    backends/base backends/api backends/cpu/simd backends/cpu backends/cuda backends/meta
-    backends/mpi framework/sharding framework/sharding/op_sharding framework/context
+    backends/base backends/api backends/queue backends/cpu/simd backends/cpu backends/cuda
+    backends/meta backends/mpi framework/sharding framework/sharding/op_sharding framework/context
     framework/storage framework/communication framework/tensor framework/graph framework/dispatch
-    framework/primitives framework/autograd framework/user_ops framework/inspection framework/io
-    ops ops/nn ops/optim ops/data viz)
+    framework/primitives framework/autograd framework/user_ops framework/compile
+    framework/inspection framework/io ops ops/nn ops/optim ops/data viz)
 set(pure_values
     "(axis_group_graph|communication|detail/mapping|layout|mesh|mpi|op_sharding)\\.h")
 set(communication

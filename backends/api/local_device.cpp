@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 
 #include "backends/api/backend.h"
 #include "backends/api/process_group.h"
@@ -46,6 +47,34 @@ void forbid([[maybe_unused]] const std::byte* memory, [[maybe_unused]] int64_t b
 
 }  // namespace
 
+struct LocalDevice::Allocations {
+  std::map<const std::byte*, Allocation, std::greater<>> by_address;
+};
+
+LocalDevice::LocalDevice(Backend& backend, int index)
+    : backend_(backend), index_(index), allocations_(std::make_unique<Allocations>()) {}
+LocalDevice::~LocalDevice() = default;
+
+Backend& LocalDevice::front() const {
+  Backend* made = front_.load(std::memory_order_acquire);
+  if (made == nullptr) front_ = made = &deferral()->make_front(backend_);
+  return *made;
+}
+
+Allocation* LocalDevice::find(const std::byte* address) {
+  const ProcessLock::Hold hold(lock_);
+  const auto found = allocations_->by_address.lower_bound(address);
+  if (found == allocations_->by_address.end()) return nullptr;
+  return address - found->first < found->second.bytes ? &found->second : nullptr;
+}
+
+// Under the lock.
+void LocalDevice::give_back(std::byte* memory) noexcept {
+  ++blocks_given_back;
+  allocations_->by_address.erase(memory);
+  backend_.free(index_, memory);
+}
+
 std::byte* LocalDevice::allocate(int64_t bytes) {
   const auto refuses = refuses_allocation.load(std::memory_order_relaxed);
   if (bytes > kLargestBlock || (refuses != nullptr && refuses())) {
@@ -66,7 +95,7 @@ std::byte* LocalDevice::allocate(int64_t bytes) {
       stats_.cached_bytes -= size.capacity;
       stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
       if (!is_watched(backend_)) return memory;
-      backend_.free(index_, memory);
+      give_back(memory);
     }
   }
   return allocate_fresh(bytes, size.capacity);
@@ -96,6 +125,16 @@ std::byte* LocalDevice::allocate_fresh(int64_t bytes, int64_t capacity) {
                       stats().live_bytes);
   }
   const ProcessLock::Hold hold(lock_);
+  try {
+    Allocation& allocation = allocations_->by_address[memory];
+    allocation.device = this;
+    allocation.memory = memory;
+    allocation.bytes = capacity;
+  } catch (const std::bad_alloc&) {
+    stats_.live_bytes -= bytes;
+    give_back(memory);
+    throw;
+  }
   stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
   highest_peak_ = std::max(highest_peak_, stats_.peak_bytes);
   if (is_watched(backend_)) forbid(memory + bytes, capacity - bytes);
@@ -111,7 +150,7 @@ void LocalDevice::free(std::byte* memory, int64_t bytes) noexcept {
     free_lists_[size.index].push_back(memory);
     stats_.cached_bytes += size.capacity;
   } catch (const std::bad_alloc&) {
-    backend_.free(index_, memory);
+    give_back(memory);
   }
 }
 
@@ -128,7 +167,7 @@ void LocalDevice::reset_peak() {
 void LocalDevice::release_cache() {
   const ProcessLock::Hold hold(lock_);
   for (std::vector<std::byte*>& list : free_lists_) {
-    for (std::byte* memory : list) backend_.free(index_, memory);
+    for (std::byte* memory : list) give_back(memory);
     list.clear();
   }
   stats_.cached_bytes = 0;
@@ -140,16 +179,39 @@ void LocalDevice::set_limit(std::optional<int64_t> bytes) {
   limit_ = bytes.value_or(INT64_MAX);
 }
 
+std::byte* address_for_host(const Strided& array, Access access) {
+  Deferral* const installed = deferral();
+  return installed == nullptr ? array.data : installed->address_for_host(array, access);
+}
+
+void Block::set_lent(Access access) const {
+  if (data_ == nullptr) return;
+  const auto mark = [](Allocation& allocation, Access lent) {
+    Access before = Access::none;  // Another thread may be lending it for writing.
+    if (lent != Access::read) return allocation.lent.store(lent);
+    allocation.lent.compare_exchange_strong(before, lent);
+  };
+  if (access != Access::none) {
+    address_for_host({device_, data_, DType::uint8, {bytes_}, {1}}, access);
+  }
+  if (!is_placeholder(data_)) return mark(*device_->find(data_), access);
+  Allocation& placeholder = deferral()->allocation_of(data_);
+  mark(placeholder, access);
+  // It may come back by its real address, and no queue would know the two for the same.
+  if (placeholder.memory == nullptr) return;
+  mark(*device_->find(placeholder.memory), access == Access::none ? access : Access::update);
+}
+
 }  // namespace detail
 
 using detail::LocalDevice;
 
 int Device::index() const { return local_->index(); }
-bool Device::is_cpu() const { return local_->backend().is_host(); }
+bool Device::is_cpu() const { return local_->kernels().is_host(); }
 
 std::string to_string(const Device& device) {
   std::string text =
-      detail::format("{}:{}", LocalDevice::of(device).backend().name(), device.index());
+      detail::format("{}:{}", LocalDevice::of(device).kernels().name(), device.index());
   if (detail::ProcessGroup::of(device) == nullptr) return text;
   return detail::format("{}@{}", text, detail::ProcessGroup::owner(device));
 }
@@ -165,9 +227,18 @@ void synchronize(Device device) {
   LocalDevice::of(device).backend().synchronize(device.index());
 }
 
-MemoryStats memory_stats(Device device) { return LocalDevice::of(device).stats(); }
-void reset_peak_memory(Device device) { LocalDevice::of(device).reset_peak(); }
+MemoryStats memory_stats(Device device) {
+  detail::flush_queue();
+  return LocalDevice::of(device).stats();
+}
+
+void reset_peak_memory(Device device) {
+  detail::flush_queue();
+  LocalDevice::of(device).reset_peak();
+}
+
 void set_memory_limit(Device device, std::optional<int64_t> bytes) {
+  detail::flush_queue();
   LocalDevice::of(device).set_limit(bytes);
 }
 

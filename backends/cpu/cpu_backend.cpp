@@ -31,7 +31,7 @@ DeviceNode& node_of(int index) {
   std::atomic<DeviceNode*>& slot = node_of(index / 2).children[index % 2];
   DeviceNode* existing = slot;
   if (existing != nullptr) return *existing;
-  std::unique_ptr<DeviceNode> fresh(new DeviceNode{{root().device.backend(), index}});
+  std::unique_ptr<DeviceNode> fresh(new DeviceNode{{root().device.kernels(), index}});
   return slot.compare_exchange_strong(existing, fresh.get()) ? *fresh.release() : *existing;
 }
 

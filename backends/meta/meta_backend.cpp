@@ -80,7 +80,7 @@ LocalDevice& dry_run_device() {
 
 }  // namespace detail
 
-bool Device::is_meta() const { return &local_->backend() == &detail::meta_backend(); }
+bool Device::is_meta() const { return &local_->kernels() == &detail::meta_backend(); }
 
 Device meta(int index) {
   using namespace detail;

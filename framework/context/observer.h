@@ -11,6 +11,7 @@
 
 namespace shardgrad::detail {
 
+class LocalDevice;
 class Node;
 class Rule;
 struct Value;
@@ -37,6 +38,19 @@ struct WorkEvent {
   FunctionRef<void()> wait;  // For any collective that the devices are not waiting for.
 };
 
+/// An op that a kernel does the work of.
+struct CoveredOp {
+  std::string_view name;
+  uint64_t call;  // See ThreadState::call.
+};
+
+/// A kernel or a collective of a compiled function, which has just been started.
+struct KernelEvent {
+  std::span<const CoveredOp> ops;  // One for each queued kernel that it stands for, in order.
+  LocalDevice& device;
+  int64_t start_ns, bytes;
+};
+
 /// It is on its thread's stack while it lives.
 class Observer {
  public:
@@ -47,6 +61,8 @@ class Observer {
 
   virtual void on_op(const OpEvent& /*op*/) {}
   virtual void on_work(const WorkEvent& /*work*/) {}
+  /// It must call no op. It may wait for the device, by `device.kernels().synchronize`.
+  virtual void on_kernel(const KernelEvent& /*kernel*/) {}
   virtual void on_collective(const CollectiveRecord& /*record*/) {}
   /// The node has just joined the graph.
   virtual void on_record(Node& /*node*/, Inputs /*inputs*/, std::span<const Tensor> /*outputs*/) {}

@@ -2,8 +2,8 @@
 // reshard the operands, run the kernel on each shard, and record the op for backward.
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
-#include "framework/dispatch/command.h"
 #include "framework/dispatch/operands.h"
+#include "framework/dispatch/recorded_op.h"
 
 namespace shardgrad::detail {
 namespace {

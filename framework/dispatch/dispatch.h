@@ -44,7 +44,7 @@ struct OpType {
   const Span& (*span)(const void* op);
   std::shared_ptr<ViewStep> (*make_step)(const void* op, const Layout& result);
 
-  /// For one that has a rule and a kernel, so that a command can keep it: see command.h.
+  /// For one that has a rule and a kernel, so that a record can keep it: see recorded_op.h.
   std::shared_ptr<const void> (*copy)(const void* op);
   bool overwrites;
 };

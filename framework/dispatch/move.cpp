@@ -1,8 +1,8 @@
 // The path of `to`: a copy in the layout that the program asked for.
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
-#include "framework/dispatch/command.h"
 #include "framework/dispatch/operands.h"
+#include "framework/dispatch/recorded_op.h"
 
 namespace shardgrad::detail {
 namespace {

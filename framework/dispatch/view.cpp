@@ -1,7 +1,7 @@
 // The path of a view: point into the input's shards or, where that cannot be, into a mirror's.
 #include "framework/communication/lineage.h"
-#include "framework/dispatch/command.h"
 #include "framework/dispatch/operands.h"
+#include "framework/dispatch/recorded_op.h"
 
 namespace shardgrad::detail {
 namespace {

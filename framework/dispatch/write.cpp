@@ -1,8 +1,8 @@
 // The path of an op that changes its first inputs in place.
 #include "framework/communication/lineage.h"
 #include "framework/communication/reshard.h"
-#include "framework/dispatch/command.h"
 #include "framework/dispatch/operands.h"
+#include "framework/dispatch/recorded_op.h"
 #include "framework/dispatch/reshard_mode.h"
 
 namespace shardgrad::detail {
@@ -65,8 +65,7 @@ void dispatch_write(const AnyOp& op, size_t written, Inputs inputs) {
     if (is_observed() && was_written_earlier(*call.operands[0])) return;
     call.mesh = &call.operands[0]->mesh();
     const Value& first = *call.operands[0];
-    std::shared_ptr<Command> command =
-        first.recipe && written == 1 ? command_to_write(call) : nullptr;
+    std::shared_ptr<RecordedOp> record = first.recipe && written == 1 ? op_to_write(call) : nullptr;
     if (op.type.rule != nullptr) place_for_write(call);
     const std::optional lineage =
         call.mesh->is_all_local() ? std::nullopt : std::optional(call.lineage());
@@ -80,7 +79,7 @@ void dispatch_write(const AnyOp& op, size_t written, Inputs inputs) {
       if (lineage) set_lineage(*target, *lineage);
       if (target->storage->links) write_back(*target);
     }
-    if (command) finish_write(std::move(command), first);
+    if (record) finish_write(std::move(record), first);
     call.report(written, {}, true);
   });
 }

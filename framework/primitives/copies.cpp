@@ -3,8 +3,8 @@
 #include <shardgrad/framework/autograd.h>
 
 #include "backends/api/dtypes.h"
-#include "framework/dispatch/command.h"
 #include "framework/dispatch/operands.h"
+#include "framework/dispatch/recorded_op.h"
 
 namespace shardgrad {
 namespace detail {

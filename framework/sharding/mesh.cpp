@@ -36,7 +36,7 @@ void check_mesh(const std::vector<Device>& devices, const Shape& shape,
     }
   }
   for (const Device device : devices) {
-    if (&LocalDevice::of(device).backend() != &LocalDevice::of(devices[0]).backend() ||
+    if (&LocalDevice::of(device).kernels() != &LocalDevice::of(devices[0]).kernels() ||
         ProcessGroup::of(device) != ProcessGroup::of(devices[0])) {
       fail<ValueError>("a mesh cannot mix the devices {} and {}", devices[0], device);
     }

@@ -1,18 +1,18 @@
-// A tensor on meta has no elements, but it may know how to make them: see dispatch/command.h.
+// A tensor on meta has no elements, but it may know how to make them: see dispatch/recorded_op.h.
 #pragma once
 
 #include "framework/storage/value.h"
 
 namespace shardgrad::detail {
 
-struct Command;
+struct RecordedOp;
 
 /// Of one array on one device. A tensor and its views share it, and each finds its own elements
 /// there by `Value::offset` and `Value::strides`, whatever its layout.
 struct Recipe {
   Shape shape, strides;
-  std::shared_ptr<Command> command;  // The last that made or wrote to the array...
-  size_t result;                     // ...and which of its results that is.
+  std::shared_ptr<RecordedOp> record;  // The last that made or wrote to the array...
+  size_t result;                       // ...and which of its results that is.
   uint64_t version;  // Of the storage then. Any other write leaves the recipe stale.
 
   /// Whether the value is the array itself, and not a part or a rearrangement of it.

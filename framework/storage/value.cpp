@@ -215,6 +215,14 @@ std::shared_ptr<Value> compact_copy(const Value& value) {
   return result;
 }
 
+void lend_blocks(Storage& storage, Access access) {
+  Access before = storage.lent;
+  if (before >= access) return;
+  for (const Block& block : storage.blocks) block.set_lent(access);
+  while (before < access && !storage.lent.compare_exchange_weak(before, access)) {
+  }
+}
+
 void mark_written(Storage& storage, const char* writer) {
   ++storage.version;
   storage.last_writer.store(writer, std::memory_order_relaxed);

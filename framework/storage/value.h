@@ -37,6 +37,12 @@ using NextWrite = std::atomic<const char*>;
 /// The memory that a tensor and its views share.
 struct Storage {
   Storage() {}  // NOLINT(modernize-use-equals-default): allocate_shared would zero it first.
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage() {
+    if (lent.load(std::memory_order_relaxed) == Access::none) return;
+    for (const Block& block : blocks) block.set_lent(Access::none);
+  }
 
   SmallVector<Block, 2> blocks;
   std::shared_ptr<const void> owner;  // Keeps alive memory that is not in `blocks`.
@@ -48,6 +54,8 @@ struct Storage {
   std::atomic<uint64_t> lineage = 0;                  // See lineage.h.
   std::unique_ptr<MirrorLinks> links;                 // Null unless it is a mirror.
   std::vector<std::weak_ptr<Storage>> earlier_homes;  // Mirrors that `redirect` has made of it.
+
+  std::atomic<Access> lent = Access::none;  // See `lend_blocks`.
 
   // These five belong to saved_value.h.
   SpinLock next_write_lock;
@@ -140,6 +148,10 @@ void repeat_like(Value& copy, const Value& model);
 
 /// A row-major copy in new memory.
 std::shared_ptr<Value> compact_copy(const Value& value);
+
+/// The program is getting a pointer into the storage, and may use it at any time from now on. So
+/// under `compile`, kernels that it could notice will not wait.
+void lend_blocks(Storage& storage, Access access);
 
 /// Gives the storage a new version. `writer` is a string literal.
 void mark_written(Storage& storage, const char* writer);

@@ -23,7 +23,7 @@ struct Destination {
   Mapping mapping;
   std::vector<std::string> stored_names;  // Those of its names that the file has.
   ValuePtr value;                         // Null if it keeps the values that it has.
-  uint64_t digest = 0;                    // Of the commands that drew them.
+  uint64_t digest = 0;                    // Of the records that drew them.
 
   [[nodiscard]] const ValuePtr& old() const { return TensorImpl::of(member->tensor)->value; }
   [[nodiscard]] std::string name() const { return in_quotes(member->names[0]); }
@@ -151,7 +151,7 @@ class Materializer {
         "the values of {} cannot be drawn: meta does not keep those that come from a gradient, an "
         "optimizer, a checkpoint, local shards, or over {} ops; build the model again, or take "
         "them from a file",
-        destination.name(), kMostCommands);
+        destination.name(), kMostRecordedOps);
   }
 
   static void make_memory(Destination& destination) {
@@ -178,7 +178,7 @@ class Materializer {
   }
 
   void draw(Destination& destination) const {
-    Replay replay(command_to_read(destination.old()));
+    Replay replay(op_to_read(destination.old()));
     if (!mesh_.is_all_local()) destination.digest = replay.digest();
     for (const DistinctShard& shard : distinct_shards(*destination.value)) {
       replay.read(shard);

@@ -1,7 +1,7 @@
 // A model that was built on meta must come out as the same program makes it on a CPU.
 #include <thread>
 
-#include "framework/dispatch/command.h"
+#include "framework/dispatch/recorded_op.h"
 #include "tests/ops/deferred_model.h"
 #include "tests/ops/sweep.h"
 #include "tests/ops/training_support.h"
@@ -363,9 +363,9 @@ TEST_CASE("training on meta keeps no history, and its results cannot be drawn") 
   CHECK_FALSE(model.weight.grad().defined());
 }
 
-TEST_CASE("an endless loop on meta stops keeping commands") {
+TEST_CASE("an endless loop on meta stops keeping records") {
   const Tensor x = zeros({}, {.on = meta()});
-  for (int64_t i = 1; i < detail::kMostCommands; ++i) x += 1;
+  for (int64_t i = 1; i < detail::kMostRecordedOps; ++i) x += 1;
   const Tensor same = x.detach();
   x += 1;
   CHECK_ERROR(ValueError, materialized(same), "over 100000 ops");

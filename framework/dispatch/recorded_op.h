@@ -1,9 +1,9 @@
-// A command is an op that is held as a value, to be run later: it owns its attributes, and knows
-// which earlier commands made its inputs. Ops on meta leave commands behind, and replay.h runs
+// A record is an op that is held as a value, to be run later: it owns its attributes, and knows
+// which earlier records made its inputs. Ops on meta leave records behind, and replay.h runs
 // them.
 //
-// A command speaks of whole tensors, as they would lie on one device, since a meta mesh sees only
-// one position. It never changes: a write is a command that reads the old array and gives a new
+// A record speaks of whole tensors, as they would lie on one device, since a meta mesh sees only
+// one position. It never changes: a write is a record that reads the old array and gives a new
 // one.
 #pragma once
 
@@ -11,10 +11,10 @@
 
 namespace shardgrad::detail {
 
-struct Command {
-  /// A view of one result of an earlier command.
+struct RecordedOp {
+  /// A view of one result of an earlier record.
   struct Input {
-    std::shared_ptr<Command> source;  // Null for a target that is overwritten whole.
+    std::shared_ptr<RecordedOp> source;  // Null for a target that is overwritten whole.
     size_t result;
     DType dtype;
     Shape shape, strides;
@@ -27,11 +27,11 @@ struct Command {
     Shape shape, memory_order;
   };
 
-  Command(const OpType& op_type, std::shared_ptr<const void> attributes)
+  RecordedOp(const OpType& op_type, std::shared_ptr<const void> attributes)
       : type(op_type), op(std::move(attributes)) {}
-  Command(const Command&) = delete;
-  Command& operator=(const Command&) = delete;
-  ~Command();
+  RecordedOp(const RecordedOp&) = delete;
+  RecordedOp& operator=(const RecordedOp&) = delete;
+  ~RecordedOp();
 
   const OpType& type;
   std::shared_ptr<const void> op;
@@ -47,13 +47,14 @@ struct Command {
   int64_t count = 1;     // At least the number of those, with itself.
 
  private:
-  std::shared_ptr<Command> next_to_free_;
+  std::shared_ptr<RecordedOp> next_to_free_;
 };
 
 // Each of these gives a recipe to a value on meta, unless an input has none. Nothing that backward
-// or an optimizer makes has one, nor has what took over `kMostCommands`, so training piles up none.
+// or an optimizer makes has one, nor has what took over `kMostRecordedOps`, so training piles up
+// none.
 
-inline constexpr int64_t kMostCommands = 100'000;
+inline constexpr int64_t kMostRecordedOps = 100'000;
 
 void record_results(const OpCall& call, const Results& results);
 /// The source may have values, which are then kept in host memory.
@@ -61,10 +62,10 @@ void record_copy(const Value& copy, const ValuePtr& source);
 void record_view(const AnyOp& op, const Value& base, Value& view);
 
 /// A write to one target that has a recipe takes two steps. Null if it cannot be recorded.
-std::shared_ptr<Command> command_to_write(const OpCall& call);
-void finish_write(std::shared_ptr<Command> command, const Value& target);
+std::shared_ptr<RecordedOp> op_to_write(const OpCall& call);
+void finish_write(std::shared_ptr<RecordedOp> record, const Value& target);
 
 /// One that copies the value, or null if it has no recipe.
-std::shared_ptr<Command> command_to_read(const ValuePtr& value);
+std::shared_ptr<RecordedOp> op_to_read(const ValuePtr& value);
 
 }  // namespace shardgrad::detail

@@ -1,4 +1,4 @@
-#include "framework/dispatch/command.h"
+#include "framework/dispatch/recorded_op.h"
 
 #include "framework/communication/transfer.h"
 #include "framework/storage/copy_cache.h"
@@ -31,25 +31,25 @@ struct Constant {
 };
 
 template <class Op>
-std::shared_ptr<Command> elementwise_command(const Op& op, const Command::Result& result) {
-  auto command = std::make_shared<Command>(erased(op).type, std::make_shared<Op>(op));
-  command->results = {result};
-  command->is_elementwise = true;
-  return command;
+std::shared_ptr<RecordedOp> elementwise_record(const Op& op, const RecordedOp::Result& result) {
+  auto record = std::make_shared<RecordedOp>(erased(op).type, std::make_shared<Op>(op));
+  record->results = {result};
+  record->is_elementwise = true;
+  return record;
 }
 
 // Gives it its place in the order. False if it depends on too many.
-bool enter(Command& command) {
-  static constinit std::atomic<int64_t> commands = 0;
-  command.sequence = command.oldest = ++commands;
-  for (const std::optional<Command::Input>& input : command.inputs) {
+bool enter(RecordedOp& record) {
+  static constinit std::atomic<int64_t> records = 0;
+  record.sequence = record.oldest = ++records;
+  for (const std::optional<RecordedOp::Input>& input : record.inputs) {
     if (!input || !input->source) continue;
-    command.count += input->source->count;
-    command.oldest = std::min(command.oldest, input->source->oldest);
+    record.count += input->source->count;
+    record.oldest = std::min(record.oldest, input->source->oldest);
   }
   // The sum counts one that is reached by two paths twice, which would soon be far too many.
-  command.count = std::min(command.count, command.sequence - command.oldest + 1);
-  return command.count <= kMostCommands;
+  record.count = std::min(record.count, record.sequence - record.oldest + 1);
+  return record.count <= kMostRecordedOps;
 }
 
 bool is_recording() { return !thread_state.modes.dry_run && !current_op.ends_with("backward"); }
@@ -75,13 +75,13 @@ ValuePtr snapshot_of(const ValuePtr& value) {
   return kept;
 }
 
-Command::Input input_of(const ValuePtr& value) {
+RecordedOp::Input input_of(const ValuePtr& value) {
   const auto& [dtype, shape, mapping] = value->layout;
   if (const std::shared_ptr<Recipe>& recipe = value->recipe) {
-    return {recipe->command, recipe->result,          dtype, shape, value->strides,
-            value->offset,   recipe->is_whole(*value)};
+    return {recipe->record, recipe->result,          dtype, shape, value->strides,
+            value->offset,  recipe->is_whole(*value)};
   }
-  auto constant = elementwise_command(Constant{snapshot_of(value)}, {dtype, shape});
+  auto constant = elementwise_record(Constant{snapshot_of(value)}, {dtype, shape});
   enter(*constant);
   return {std::move(constant), 0, dtype, shape, row_major_strides(shape), 0, true};
 }
@@ -108,71 +108,71 @@ bool is_elementwise(const Rule& rule, const Shape& shape, const Factors& dims) {
 }
 
 // With the call's inputs, but for the target of a write that `overwrites` it whole.
-std::shared_ptr<Command> command_for(const OpCall& call, bool overwrites) {
+std::shared_ptr<RecordedOp> record_for(const OpCall& call, bool overwrites) {
   if (call.op.type.copy == nullptr || !is_recording()) return nullptr;
   for (const Tensor* input : call.inputs.subspan(overwrites ? 1 : 0)) {
     if (input->defined() && !can_read(*TensorImpl::of(*input)->value)) return nullptr;
   }
-  auto command = std::make_shared<Command>(call.op.type, call.op.type.copy(call.op.attributes));
-  command->inputs.reserve(call.inputs.size());
+  auto record = std::make_shared<RecordedOp>(call.op.type, call.op.type.copy(call.op.attributes));
+  record->inputs.reserve(call.inputs.size());
   for (const Tensor* input : call.inputs) {
-    std::optional<Command::Input>& added = command->inputs.emplace_back();
+    std::optional<RecordedOp::Input>& added = record->inputs.emplace_back();
     if (!input->defined()) continue;
-    Command::Input& read = added.emplace(input_of(TensorImpl::of(*input)->value));
-    if (overwrites && command->inputs.size() == 1) read.source.reset();
+    RecordedOp::Input& read = added.emplace(input_of(TensorImpl::of(*input)->value));
+    if (overwrites && record->inputs.size() == 1) read.source.reset();
   }
-  return enter(*command) ? command : nullptr;
+  return enter(*record) ? record : nullptr;
 }
 
-Command::Result result_like(const Value& value) {
+RecordedOp::Result result_like(const Value& value) {
   return {value.layout.dtype, value.layout.shape, value.memory_order()};
 }
 
-void give_recipe(const Value& value, const std::shared_ptr<Command>& command, size_t result) {
+void give_recipe(const Value& value, const std::shared_ptr<RecordedOp>& record, size_t result) {
   value.recipe = std::make_shared<Recipe>(
-      Recipe{value.layout.shape, value.strides, command, result, value.root()->version});
+      Recipe{value.layout.shape, value.strides, record, result, value.root()->version});
 }
 
 }  // namespace
 
 // In a loop, since a tensor may have been written a row at a time.
-Command::~Command() {
-  std::shared_ptr<Command> waiting;
-  const auto let_go_of_sources = [&](Command& command) {
-    for (std::optional<Input>& input : command.inputs) {
+RecordedOp::~RecordedOp() {
+  std::shared_ptr<RecordedOp> waiting;
+  const auto let_go_of_sources = [&](RecordedOp& record) {
+    for (std::optional<Input>& input : record.inputs) {
       if (!input) continue;
-      std::shared_ptr<Command> source = std::move(input->source);
+      std::shared_ptr<RecordedOp> source = std::move(input->source);
       if (source.use_count() != 1) continue;
       source->next_to_free_ = std::move(waiting);
       waiting = std::move(source);
     }
   };
   let_go_of_sources(*this);
-  while (const std::shared_ptr<Command> command = std::move(waiting)) {
-    waiting = std::move(command->next_to_free_);
-    let_go_of_sources(*command);
+  while (const std::shared_ptr<RecordedOp> record = std::move(waiting)) {
+    waiting = std::move(record->next_to_free_);
+    let_go_of_sources(*record);
   }
 }
 
 void record_results(const OpCall& call, const Results& results) {
-  const std::shared_ptr<Command> command = command_for(call, false);
-  if (!command) return;
+  const std::shared_ptr<RecordedOp> record = record_for(call, false);
+  if (!record) return;
   const Rule::Output& output = call.rule.outputs[0];
-  command->is_elementwise =
+  record->is_elementwise =
       results.size() == 1 && is_elementwise(call.rule, output.shape, output.factors);
   for (size_t i = 0; i < results.size(); ++i) {
-    command->results.push_back(result_like(*results[i]));
-    give_recipe(*results[i], command, i);
+    record->results.push_back(result_like(*results[i]));
+    give_recipe(*results[i], record, i);
   }
 }
 
 void record_copy(const Value& copy, const ValuePtr& source) {
   const Strided array = copy.as_one_array();
   if (!is_recording() || !array.permuted(array.memory_order()).is_contiguous()) return;
-  const std::shared_ptr<Command> command = command_to_read(source);
-  if (!command || command->count > kMostCommands) return;
-  command->results = {result_like(copy)};
-  give_recipe(copy, command, 0);
+  const std::shared_ptr<RecordedOp> record = op_to_read(source);
+  if (!record || record->count > kMostRecordedOps) return;
+  record->results = {result_like(copy)};
+  give_recipe(copy, record, 0);
 }
 
 void record_view(const AnyOp& op, const Value& base, Value& view) {
@@ -183,32 +183,32 @@ void record_view(const AnyOp& op, const Value& base, Value& view) {
   view.offset = base.offset + (part->data - array.data) / element_size(array.dtype);
 }
 
-std::shared_ptr<Command> command_to_write(const OpCall& call) {
+std::shared_ptr<RecordedOp> op_to_write(const OpCall& call) {
   const Value& target = *TensorImpl::of(*call.inputs[0])->value;
   const Recipe& recipe = *target.recipe;
   const bool is_whole = recipe.is_whole(target);
-  std::shared_ptr<Command> command = command_for(call, is_whole && call.op.type.overwrites);
-  if (!command) return nullptr;
-  command->results = {recipe.command->results[recipe.result]};
-  command->writes = true;
-  command->is_elementwise =
+  std::shared_ptr<RecordedOp> record = record_for(call, is_whole && call.op.type.overwrites);
+  if (!record) return nullptr;
+  record->results = {recipe.record->results[recipe.result]};
+  record->writes = true;
+  record->is_elementwise =
       is_whole && is_elementwise(call.rule, recipe.shape, call.rule.inputs[0].factors);
-  return command;
+  return record;
 }
 
-void finish_write(std::shared_ptr<Command> command, const Value& target) {
+void finish_write(std::shared_ptr<RecordedOp> record, const Value& target) {
   Recipe& recipe = *target.recipe;
-  recipe.command = std::move(command);
+  recipe.record = std::move(record);
   recipe.result = 0;
   recipe.version = target.root()->version;
 }
 
-std::shared_ptr<Command> command_to_read(const ValuePtr& value) {
+std::shared_ptr<RecordedOp> op_to_read(const ValuePtr& value) {
   if (!can_read(*value)) return nullptr;
-  auto command = elementwise_command(Copy(), {value->layout.dtype, value->layout.shape});
-  command->inputs.emplace_back(input_of(value));
-  enter(*command);
-  return command;
+  auto record = elementwise_record(Copy(), {value->layout.dtype, value->layout.shape});
+  record->inputs.emplace_back(input_of(value));
+  enter(*record);
+  return record;
 }
 
 }  // namespace shardgrad::detail

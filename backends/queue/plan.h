@@ -1,0 +1,34 @@
+// A plan says how to do the work of some queued commands: which kernels to run, and when each
+// buffer gets its memory and gives it back.
+#pragma once
+
+#include "backends/queue/command.h"
+
+namespace shardgrad::detail {
+
+struct PlanStep {
+  /// A new buffer takes over the memory of another new one, which has the same size and device,
+  /// does not survive, and is not used after this step. The command may use both.
+  struct Handover {
+    uint32_t from, to;
+  };
+
+  Command command;
+  std::vector<uint32_t> allocated = {};  // Before the command runs.
+  std::vector<Handover> handovers =
+      {};                            // Likewise. Neither buffer is listed as allocated or freed.
+  std::vector<uint32_t> freed = {};  // After it. None of these survives.
+};
+
+struct KernelPlan {
+  /// Those that it was given, in their places, and then any new ones of its own.
+  std::vector<Buffer> buffers;
+  /// A buffer that no step mentions is freed before the first, or if it survives, gets its memory
+  /// after the last.
+  std::vector<PlanStep> steps;
+};
+
+/// A pure function of the structure. Whatever survives ends up as if the commands had run in order.
+KernelPlan make_plan(std::vector<Buffer> buffers, std::vector<Command> commands);
+
+}  // namespace shardgrad::detail
