@@ -14,10 +14,23 @@ shardgrad_configure(train_in_eigen)
 target_include_directories(train_in_eigen SYSTEM PRIVATE ${SHARDGRAD_EIGEN_INCLUDE_DIR})
 target_link_libraries(train_in_eigen PRIVATE shardgrad::shardgrad)
 
+add_executable(own_op own_op.cpp)
+shardgrad_configure(own_op)
+target_link_libraries(own_op PRIVATE shardgrad::shardgrad)
+if(SHARDGRAD_CUDA)
+  add_executable(own_op_gpu own_op.cpp own_op.cu)
+  shardgrad_configure(own_op_gpu)
+  target_compile_definitions(own_op_gpu PRIVATE EXAMPLES_HAVE_CUDA)
+  # CMake before 3.25.2 does not know that nvcc has C++20.
+  target_compile_options(own_op_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>")
+  target_link_libraries(own_op_gpu PRIVATE shardgrad::cuda)
+endif()
+
 # The programs that draw need no data, so each test is a command and a pattern for its output.
 if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)
   enable_testing()
   add_test(NAME train_in_eigen COMMAND train_in_eigen)  # It fails unless it has learnt.
+  add_test(NAME own_op COMMAND own_op)  # So does this.
   function(shardgrad_test_drawing name pattern)
     add_test(NAME viz_${name} COMMAND ${ARGN})
     set_tests_properties(viz_${name} PROPERTIES PASS_REGULAR_EXPRESSION "${pattern}")

@@ -2,35 +2,36 @@
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/creation.h>
 
+#include "framework/autograd/user_gradient.h"
 #include "framework/graph/views.h"
 
 namespace shardgrad {
 namespace detail {
-namespace {
 
-using BackwardFunction = std::function<Tensors(const Tensors&, const Tensors&, const Tensors&)>;
+void run_user_gradient(const BackwardFunction& function, Backward& backward) {
+  Tensors inputs;
+  Tensors outputs;
+  Tensors output_grads;
+  for (size_t i = 0; i < backward.input_count(); ++i) inputs.push_back(backward.input(i));
+  for (size_t i = 0; i < backward.output_count(); ++i) {
+    outputs.push_back(backward.output(i));
+    output_grads.push_back(backward.grad(i).defined() ? backward.grad(i) : zeros_like(outputs[i]));
+  }
+  const Tensors grads = function(inputs, outputs, output_grads);
+  if (grads.size() != inputs.size()) {
+    fail<AutogradError>("gave {} gradients for {} inputs", grads.size(), inputs.size());
+  }
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (backward.needs(i)) backward.set(i, grads[i]);
+  }
+}
+
+namespace {
 
 struct CustomOp {
   BackwardFunction function;
 
-  void gradient(Backward& backward) const {
-    Tensors inputs;
-    Tensors outputs;
-    Tensors output_grads;
-    for (size_t i = 0; i < backward.input_count(); ++i) inputs.push_back(backward.input(i));
-    for (size_t i = 0; i < backward.output_count(); ++i) {
-      outputs.push_back(backward.output(i));
-      output_grads.push_back(backward.grad(i).defined() ? backward.grad(i)
-                                                        : zeros_like(outputs[i]));
-    }
-    const Tensors grads = function(inputs, outputs, output_grads);
-    if (grads.size() != inputs.size()) {
-      fail<AutogradError>("gave {} gradients for {} inputs", grads.size(), inputs.size());
-    }
-    for (size_t i = 0; i < grads.size(); ++i) {
-      if (backward.needs(i)) backward.set(i, grads[i]);
-    }
-  }
+  void gradient(Backward& backward) const { run_user_gradient(function, backward); }
 };
 
 }  // namespace

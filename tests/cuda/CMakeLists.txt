@@ -63,6 +63,20 @@ if(SHARDGRAD_BUILD_PROGRAMS)
   add_test(NAME stand_in_train_gpt COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_train_gpt.sh
                                            $<TARGET_FILE:train_gpt_on_stand_in>)
 
+  # The example's own kernel, with its launch spelled as the stand-in's.
+  set(example ${PROJECT_SOURCE_DIR}/examples/own_op)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${example}.cu)
+  file(READ ${example}.cu kernel)
+  string(REGEX REPLACE "([a-z_]+)<<<([^>]*), 0, stream>>>\\("
+         "shardgrad::detail::cuda::launch(\\1, \\2, stream, " kernel "${kernel}")
+  file(CONFIGURE OUTPUT own_op_kernel.cpp
+       CONTENT "#include \"tests/cuda/stand_in/device_code.h\"\n@kernel@" @ONLY)
+  add_executable(own_op_on_stand_in ${example}.cpp ${CMAKE_CURRENT_BINARY_DIR}/own_op_kernel.cpp)
+  shardgrad_configure(own_op_on_stand_in)
+  target_compile_definitions(own_op_on_stand_in PRIVATE EXAMPLES_HAVE_CUDA)
+  target_link_libraries(own_op_on_stand_in PRIVATE shardgrad_cuda_stand_in)
+  add_test(NAME stand_in_own_op COMMAND own_op_on_stand_in)
+
   add_executable(llm_on_stand_in)
   target_link_libraries(llm_on_stand_in PRIVATE llm_main example_gpu_job shardgrad_cuda_stand_in)
   add_test(NAME stand_in_llm COMMAND test_llm --no-skip --test-case=*elsewhere)
