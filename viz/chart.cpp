@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "framework/graph/fusion_notes.h"
 #include "framework/graph/graph.h"
 #include "framework/sharding/mapping.h"
 #include "viz/unicode.h"
@@ -13,6 +14,7 @@ namespace shardgrad::detail {
 namespace {
 
 constexpr size_t kLongestName = 100;
+constexpr size_t kMostFusedNames = 4;
 
 std::string shape_line(const Shape& shape) {
   return "(" + join(shape) + (shape.size() == 1 ? ",)" : ")");
@@ -53,6 +55,7 @@ class ChartBuilder {
 
   Chart build() && {
     find_calls();
+    find_fusions();
     std::vector<const Vertex*> stack = {root_.get()};
     while (!stack.empty()) {
       const Vertex& vertex = *stack.back();
@@ -76,6 +79,8 @@ class ChartBuilder {
     SmallVector<const Node*, 1> nodes;
     bool is_entered = false;
     size_t last_box = kNone;  // The one that its results come from.
+    bool is_fused = false;
+    std::vector<std::string> fused_with;  // The names of other ops, and then perhaps "…".
   };
 
   void find_calls() {
@@ -90,6 +95,36 @@ class ChartBuilder {
         if (input.vertex) stack.push_back(input.vertex.get());
       }
     }
+  }
+
+  void find_fusions() {
+    std::unordered_set<const FusionNotes*> all_notes;
+    for (const auto& [id, call] : calls_) all_notes.insert(call.nodes[0]->fusion_notes.get());
+    all_notes.erase(nullptr);
+    for (const FusionNotes* notes : all_notes) {
+      notes->for_each_kernel([&](std::span<const CoveredOp> ops) {
+        for (const CoveredOp& op : ops) {
+          if (calls_.contains(op.call)) note_fusion(op.call, ops);
+        }
+      });
+    }
+  }
+
+  void note_fusion(uint64_t id, std::span<const CoveredOp> ops) {
+    Call& call = calls_.at(id);
+    call.is_fused = true;
+    std::vector<std::string>& names = call.fused_with;
+    for (const CoveredOp& other : ops) {
+      if (names.size() > kMostFusedNames) return;
+      const std::string name = shortened(other.name, kLongestName);
+      if (other.call == id || std::ranges::find(names, name) != names.end()) continue;
+      names.push_back(names.size() < kMostFusedNames ? name : "…");
+    }
+  }
+
+  static std::string fusion_line(const Call& call) {
+    if (!call.is_fused) return "";
+    return call.fused_with.empty() ? "fused" : "fused with " + join(call.fused_with);
   }
 
   // What the call was given, rather than made. A tensor may appear more than once.
@@ -151,7 +186,7 @@ class ChartBuilder {
       }
     }
     const std::string name = shortened(call.nodes[0]->name, kLongestName);
-    call.last_box = add_box({Box::Kind::op, BoxRole::op, name});
+    call.last_box = add_box({Box::Kind::op, BoxRole::op, name, fusion_line(call)});
     for (const uint64_t input : inputs) edges.push_back({source(input), call.last_box});
     for (const NodeCollective* collective : others) {
       const std::string remark = collective->operand ? "\ninside " + name : "";

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/base/scoped.h"
+#include "framework/graph/fusion_notes.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -112,6 +113,7 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
             std::span<const bool> differentiable) {
   node->name = current_op;
   node->call = thread_state.call;
+  if (current_fusion_notes != nullptr) node->fusion_notes = *current_fusion_notes;
   if (!thread_state.collectives->empty()) node->collectives.swap(*thread_state.collectives);
 
   for (size_t i = 0; i < inputs.size(); ++i) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "backends/api/backend.h"
 #include "framework/context/observer.h"
 #include "framework/sharding/mesh.h"
 
@@ -14,33 +15,67 @@ using namespace detail;
 
 namespace {
 
+// Each name once, in the order of the work.
+std::string names_of(std::span<const CoveredOp> ops) {
+  std::vector<std::string_view> names;
+  for (const CoveredOp& op : ops) {
+    if (std::ranges::find(names, op.name) == names.end()) names.push_back(op.name);
+  }
+  return join(names, " + ");
+}
+
 class ProfileObserver final : public Observer {
  public:
   explicit ProfileObserver(std::vector<ProfileEvent>& events) : events_(events) {}
 
   void on_work(const WorkEvent& work) override {
-    if (innermost_observer<ProfileObserver>() != this) return;
+    // An op that is compiled has only queued its kernels, and `on_kernel` will hear of them.
+    if (kernel_timing == Timing::deferred || !is_innermost()) return;
     work.wait();
     for (const int64_t position : work.mesh.local_positions)
       synchronize(work.mesh.devices[position]);
-    const int64_t start = std::max(work.start_ns, origin_ns_);
-    events_.push_back({std::string(current_op), std::string(work.name), start - origin_ns_,
-                       now_ns() - start, work.bytes});
+    add(std::string(current_op), work.name, work.start_ns, work.bytes);
+  }
+
+  void on_kernel(const KernelEvent& kernel) override {
+    if (!is_innermost()) return;
+    kernel.device.kernels().synchronize(kernel.device.index());
+    std::string names = names_of(kernel.ops);
+    if (names.empty()) return;  // No op asked for it.
+    add(std::move(names), kernel.ops.size() > 1 ? "fused" : "kernel", kernel.start_ns,
+        kernel.bytes);
   }
 
  private:
+  [[nodiscard]] bool is_innermost() const { return innermost_observer<ProfileObserver>() == this; }
+
+  void add(std::string op, std::string_view step, int64_t start_ns, int64_t bytes) {
+    const int64_t start = std::max(start_ns, origin_ns_);
+    events_.push_back(
+        {std::move(op), std::string(step), start - origin_ns_, now_ns() - start, bytes});
+  }
+
   std::vector<ProfileEvent>& events_;
   int64_t origin_ns_ = now_ns();
 };
 
 }  // namespace
 
-Profiler::Profiler() : observer_(std::make_unique<ProfileObserver>(events_)) {}
+// Inside a compiled function it must see the kernels of its own ops, and no earlier ones.
+Profiler::Profiler() {
+  flush_queue();
+  observer_ = std::make_unique<ProfileObserver>(events_);
+}
 Profiler::~Profiler() = default;
+
+const std::vector<ProfileEvent>& Profiler::events() const {
+  flush_queue();
+  return events_;
+}
 
 std::string Profiler::chrome_trace() const {
   nlohmann::json events = nlohmann::json::array();
-  for (const ProfileEvent& event : events_) {
+  for (const ProfileEvent& event : this->events()) {
     events.push_back({{"name", event.op},
                       {"cat", event.op.ends_with("backward") ? "backward" : "forward"},
                       {"ph", "X"},

@@ -13,7 +13,9 @@ namespace detail {
 class Observer;
 }
 
-/// One step of an op: a kernel on every local shard, with the communication that it needed.
+/// One step of an op: a kernel on every local shard, with the communication that it needed. Under
+/// `compile` it is one kernel on one device. If that is fused, `op` is such as "mul + add + gelu",
+/// and `step` is "fused".
 struct ProfileEvent {
   std::string op;    ///< As it was called, such as "linear" or "linear backward".
   std::string step;  ///< Which part of that op. These names can change between releases.
@@ -32,7 +34,7 @@ class Profiler {
   Profiler& operator=(const Profiler&) = delete;
   ~Profiler();
 
-  [[nodiscard]] const std::vector<ProfileEvent>& events() const { return events_; }
+  [[nodiscard]] const std::vector<ProfileEvent>& events() const;
   /// JSON in the Trace Event Format, for Perfetto or chrome://tracing.
   [[nodiscard]] std::string chrome_trace() const;
 
