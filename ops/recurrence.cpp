@@ -4,6 +4,7 @@
 #include <shardgrad/ops/products.h>
 #include <shardgrad/ops/rearranging.h>
 
+#include "backends/queue/scheduler.h"
 #include "ops/common.h"
 #include "ops/step_weights.h"
 
@@ -42,8 +43,12 @@ void for_each_share(const KernelCall& call, const Strided& states, FunctionRef<v
   const int64_t shares =
       call.backend().is_host() && batch >= kFewestRows * num_threads() ? num_threads() : 1;
   if (states.numel() == 0) return;
-  call.backend().launch_each(shares, 16 * states.numel(), [&](int64_t i) {
-    work({batch * i / shares, batch * (i + 1) / shares});
+  if (shares == 1) return work({0, batch});
+  // A plan would run the shares one after another.
+  run_as_one_kernel(call.device(), [&] {
+    call.backend().launch_each(shares, 16 * states.numel(), [&](int64_t i) {
+      work({batch * i / shares, batch * (i + 1) / shares});
+    });
   });
 }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "backends/api/deferral.h"
 #include "backends/base/fail.h"
 
 namespace shardgrad {
@@ -14,15 +15,21 @@ constinit std::atomic<bool> deterministic = true;
 constinit std::atomic<bool> cudnn = true;
 constinit std::atomic<double> collective_timeout = 600;
 
+// Kernels that were queued before the change must not see it.
+void set(std::atomic<bool>& setting, bool value) {
+  if (setting != value) detail::flush_queue();
+  setting = value;
+}
+
 }  // namespace
 
-void set_gpu_tf32(bool allowed) { tf32 = allowed; }
+void set_gpu_tf32(bool allowed) { set(tf32, allowed); }
 bool gpu_tf32() { return tf32; }
 
-void set_gpu_deterministic(bool required) { deterministic = required; }
+void set_gpu_deterministic(bool required) { set(deterministic, required); }
 bool gpu_deterministic() { return deterministic; }
 
-void set_gpu_cudnn(bool allowed) { cudnn = allowed; }
+void set_gpu_cudnn(bool allowed) { set(cudnn, allowed); }
 bool gpu_cudnn() { return cudnn; }
 
 void set_gpu_collective_timeout(double seconds) {

@@ -48,7 +48,11 @@ void forbid([[maybe_unused]] const std::byte* memory, [[maybe_unused]] int64_t b
 }  // namespace
 
 struct LocalDevice::Allocations {
-  std::map<const std::byte*, Allocation, std::greater<>> by_address;
+  struct Entry {
+    int64_t capacity;
+    Allocation allocation;
+  };
+  std::map<const std::byte*, Entry, std::greater<>> by_address;
 };
 
 LocalDevice::LocalDevice(Backend& backend, int index)
@@ -65,7 +69,8 @@ Allocation* LocalDevice::find(const std::byte* address) {
   const ProcessLock::Hold hold(lock_);
   const auto found = allocations_->by_address.lower_bound(address);
   if (found == allocations_->by_address.end()) return nullptr;
-  return address - found->first < found->second.bytes ? &found->second : nullptr;
+  auto& [capacity, allocation] = found->second;
+  return address - found->first < capacity ? &allocation : nullptr;
 }
 
 // Under the lock.
@@ -126,10 +131,10 @@ std::byte* LocalDevice::allocate_fresh(int64_t bytes, int64_t capacity) {
   }
   const ProcessLock::Hold hold(lock_);
   try {
-    Allocation& allocation = allocations_->by_address[memory];
+    auto& [size, allocation] = allocations_->by_address[memory];
     allocation.device = this;
     allocation.memory = memory;
-    allocation.bytes = capacity;
+    allocation.bytes = size = capacity;
   } catch (const std::bad_alloc&) {
     stats_.live_bytes -= bytes;
     give_back(memory);

@@ -8,14 +8,15 @@ namespace shardgrad::detail {
 namespace {
 
 // The first byte that the array touches, and the one after the last.
-std::pair<uintptr_t, uintptr_t> footprint(const Strided& array) {
+std::pair<uintptr_t, uintptr_t> footprint(const Strided& array, bool is_real) {
   int64_t low = 0;
   int64_t high = 1;
   for (int64_t dim = 0; dim < array.rank(); ++dim) {
     const int64_t reach = (array.shape[dim] - 1) * array.strides[dim];
     (reach < 0 ? low : high) += reach;
   }
-  return {reinterpret_cast<uintptr_t>(array.at(low)), reinterpret_cast<uintptr_t>(array.at(high))};
+  const auto first = reinterpret_cast<uintptr_t>(is_real ? real_address(array.data) : array.data);
+  return {first + low * element_size(array.dtype), first + high * element_size(array.dtype)};
 }
 
 }  // namespace
@@ -46,8 +47,10 @@ Shape Strided::memory_order() const {
 
 bool Strided::overlaps(const Strided& other) const {
   if (device != other.device || numel() == 0 || other.numel() == 0) return false;
-  const auto [start, stop] = footprint(*this);
-  const auto [other_start, other_stop] = footprint(other);
+  // A pointer to a placeholder's memory may have come back through `from_blob`.
+  const bool is_real = is_placeholder(data) != is_placeholder(other.data);
+  const auto [start, stop] = footprint(*this, is_real);
+  const auto [other_start, other_stop] = footprint(other, is_real);
   return start < other_stop && other_start < stop;
 }
 

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "backends/api/default_threads.h"
+#include "backends/api/deferral.h"
 #include "backends/base/fail.h"
 #include "backends/base/scoped.h"
 #include "backends/cpu/cores.h"
@@ -87,7 +88,7 @@ class Pool {
   bool try_run(int64_t count, FunctionRef<void(int64_t)> task) {
     if (busy() || busy_.exchange(true, std::memory_order_acquire)) return false;
     start_workers();
-    Job job{task, current_op};
+    Job job{task, current_op, std::min(kernel_timing, Timing::immediate)};
     std::fegetenv(&job.modes);
     const int flags_before = std::fetestexcept(kRangeFlags);
     job.flags.store(flags_before, std::memory_order_relaxed);
@@ -116,6 +117,7 @@ class Pool {
   struct Job {
     FunctionRef<void(int64_t)> task;
     std::string_view op;
+    Timing timing;
     std::exception_ptr error;
     int64_t failed_task = INT64_MAX;
     std::fenv_t modes{};  // The caller's rounding and flush-to-zero, which are each thread's own.
@@ -170,6 +172,7 @@ class Pool {
   void run_task(Job& job, int64_t index) noexcept {
     try {
       const Scoped op(current_op, job.op);
+      const Scoped timing(kernel_timing, job.timing);
       job.task(index);
       if (const int fresh = std::fetestexcept(kRangeFlags) & ~job.flags) job.flags |= fresh;
     } catch (...) {

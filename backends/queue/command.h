@@ -41,7 +41,7 @@ inline int64_t offset_of(const std::byte* address) {
 }
 
 /// The method that is called. The arrays are listed in order, with `?` after one that may be
-/// absent. calls.cpp has those that are not listed here.
+/// absent. front.cpp has those that are not listed here.
 enum class CallKind : uint8_t {
   copy,    // out, in. They may be on two devices.
   map,     // out, and then term? for each operand. A number stands for each absent term, in order.
@@ -68,7 +68,7 @@ enum class CallKind : uint8_t {
   average_pool,
   fused,  // The arrays and the numbers of `Command::kernel`. Only the planner makes these.
 
-  // Collectives come last. Devices that share memory have none, but queue copies and maps.
+  // Collectives come last.
   all_reduce,  // Starts it, and says that it updates the outputs.
   wait,        // For an all_reduce, whose arrays it lists again, all as updated.
   all_gather,

@@ -11,7 +11,8 @@ uint64_t contents_of(const Value& value) {
   Digest digest(value.layout.dtype, value.layout.shape);
   for (const Strided& shard : value.shards) {
     const Staged bytes = Staged::input(shard, shard.dtype, Staged::Layout::row_major);
-    digest.add(std::string_view(bytes->as<const char>(), bytes->bytes()));
+    const std::byte* const first = address_for_host(*bytes, Access::read);
+    digest.add(std::string_view(reinterpret_cast<const char*>(first), bytes->bytes()));
   }
   return digest.value();
 }

@@ -28,7 +28,8 @@ uint64_t hash_of_copy(DType dtype, const Shape& shape, FunctionRef<void(const St
 
 uint64_t hash_of_elements(const Strided& array) {
   if (array.backend().is_host() && array.is_contiguous()) {
-    return hash_of({reinterpret_cast<const char*>(array.data), static_cast<size_t>(array.bytes())});
+    const std::byte* const bytes = address_for_host(array, Access::read);
+    return hash_of({reinterpret_cast<const char*>(bytes), static_cast<size_t>(array.bytes())});
   }
   return hash_of_copy(array.dtype, array.shape, [&](const Strided& out) { copy(out, array); });
 }

@@ -4,6 +4,7 @@
 
 #include "backends/api/backend.h"
 #include "backends/api/process_group.h"
+#include "backends/queue/front.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -32,7 +33,7 @@ std::vector<DeviceGroup> make_groups(const Mesh& mesh, size_t axis) {
       if (ProcessGroup::is_local(members.back())) group.shards.push_back(mesh.shard_at(position));
     }
     if (group.shards.empty()) continue;
-    group.communicator = mesh.backend().make_communicator(members);
+    group.communicator = front_for(mesh.backend().make_communicator(members), members);
     groups.push_back(std::move(group));
   }
   return groups;

@@ -129,6 +129,7 @@ void refresh(const Value& value) {
   for (MirrorLink& link : storage.links->all) {
     refresh(*link.base);
     if (!may_have_changed(link)) continue;
+    const Immediately now;  // It is about to count as done.
     const Storage& base = *link.base->storage;
     const ValuePtr current = read_base(link.base, link.layout.mapping, link.span);
     if (base.exposed) expose(storage);
@@ -143,6 +144,7 @@ void write_back(const Value& value) {
   const Storage& storage = *value.storage;
   if (!storage.links) return;
   const std::lock_guard lock(storage.links->mutex);
+  const Immediately now;  // It is about to count as done.
   // If this fails, the mirror goes back to its base's values.
   for (MirrorLink& link : storage.links->all) link.version = kStale;
   for (MirrorLink& link : storage.links->all) {

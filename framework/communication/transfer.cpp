@@ -52,6 +52,7 @@ std::vector<Device> hosts_to_reach(const Mesh& from, const Mesh& to) {
 // The whole value, from the first host to the others.
 ValuePtr broadcast(const Value& value, std::span<const Device> hosts) {
   const Layout& layout = value.layout;
+  const Immediately now;  // The host sends these bytes itself.
   const ValuePtr whole = allocate(layout.on(Mapping{&Mesh::of(cpu())}));
   const Strided& array = whole->shards[0];
   Processes(hosts).collective(format("transfer of {} {}", layout.dtype, layout.shape), 0, [&] {

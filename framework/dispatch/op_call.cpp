@@ -1,5 +1,6 @@
 #include "framework/dispatch/op_call.h"
 
+#include "backends/queue/scheduler.h"
 #include "framework/communication/lineage.h"
 #include "framework/communication/processes.h"
 #include "framework/communication/transfer.h"
@@ -18,6 +19,12 @@ namespace {
   repeat_like(*stand_in, *value);
   stand_in->read_only = value->read_only;
   return stand_in;
+}
+
+// As `OpCall::report_failure`, for a kernel that fails after its op has returned.
+void report_to_processes_of(const void* mesh, const std::exception& error) {
+  const Mesh& shared = *static_cast<const Mesh*>(mesh);
+  if (!shared.is_dry_run()) Processes(shared).report_failure(error);
 }
 
 }  // namespace
@@ -55,6 +62,8 @@ void OpCall::run_kernel(const Results& results, bool accumulates) const {
   const auto run_at = [&](int64_t shard) {
     op.type.kernel(op.attributes, KernelCall(operands, results, *mesh, shard, accumulates));
   };
+  if (!mesh->is_all_local()) [[unlikely]]
+    on_queue_failure(report_to_processes_of, mesh);
   const auto count = std::ssize(mesh->local_positions);
   if (count == 1) return run_at(0);
   if (count == 0) return;

@@ -91,6 +91,7 @@ Processes processes_of(std::span<const Tensor> tensors) {
 
 void write_together(const std::filesystem::path& path, std::vector<NamedTensor> tensors,
                     const Metadata& metadata) {
+  const Immediately now;  // The host reads the buffer itself.
   // Wider elements first keeps every tensor aligned.
   std::ranges::stable_sort(tensors, std::greater(), [](const NamedTensor& entry) {
     return element_size(entry.tensor.dtype());

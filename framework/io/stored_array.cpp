@@ -189,7 +189,7 @@ void read_block(const InputFile& file, const BlockRead& block) {
     const auto& [start, out] = block.boxes[0];
     Shape at = block.start;
     for (int64_t dim = 0; dim < rank(at); ++dim) at[dim] -= start[dim];
-    return read_to(out.box(at, block.size).data);
+    return read_to(address_for_host(out.box(at, block.size), Access::write));
   }
   const ValuePtr buffer = unpooled_value(array.type->dtype, block.size);
   read_to(buffer->shards[0].data);
@@ -216,6 +216,8 @@ void read_arrays(const InputFile& file, std::span<const ArrayRead> reads) {
   std::vector<BlockRead> blocks;
   for (const ArrayRead& read : reads) plan_blocks(read, blocks);
   if (blocks.empty()) return;
+  flush_queue();
+  const Immediately now;  // So that several threads can read.
   const auto count = std::ssize(blocks);
   int64_t work = 0;
   for (const BlockRead& block : blocks) work += numel(block.size);
@@ -236,6 +238,7 @@ void write_array(AtomicFile& file, const Tensor& tensor) {
   const ValuePtr value = readable(value_of(tensor));
   const Layout& layout = value->layout;
   const int64_t element = element_size(layout.dtype);
+  const Immediately now;  // The host reads the buffer itself.
   const Block buffer(LocalDevice::of(cpu()), std::min(numel(layout.shape) * element, kBlockBytes));
   for_each_block(layout.shape, kBlockBytes / element, [&](const Shape& start, const Shape& size) {
     const Strided block = host_array(buffer.data(), layout.dtype, size);

@@ -89,13 +89,16 @@ CachedCopy* entry_for(const Value& source, DType dtype, const Mapping& mapping) 
 
 ValuePtr find_copy(const Value& source, DType dtype, const Mapping& mapping, Keep keep) {
   if (!source.storage->has_copies.load(std::memory_order_relaxed)) return nullptr;
+  ValuePtr copy;  // Freed after the lock is.
   const LockedCache cache;
   CachedCopy* entry = entry_for(source, dtype, mapping);
   if (entry == nullptr) return nullptr;
   entry->idle_ops = entry->idle_bytes = 0;
   // Whether a graph still holds it may differ from one process to the next.
   const bool must_agree = keep == Keep::briefly && !mapping.mesh->is_all_local();
-  return must_agree ? entry->held : entry->copy.lock();
+  copy = must_agree ? entry->held : entry->copy.lock();
+  if (copy && std::ranges::any_of(copy->shards, is_lost, &Strided::data)) return nullptr;
+  return copy;
 }
 
 void add_copy(const Value& source, const ValuePtr& copy, Keep keep) {
@@ -167,6 +170,7 @@ bool release_copies(const LocalDevice& device) {
 }  // namespace detail
 
 void release_cached_memory(Device device) {
+  detail::flush_queue();
   detail::LocalDevice& local = detail::LocalDevice::of(device);
   detail::release_copies(local);
   local.release_cache();

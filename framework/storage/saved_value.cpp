@@ -19,9 +19,11 @@ Strided bytes_of(const Block& block) {
 bool same_bits(const Strided& a, const Strided& b) {
   if (a.numel() == 0) return true;
   const auto on_host = [](const Strided& array, std::optional<Scratch>& spare) {
-    if (array.backend().is_host() && array.is_contiguous()) return array.data;
+    if (array.backend().is_host() && array.is_contiguous()) {
+      return address_for_host(array, Access::read);
+    }
     copy(*spare.emplace(LocalDevice::of(cpu()), array.dtype, array.shape), array);
-    return (*spare)->data;
+    return address_for_host(**spare, Access::read);
   };
   std::optional<Scratch> spare_a, spare_b;
   return std::memcmp(on_host(a, spare_a), on_host(b, spare_b), a.bytes()) == 0;
@@ -64,6 +66,7 @@ void expose(Storage& storage) {
       copy(bytes_of(before->blocks.emplace_back(block.device(), block.bytes())), bytes_of(block));
     }
   }
+  lend_blocks(storage, Access::update);
   const ProcessLock::Hold hold(lock);
   if (storage.exposed) return;
   storage.before_exposure = std::move(before);

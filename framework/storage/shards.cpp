@@ -40,6 +40,7 @@ void copy_from_host(const Strided& out, const Strided& in) {
 }
 
 void check_room_to_upload(const Value& target) {
+  const Immediately now;  // A placeholder would prove nothing.
   for (const Strided& shard : target.shards) {
     if (shard.backend().is_host() || shard.permuted(shard.memory_order()).is_contiguous()) continue;
     const Scratch trial(*shard.device, shard.dtype, shard.shape);

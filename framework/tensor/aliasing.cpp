@@ -22,9 +22,13 @@ struct Extent {
   [[nodiscard]] intptr_t device() const { return reinterpret_cast<intptr_t>(shard->device); }
 };
 
+intptr_t first_address(const Strided& shard) {
+  return reinterpret_cast<intptr_t>(real_address(shard.data));
+}
+
 Extent extent_of(const Strided& shard, size_t tensor) {
   const int64_t element = element_size(shard.dtype);
-  const auto first = reinterpret_cast<intptr_t>(shard.data);
+  const auto first = first_address(shard);
   Extent extent{first, first + element, tensor, &shard};
   for (int64_t dim = 0; dim < shard.rank(); ++dim) {
     const int64_t reach = (shard.shape[dim] - 1) * shard.strides[dim] * element;
@@ -55,7 +59,7 @@ void compare_elements(std::span<const Extent> extents, intptr_t stop, Pairs& pai
   for (const Extent& extent : extents) {
     const Strided shard = extent.shard->without_repeats();
     const int64_t width = element_size(shard.dtype) / unit;
-    for_each_address(shard, 0, reinterpret_cast<intptr_t>(shard.data), [&](intptr_t address) {
+    for_each_address(shard, 0, first_address(shard), [&](intptr_t address) {
       for (uint32_t& owner : std::span(owners).subspan((address - start) / unit, width)) {
         if (owner != kNobody && owner != extent.tensor) {
           pairs.insert(std::minmax<size_t>(owner, extent.tensor));

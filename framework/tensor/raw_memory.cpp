@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backends/api/backend.h"
 #include "framework/communication/reshard.h"
 #include "framework/communication/transfer.h"
 #include "framework/context/thread_state.h"
@@ -20,7 +21,8 @@ struct BorrowedMemory {
   ~BorrowedMemory() {
     if (!release) return;
     try {
-      synchronize(device);             // A GPU may still be using the memory.
+      // A GPU may still be using the memory. No queue is, so none has to run.
+      LocalDevice::of(device).kernels().synchronize(device.index());
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next wait throws again.
     }
     release();
@@ -114,7 +116,7 @@ Device DeviceTensor::device() const { return value().mesh().devices[0]; }
 void* DeviceTensor::data() const {
   check_has_values(value().layout);
   expose(*value().storage);
-  return value().shards[0].data;
+  return address_for_host(value().shards[0], Access::update);
 }
 
 Tensor::Tensor(DeviceTensor&& memory) {
@@ -142,8 +144,10 @@ UnsafeSlice Tensor::raw_slice(bool may_write) const {
     check_pointer_may_write(value);
     expose(*value.storage);
   }
+  const Access access = may_write ? Access::update : Access::read;
+  lend_blocks(*value.storage, access);
   const Strided& shard = value.shards[0];
-  return {{shard.dtype, shard.shape}, shard.strides, shard.data, where};
+  return {{shard.dtype, shard.shape}, shard.strides, address_for_host(shard, access), where};
 }
 
 UnsafeSlice Tensor::unsafe_slice(const std::vector<TensorIndex>& indices) const& {

@@ -9,6 +9,7 @@
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/axis_group_graph.h>
 #include <shardgrad/framework/communication.h>
+#include <shardgrad/framework/compile.h>
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/framework/default_device.h>
 #include <shardgrad/framework/define_op.h>

@@ -28,6 +28,7 @@ Tensor reconciled(const Tensor& master, const Tensor& parameter) {
 }  // namespace
 
 Tensor MasterCopy::make(const Tensor& parameter) {
+  const Immediately now;  // Later steps need it, even if this compiled call fails.
   const Value& value = *value_of(parameter);
   const Tensor copy = TensorImpl::make(
       allocate(DType::float32, value.layout.shape, value.layout.mapping, value.memory_order()));
@@ -63,6 +64,7 @@ void MasterCopy::refresh(const Tensor& parameter) {
       storage_.lock() == storage) {
     return;
   }
+  const Immediately now;  // It is about to count as done.
   if (const Tensor source = latest(parameter); !source.defined()) {
     tensor.copy_(parameter);
   } else {

@@ -54,6 +54,7 @@ std::string describe_parameter(const Tensor& parameter) {
 }
 
 Tensor zero_state(const Tensor& parameter) {
+  const Immediately now;  // Later steps need it, even if this compiled call fails.
   if (!is_half(parameter.dtype())) return zeros_like(parameter);
   return zeros_like(parameter).to(DType::float32);
 }
@@ -65,6 +66,7 @@ Mapping state_mapping(const Shape& state, const Layout& parameter) {
 void ParameterState::follow_parameter() {
   const Layout& now = layout_of(parameter);
   if (now == layout) return;
+  const Immediately at_once;
   const NoGradGuard no_grad;
   std::vector<std::pair<ValuePtr, ValuePtr>> moves;
   const auto follow = [&](Tensor& state) {
@@ -111,6 +113,8 @@ SmallVector<Update, 16> OptimizerState::prepare_step(std::span<const optim::Para
   if (thread_state.modes.dry_run) return updates;
   assignments.check(groups);
   assignments.check_trainable(groups);
+  // Under `compile`, an error in forward or backward must come before the step is counted.
+  if (!built_in || !built_in->empty()) flush_queue();
   ++listings;
   std::vector<NewState> made;  // Kept only if all of it can be made.
   bool makes_masters = false;

@@ -1,0 +1,57 @@
+// Plans that are ready to run, kept by the structure that they were made for.
+#pragma once
+
+#include <list>
+
+#include "backends/queue/plan.h"
+#include "backends/queue/structure.h"
+
+namespace shardgrad::detail {
+
+/// A plan, with room for the addresses and numbers of one run at a time.
+struct CachedPlan {
+  /// The arguments of one step's kernel.
+  struct Launch {
+    Fused kernel;  // A command of another kind uses only the arrays and the numbers.
+    std::vector<ArrayUse> uses;
+    LocalDevice* device;
+  };
+
+  explicit CachedPlan(const Structure& structure);
+
+  [[nodiscard]] FlatCall call(size_t step) const {
+    const Command& command = plan.steps[step].command;
+    return {command.kind, launches[step].uses, command.attributes, launches[step].kernel.numbers};
+  }
+  /// The op that a step's errors name.
+  [[nodiscard]] std::string_view op_of(size_t step) const;
+
+  uint64_t id;
+  std::vector<int64_t> key;
+  std::vector<std::string> ops;  // Of each command that was queued.
+  KernelPlan plan;
+  std::vector<Launch> launches;    // For each step.
+  std::vector<uint32_t> idle;      // The buffers that no step mentions.
+  int64_t waits = 0;               // The steps that only wait for a collective.
+  Backend* accelerator = nullptr;  // The back end of any step that is not the host's.
+  std::atomic<bool> is_taken = true;
+};
+
+/// The plans of one compiled function. When it is full, the one that was used longest ago goes.
+class PlanCache {
+ public:
+  static constexpr size_t kMostPlans = 256, kMostCommands = 65536;
+
+  /// Finds a plan or makes one. No other thread gets it until the caller clears `is_taken`.
+  std::shared_ptr<CachedPlan> take(const Structure& structure);
+
+  [[nodiscard]] int64_t plans_made() const { return made_; }
+
+ private:
+  SpinLock lock_;
+  std::list<std::shared_ptr<CachedPlan>> plans_;  // The latest first.
+  size_t commands_ = 0;
+  std::atomic<int64_t> made_ = 0;
+};
+
+}  // namespace shardgrad::detail

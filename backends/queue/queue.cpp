@@ -1,0 +1,158 @@
+// Adding to a queue. run.cpp runs it.
+#include "backends/queue/queue.h"
+
+#include "backends/base/fail.h"
+
+namespace shardgrad::detail {
+namespace {
+
+constexpr auto kRelaxed = std::memory_order_relaxed;
+
+}  // namespace
+
+void Queue::set_client(QueueClient* client) noexcept {
+  const SpinLock::Hold hold(lock_);
+  client_ = client;
+}
+
+Allocation* Queue::find(LocalDevice& device, const std::byte* address) {
+  Found& found = found_[reinterpret_cast<uintptr_t>(address) * 0x9E3779B97F4A7C15 >> 56U];
+  const uint64_t now = blocks_given_back.load(kRelaxed);
+  if (found.allocation == nullptr || found.address != address || found.device != &device ||
+      found.blocks_given_back != now) {
+    found = {&device, address, now, device.find(address)};
+  }
+  return found.allocation;
+}
+
+std::byte* Queue::allocate(LocalDevice& device, int64_t bytes) {
+  const SpinLock::Hold hold(lock_);
+  if (buffers_.size() >= 2 * kMostBuffers) return nullptr;
+  if (buffers_.size() == buffers_.capacity()) buffers_.reserve(2 * buffers_.size() + 64);
+  std::byte* const address = spares_.take();
+  if (address == nullptr) return nullptr;
+  Placeholder& placeholder = placeholder_at(address);
+  placeholder.device = &device;
+  placeholder.bytes = bytes;
+  placeholder.maker = client_->tag();
+  placeholder.users.store(bit_, kRelaxed);
+  placeholder.writer.store(bit_, kRelaxed);  // Only this queue can give it memory.
+  placeholder.place.store(buffers_.size(), kRelaxed);
+  if (buffers_.empty()) busy |= bit_;
+  buffers_.push_back({&placeholder, address});
+  return address;
+}
+
+uint32_t Queue::place_of(Allocation& allocation) {
+  uint32_t place = allocation.place.load(kRelaxed);
+  if (place < buffers_.size() && buffers_[place].allocation == &allocation) return place;
+  // Another thread's queue has read it since.
+  place = std::ranges::find(buffers_, &allocation, &QueuedBuffer::allocation) - buffers_.begin();
+  allocation.place.store(place, kRelaxed);
+  return place;
+}
+
+uint32_t Queue::join(Allocation& allocation, std::byte* origin) {
+  if ((allocation.users.load(kRelaxed) & bit_) != 0) return place_of(allocation);
+  const auto place = static_cast<uint32_t>(buffers_.size());
+  buffers_.push_back({&allocation, origin});
+  if (place == 0) busy |= bit_;
+  allocation.users |= bit_;
+  allocation.place.store(place, kRelaxed);
+  return place;
+}
+
+void Queue::leave(QueuedBuffer& buffer) noexcept {
+  if (buffer.allocation == nullptr) return;
+  Allocation& allocation = *std::exchange(buffer.allocation, nullptr);
+  if (allocation.writer.load(kRelaxed) == bit_) allocation.writer.store(0, std::memory_order_release);
+  const uint64_t only_this = Allocation::kFreed | bit_;
+  if (allocation.users == only_this || allocation.users.fetch_and(~bit_) == only_this) {
+    destroy(allocation, buffer.origin, &spares_);
+  }
+}
+
+void Queue::add(const FlatCall& call, std::span<Allocation* const> allocations) {
+  const SpinLock::Hold hold(lock_);
+  throw_kept_error();
+  SmallVector<std::byte*, 10> addresses;
+  for (size_t i = 0; i < allocations.size(); ++i) {
+    std::byte*& address = addresses.emplace_back(nullptr);
+    if (allocations[i] == nullptr) continue;
+    const auto [array, access] = call.arrays[i];
+    const uint32_t place = join(*allocations[i], array->data);
+    QueuedBuffer& buffer = buffers_[place];
+    (writes(access) ? buffer.is_written : buffer.is_read) = true;
+    if (writes(access)) allocations[i]->writer.store(bit_, kRelaxed);
+    address = address_in(place, array->data - buffer.origin);
+  }
+  const size_t numbers = numbers_.size();
+  try {
+    for (const Scalar& number : call.numbers) numbers_.push_back(number);
+    tags_.push_back(client_->tag());
+    if (call.kept) kept_.push_back(call.kept);
+    structure_.add(call, current_op, addresses);
+  } catch (const std::bad_alloc&) {
+    numbers_.resize(numbers, 0);
+    tags_.resize(structure_.command_count());
+    throw;
+  }
+  if (tags_.size() >= kMostCommands || buffers_.size() >= kMostBuffers) run(true);
+}
+
+void Queue::make_ready(Allocation& allocation, Access access) {
+  const SpinLock::Hold hold(lock_);
+  throw_kept_error();
+  if ((allocation.users & bit_) == 0) return;  // Another thread has just run the queue.
+  const QueuedBuffer& buffer = buffers_[place_of(allocation)];
+  if (buffer.is_written || (buffer.is_read && (writes(access) || allocation.memory == nullptr))) {
+    return run(true);
+  }
+  if (allocation.memory != nullptr) return;
+  const Scoped nested(kernel_timing, Timing::nested);
+  allocation.memory = real_memory(*allocation.device, allocation.bytes);
+}
+
+std::byte* Queue::real_memory(LocalDevice& device, int64_t bytes) {
+  try {
+    return device.allocate(bytes);
+  } catch (const OutOfMemory&) {
+    if (!client_->make_room(device)) throw;
+  }
+  return device.allocate(bytes);
+}
+
+void Queue::flush() {
+  const SpinLock::Hold hold(lock_);
+  throw_kept_error();
+  run(true);
+}
+
+void Queue::flush_for_other_thread() noexcept {
+  const SpinLock::Hold hold(lock_);
+  try {
+    run(false);
+  } catch (...) {
+    if (!error_) error_ = std::current_exception();
+  }
+}
+
+// Buffers may have been allocated since it was kept, and `run` lets go of those.
+void Queue::throw_kept_error() {
+  if (!error_) return;
+  const std::exception_ptr error = std::exchange(error_, nullptr);
+  run(true);
+  std::rethrow_exception(error);
+}
+
+void Queue::clear() noexcept {
+  kept_.clear();
+  for (QueuedBuffer& buffer : buffers_) leave(buffer);
+  buffers_.clear();
+  busy &= ~bit_;
+  structure_.clear();
+  numbers_.clear();
+  tags_.clear();
+}
+
+}  // namespace shardgrad::detail

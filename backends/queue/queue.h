@@ -1,0 +1,84 @@
+// The commands that one thread has queued, and the memory that they use.
+#pragma once
+
+#include "backends/queue/placeholder.h"
+#include "backends/queue/scheduler.h"
+
+namespace shardgrad::detail {
+
+/// A buffer of the queued commands.
+struct QueuedBuffer {
+  Allocation* allocation;  // Null once the queue has let go of it.
+  std::byte* origin;       // The address that offsets count from.
+  bool is_read = false, is_written = false;
+};
+
+/// Only its thread adds to it, but any thread that needs its results may run it.
+class Queue {
+ public:
+  /// A longer queue runs in pieces, which bounds its memory and the time that one plan takes.
+  static constexpr size_t kMostCommands = 16384, kMostBuffers = 65536;
+
+  /// The bits of the queues that have buffers.
+  static constinit inline std::atomic<uint64_t> busy = 0;
+
+  explicit Queue(uint64_t bit) : bit_(bit) {}
+
+  /// What stands for this queue in an Allocation.
+  [[nodiscard]] uint64_t bit() const { return bit_; }
+  [[nodiscard]] QueueClient* client() const { return client_; }
+  /// The queue must be empty.
+  void set_client(QueueClient* client) noexcept;
+
+  /// A placeholder, or null if there can be no more.
+  std::byte* allocate(LocalDevice& device, int64_t bytes);
+  /// `allocations` has each array's, or null if it touches no memory. No other queue conflicts.
+  void add(const FlatCall& call, std::span<Allocation* const> allocations);
+  /// Runs the queue if this access must follow one of its commands, and sees that there is memory.
+  void make_ready(Allocation& allocation, Access access);
+
+  void flush();
+  /// An error is kept, and the queue's own thread gets it.
+  void flush_for_other_thread() noexcept;
+
+  /// `LocalDevice::find`, which remembers. For the queue's own thread.
+  Allocation* find(LocalDevice& device, const std::byte* address);
+
+  FailureReport report = nullptr;  // See `on_queue_failure`.
+  const void* report_subject = nullptr;
+
+ private:
+  class Run;
+
+  struct Found {
+    const LocalDevice* device = nullptr;
+    const std::byte* address = nullptr;
+    uint64_t blocks_given_back = 0;
+    Allocation* allocation = nullptr;
+  };
+
+  // The rest need the lock.
+  uint32_t place_of(Allocation& allocation);
+  uint32_t join(Allocation& allocation, std::byte* origin);
+  void leave(QueuedBuffer& buffer) noexcept;
+  std::byte* real_memory(LocalDevice& device, int64_t bytes);
+  void run(bool is_own_thread);
+  void clear() noexcept;
+  void throw_kept_error();
+
+  const uint64_t bit_;
+  std::array<Found, 256> found_;
+
+  SpinLock lock_;
+  QueueClient* client_ = nullptr;
+  Structure structure_;
+  std::vector<QueuedBuffer> buffers_;
+  std::vector<Scalar> numbers_;
+  std::vector<uint64_t> tags_;
+  std::vector<std::shared_ptr<void>> kept_;
+  std::vector<std::byte*> memory_;  // While a plan runs, where each buffer's origin really is.
+  SpareSlots spares_;
+  std::exception_ptr error_;
+};
+
+}  // namespace shardgrad::detail

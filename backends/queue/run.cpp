@@ -1,0 +1,165 @@
+// Running a queue: find its plan, and give each step its memory and its numbers.
+#include "backends/api/backend.h"
+#include "backends/base/fail.h"
+#include "backends/queue/queue.h"
+
+namespace shardgrad::detail {
+
+// One run of a plan. However it ends, each buffer that survives has its values or is marked as lost,
+// and the others are freed.
+class Queue::Run {
+ public:
+  Run(Queue& queue, CachedPlan& cached, bool is_watched)
+      : queue_(queue), cached_(cached), plan_(cached.plan), is_watched_(is_watched) {}
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+  ~Run() {
+    if (done_ < plan_.steps.size()) give_up();
+    for (uint32_t buffer = 0; buffer < memory_.size(); ++buffer) {
+      const Buffer& kind = plan_.buffers[buffer];
+      if (kind.is_new && kind.survives) {
+        queue_.buffers_[buffer].allocation->memory.store(memory_[buffer],
+                                                         std::memory_order_release);
+      } else if (kind.is_new && memory_[buffer] != nullptr) {
+        free(buffer);
+      }
+    }
+    memory_.clear();
+    cached_.is_taken.store(false, std::memory_order_release);
+  }
+
+  void run() {
+    memory_.assign(plan_.buffers.size(), nullptr);
+    for (uint32_t buffer = 0; buffer < queue_.buffers_.size(); ++buffer) {
+      if (!plan_.buffers[buffer].is_new) memory_[buffer] = real_address(queue_.buffers_[buffer].origin);
+    }
+    for (const uint32_t buffer : cached_.idle) {
+      if (!plan_.buffers[buffer].is_new && !plan_.buffers[buffer].survives) free(buffer);
+    }
+    const auto run_steps = [&] {
+      for (; done_ < plan_.steps.size(); ++done_) run_step(done_);
+    };
+    cached_.accelerator != nullptr ? cached_.accelerator->run_plan(cached_.id, run_steps)
+                                   : run_steps();
+    for (const uint32_t buffer : cached_.idle) {
+      if (plan_.buffers[buffer].is_new && plan_.buffers[buffer].survives) allocate(buffer);
+    }
+  }
+
+ private:
+  void allocate(uint32_t buffer) {
+    memory_[buffer] = queue_.real_memory(*plan_.buffers[buffer].device, plan_.buffers[buffer].bytes);
+  }
+
+  void free(uint32_t buffer) noexcept {
+    const Buffer& kind = plan_.buffers[buffer];
+    if (!kind.is_new) return queue_.leave(queue_.buffers_[buffer]);
+    kind.device->free(std::exchange(memory_[buffer], nullptr), kind.bytes);
+  }
+
+  void fill_numbers(size_t step) const {
+    const std::vector<uint32_t>& places = plan_.steps[step].command.numbers;
+    std::vector<Scalar>& numbers = cached_.launches[step].kernel.numbers;
+    for (size_t i = 0; i < places.size(); ++i) numbers[i] = queue_.numbers_[places[i]];
+  }
+
+  void run_step(size_t index) {
+    const PlanStep& step = plan_.steps[index];
+    CachedPlan::Launch& arguments = cached_.launches[index];
+    current_op = cached_.op_of(index);
+    for (const uint32_t buffer : step.allocated) allocate(buffer);
+    for (const auto [from, to] : step.handovers) memory_[to] = memory_[from];
+    for (size_t i = 0; i < step.command.arrays.size(); ++i) {
+      if (const std::byte* const address = step.command.arrays[i].data) {
+        arguments.kernel.arrays[i].data = memory_[buffer_of(address)] + offset_of(address);
+      }
+    }
+    for (const auto [from, to] : step.handovers) memory_[from] = nullptr;
+    fill_numbers(index);
+
+    const auto launch_step = [&] {
+      Backend& backend = arguments.device->kernels();
+      if (step.command.kind == CallKind::fused) return backend.run_fused(arguments.kernel);
+      launch(backend, cached_.call(index));
+    };
+    is_watched_ ? queue_.client_->watch(cached_, index, queue_.tags_, launch_step) : launch_step();
+    for (const uint32_t buffer : step.freed) free(buffer);
+  }
+
+  // As in eager code, a tensor that was there before keeps the values that it had.
+  void give_up() noexcept {
+    for (size_t index = done_; index < plan_.steps.size(); ++index) {
+      const Command& command = plan_.steps[index].command;
+      if (command.kind == CallKind::wait) end_collective(index);
+      for (size_t i = 0; i < command.arrays.size(); ++i) {
+        if (!writes(command.access[i])) continue;
+        const uint32_t buffer = buffer_of(command.arrays[i].data);
+        if (!plan_.buffers[buffer].survives) continue;
+        const std::byte* const address = queue_.buffers_[buffer].origin;
+        if (!is_placeholder(address)) continue;
+        Placeholder& placeholder = placeholder_at(address);
+        const auto is_maker = [&](uint32_t at) { return queue_.tags_[at] == placeholder.maker; };
+        if (plan_.buffers[buffer].is_new || std::ranges::any_of(command.covers, is_maker)) {
+          placeholder.is_lost = true;
+        }
+      }
+    }
+  }
+
+  // It may have started, and must not go on using memory that is freed.
+  void end_collective(size_t step) noexcept {
+    try {
+      fill_numbers(step);
+      launch_collective(cached_.call(step));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): another is on its way up.
+    }
+  }
+
+  Queue& queue_;
+  CachedPlan& cached_;
+  const KernelPlan& plan_;
+  std::vector<std::byte*>& memory_ = queue_.memory_;
+  bool is_watched_;
+  size_t done_ = 0;
+};
+
+void Queue::run(bool is_own_thread) {
+  if (buffers_.empty() && tags_.empty()) return;
+  const Scoped nested(kernel_timing, Timing::nested);
+  std::shared_ptr<CachedPlan> plan;  // It holds the names of the ops.
+  const Scoped op(current_op, current_op);
+  try {
+    if (tags_.empty()) {
+      for (const QueuedBuffer& buffer : buffers_) {
+        Allocation& each = *buffer.allocation;
+        if (each.memory != nullptr || (each.users & Allocation::kFreed) != 0) continue;
+        each.memory = real_memory(*each.device, each.bytes);
+      }
+      return clear();
+    }
+    for (const QueuedBuffer& buffer : buffers_) {
+      const Allocation& each = *buffer.allocation;
+      const bool is_new = each.memory.load(std::memory_order_relaxed) == nullptr;
+      structure_.add(
+          {each.device, is_new, (each.users & Allocation::kFreed) == 0, is_new ? each.bytes : 0});
+    }
+    plan = client_->plans.take(structure_);
+    Run(*this, *plan, is_own_thread && client_->is_watching()).run();
+    client_->on_plan(plan, tags_);
+  } catch (...) {
+    for (const QueuedBuffer& buffer : buffers_) {
+      Allocation* const each = buffer.allocation;
+      if (each != nullptr && each->memory == nullptr) each->is_lost = true;
+    }
+    clear();
+    try {
+      throw;
+    } catch (const std::exception& error) {
+      if (is_own_thread && report != nullptr) report(report_subject, error);
+      throw;
+    }
+  }
+  clear();
+}
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,231 @@
+#include "backends/queue/scheduler.h"
+
+#include <bit>
+#include <map>
+
+#include "backends/base/fail.h"
+#include "backends/queue/front.h"
+#include "backends/queue/queue.h"
+
+namespace shardgrad::detail {
+namespace {
+
+// One for each bit of `Allocation::users` but the last. Each is made when it is first claimed, and
+// never destroyed, so any thread may ask it to run.
+constinit std::array<std::atomic<Queue*>, 63> queues{};
+constinit std::atomic<uint64_t> claimed = 0;
+constinit thread_local Queue* own_queue = nullptr;
+
+// Has a queue for this thread while it lives, unless all are in use.
+class Claim {
+ public:
+  explicit Claim(QueueClient& client) : client_(client), outer_(own_queue) {
+    if (outer_ != nullptr) {
+      outer_->flush();
+      client.outer = outer_->client();
+    } else if (!claim_queue()) {
+      return;
+    }
+    own_queue->set_client(&client);
+  }
+  Claim(const Claim&) = delete;
+  Claim& operator=(const Claim&) = delete;
+  ~Claim() {
+    if (own_queue == nullptr) return;
+    own_queue->set_client(client_.outer);
+    if (outer_ != nullptr) return;
+    own_queue->report = nullptr;
+    claimed &= ~std::exchange(own_queue, nullptr)->bit();
+  }
+
+ private:
+  static bool claim_queue() {
+    uint64_t taken = claimed;
+    while (true) {
+      const auto index = static_cast<size_t>(std::countr_one(taken));
+      if (index == queues.size()) return false;
+      const uint64_t bit = uint64_t{1} << index;
+      if (queues[index] == nullptr) {
+        auto made = std::make_unique<Queue>(bit);
+        Queue* none = nullptr;
+        if (queues[index].compare_exchange_strong(none, made.get())) std::ignore = made.release();
+      }
+      if (!claimed.compare_exchange_weak(taken, taken | bit)) continue;
+      own_queue = queues[index];
+      return true;
+    }
+  }
+
+  QueueClient& client_;
+  Queue* outer_;
+};
+
+// Null for memory that is in no pool, such as the program's own.
+Allocation* allocation_at(LocalDevice& device, const std::byte* address) {
+  if (is_placeholder(address)) return &placeholder_at(address);
+  return own_queue != nullptr ? own_queue->find(device, address) : device.find(address);
+}
+
+// Runs each other thread's queue that has a command which this access must follow. That thread may
+// be waiting for this one, so it cannot be left to do so.
+void follow_other_queues(const Allocation& allocation, Access access, uint64_t own_bit) {
+  uint64_t others =
+      (writes(access) ? allocation.users : allocation.writer) & ~(own_bit | Allocation::kFreed);
+  for (; others != 0; others &= others - 1) {
+    queues[std::countr_zero(others)].load()->flush_for_other_thread();
+  }
+}
+
+// Writing all of it makes it good again.
+void revive(Allocation& lost, const Strided& array, Access access) {
+  if (access != Access::write || array.without_repeats().bytes() != lost.bytes) {
+    fail<ValueError>(
+        "a tensor has no values, since the compiled call that was to compute them failed first");
+  }
+  if (lost.memory == nullptr) lost.memory = lost.device->allocate(lost.bytes);
+  lost.is_lost = false;
+}
+
+std::byte* ready_address(const Strided& array, Access access) {
+  const bool is_real = !is_placeholder(array.data);
+  if (is_real && Queue::busy == 0) return array.data;
+  if (array.numel() == 0) return is_real ? array.data : nullptr;
+  Allocation* const allocation = allocation_at(*array.device, array.data);
+  if (allocation == nullptr) return array.data;
+  if (allocation->users != 0) {
+    const uint64_t own_bit = own_queue != nullptr ? own_queue->bit() : 0;
+    follow_other_queues(*allocation, access, own_bit);
+    if ((allocation->users & own_bit) != 0) own_queue->make_ready(*allocation, access);
+  }
+  if (is_real) return array.data;
+  if (allocation->is_lost) revive(*allocation, array, access);
+  return allocation->memory + offset_of(array.data);
+}
+
+// A kernel cannot wait if the program could see that it had: if it touches the program's own
+// memory, or memory that the program has a pointer to.
+bool may_wait(const Allocation* allocation, Access access) {
+  if (allocation == nullptr || allocation->bytes > kLargestBuffer) return false;
+  const Access lent = allocation->lent.load(std::memory_order_relaxed);
+  return lent == Access::none || (lent == Access::read && access == Access::read);
+}
+
+bool try_to_queue(Queue& queue, const FlatCall& call) {
+  SmallVector<Allocation*, 10> allocations;
+  for (const ArrayUse& use : call.arrays) {
+    Allocation*& allocation = allocations.emplace_back(nullptr);
+    if (!use.touches_memory()) continue;
+    allocation = allocation_at(*use.array->device, use.array->data);
+    if (!may_wait(allocation, use.access)) return false;
+    follow_other_queues(*allocation, use.access, queue.bit());
+    if (allocation->is_lost) return false;
+  }
+  queue.add(call, allocations);
+  return true;
+}
+
+class Scheduler final : public Deferral {
+ public:
+  Backend& make_front(Backend& kernels) override {
+    const ProcessLock::Hold hold(lock_);
+    std::unique_ptr<Backend>& front = fronts_[&kernels];
+    if (!front) front = front_for(kernels);
+    return *front;
+  }
+
+  std::byte* allocate(LocalDevice& device, int64_t bytes) override {
+    if (kernel_timing == Timing::deferred && bytes <= kLargestBuffer) {
+      if (std::byte* const placeholder = own_queue->allocate(device, bytes)) return placeholder;
+    }
+    return device.allocate(bytes);
+  }
+
+  void free(LocalDevice& device, std::byte* memory, int64_t bytes) noexcept override {
+    const bool is_real = !is_placeholder(memory);
+    if (is_real && Queue::busy == 0) return device.free(memory, bytes);
+    Allocation& allocation = *allocation_at(device, memory);
+    if (is_real) {
+      if (allocation.users == 0) return device.free(memory, bytes);
+      allocation.bytes = bytes;  // A pool's block serves many sizes.
+    }
+    if (allocation.users.fetch_or(Allocation::kFreed) == 0) destroy(allocation, memory, nullptr);
+  }
+
+  Allocation& allocation_of(const std::byte* placeholder) override {
+    return placeholder_at(placeholder);
+  }
+  std::byte* address_for_host(const Strided& array, Access access) override {
+    return kernel_timing == Timing::nested ? array.data : ready_address(array, access);
+  }
+  std::byte* real_address(std::byte* placeholder) override {
+    std::byte* const memory = placeholder_at(placeholder).memory;
+    return memory != nullptr ? memory + offset_of(placeholder) : placeholder;
+  }
+  void flush() override {
+    if (own_queue != nullptr && kernel_timing != Timing::nested) own_queue->flush();
+  }
+
+ private:
+  ProcessLock lock_;
+  std::map<const Backend*, std::unique_ptr<Backend>> fronts_;
+};
+
+}  // namespace
+
+void run_queued(QueueClient& client, FunctionRef<void()> function) {
+  if (deferral() == nullptr) {
+    auto made = std::make_unique<Scheduler>();
+    Deferral* none = nullptr;
+    if (installed_deferral.compare_exchange_strong(none, made.get())) std::ignore = made.release();
+  }
+  if (kernel_timing == Timing::nested) return function();
+  const Claim claim(client);
+  if (own_queue == nullptr) return function();
+  const Scoped deferred(kernel_timing, Timing::deferred);
+  try {
+    function();
+  } catch (...) {
+    own_queue->flush();
+    throw;
+  }
+  own_queue->flush();
+}
+
+void submit(const FlatCall& call) {
+  if (kernel_timing != Timing::deferred || !try_to_queue(*own_queue, call)) run_now(call);
+}
+
+void run_now(const FlatCall& call) {
+  SmallVector<Strided, 4> moved;
+  SmallVector<ArrayUse, 10> uses;
+  for (const auto& [array, access] : call.arrays) {
+    ArrayUse& use = uses.emplace_back(ArrayUse{array, access});
+    if (array == nullptr) continue;
+    std::byte* const address = ready_address(*array, access);
+    if (address == array->data) continue;
+    moved.reserve(call.arrays.size());  // So that the earlier ones stay where they are.
+    use.array = &moved.emplace_back(*array);
+    moved.back().data = address;
+  }
+  const FlatCall real{call.kind, uses, call.attributes, call.numbers};
+  LocalDevice& device = real.device();
+  const auto launch_it = [&] { launch(device.kernels(), real); };
+  const bool is_compiled = kernel_timing == Timing::deferred;
+  const Scoped nested(kernel_timing, Timing::nested);
+  is_compiled ? own_queue->client()->run_unplanned(&real, device, launch_it) : launch_it();
+}
+
+void run_as_one_kernel(LocalDevice& device, FunctionRef<void()> work) {
+  if (kernel_timing != Timing::deferred) return work();
+  own_queue->flush();
+  const Immediately eager;
+  own_queue->client()->run_unplanned(nullptr, device, work);
+}
+
+void on_queue_failure(FailureReport report, const void* subject) {
+  if (kernel_timing != Timing::deferred) return;
+  own_queue->report = report;
+  own_queue->report_subject = subject;
+}
+
+}  // namespace shardgrad::detail

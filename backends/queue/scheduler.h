@@ -1,0 +1,54 @@
+// Decides when each kernel runs: later, from this thread's queue, or now, after whatever it depends
+// on in any thread's queue. This is the Deferral of backends/api.
+#pragma once
+
+#include <exception>
+
+#include "backends/base/function_ref.h"
+#include "backends/queue/plan_cache.h"
+
+namespace shardgrad::detail {
+
+/// One call of a compiled function, as its queue sees it.
+class QueueClient {
+ public:
+  explicit QueueClient(PlanCache& cache) : plans(cache) {}
+  virtual ~QueueClient() = default;
+
+  /// Identifies the op that this thread is in.
+  [[nodiscard]] virtual uint64_t tag() const = 0;
+  /// Frees memory that only saves time. False if there was none.
+  virtual bool make_room(const LocalDevice& device) = 0;
+
+  /// `tags` has one for each queued command. Another thread may have run the plan, and call this.
+  virtual void on_plan(const std::shared_ptr<const CachedPlan>& plan,
+                       std::span<const uint64_t> tags) = 0;
+  /// Whether each step is to be launched through `watch`.
+  [[nodiscard]] virtual bool is_watching() const = 0;
+  virtual void watch(const CachedPlan& plan, size_t step, std::span<const uint64_t> tags,
+                     FunctionRef<void()> launch) = 0;
+  /// Launches a kernel that cannot wait. `call` is null for code that is no one kernel of ours.
+  virtual void run_unplanned(const FlatCall* call, LocalDevice& device,
+                             FunctionRef<void()> launch) = 0;
+
+  PlanCache& plans;
+  QueueClient* outer = nullptr;  // The compiled call that this one is inside.
+};
+
+/// Runs `function` with this thread's kernels queued, and then those that still wait, even if it
+/// throws. An error of theirs takes the place of its own, since it came first.
+void run_queued(QueueClient& client, FunctionRef<void()> function);
+
+/// Queues the call, unless the thread is not queueing or the call cannot wait.
+void submit(const FlatCall& call);
+void run_now(const FlatCall& call);
+
+/// Runs the queue, and then `work` as eager code, which counts as one kernel.
+void run_as_one_kernel(LocalDevice& device, FunctionRef<void()> work);
+
+/// If this thread is queueing, and one of its plans then fails, `report(subject, error)` is called.
+/// There is one for each compiled call: the latest.
+using FailureReport = void (*)(const void* subject, const std::exception& error);
+void on_queue_failure(FailureReport report, const void* subject);
+
+}  // namespace shardgrad::detail
