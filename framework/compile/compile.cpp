@@ -2,6 +2,7 @@
 #include <shardgrad/framework/compile.h>
 
 #include "backends/queue/scheduler.h"
+#include "framework/compile/plan_notes.h"
 #include "framework/context/observer.h"
 #include "framework/storage/copy_cache.h"
 
@@ -74,7 +75,8 @@ class CompiledCall final : public QueueClient {
   bool make_room(const LocalDevice& device) override { return release_copies(device); }
 
   void on_plan(const std::shared_ptr<const CachedPlan>& plan,
-               std::span<const uint64_t> /*tags*/) override {
+               std::span<const uint64_t> tags) override {
+    notes_->add(plan, tags);
     note({plan}, std::ssize(plan->ops) - plan->waits, std::ssize(plan->plan.steps) - plan->waits);
   }
 
@@ -116,6 +118,9 @@ class CompiledCall final : public QueueClient {
   CompiledFunction& function_;
   SpinLock lock_;  // Another thread may run this one's queue.
   Account account_;
+  const std::shared_ptr<PlanNotes> notes_ = std::make_shared<PlanNotes>();
+  const std::shared_ptr<const FusionNotes> for_nodes_ = notes_;
+  const Scoped<const std::shared_ptr<const FusionNotes>*> shown_{current_fusion_notes, &for_nodes_};
 };
 
 std::string describe(const Account::Part& part) {
