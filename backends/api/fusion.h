@@ -9,6 +9,12 @@
 
 namespace shardgrad::detail {
 
+/// Whether the formula scales a difference, which alone may overflow. The CPU then calculates it
+/// again in float64, so its result must not take the place of an operand.
+constexpr bool scales_difference(Formula formula) {
+  return formula == Formula::scaled_difference || formula == Formula::standardize;
+}
+
 /// One line of a fused kernel. Its value is named by its place in the program, and is rounded to
 /// `dtype`, as if it had been stored in an array of that dtype and loaded again.
 struct Instruction {

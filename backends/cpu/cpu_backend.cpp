@@ -65,10 +65,6 @@ void CpuBackend::call_user(UserKernel kernel, std::span<const Strided> outputs,
   kernel(outputs, inputs, nullptr);
 }
 
-bool CpuBackend::can_fuse(const Fused& /*kernel*/) const { return false; }
-
-void CpuBackend::run_fused(const Fused& /*kernel*/) { fail<Error>("cannot run this fused kernel"); }
-
 }  // namespace detail
 
 Device cpu(int index) {

@@ -1,6 +1,7 @@
 // Kernels in which each element is on its own: copy, map, iota and Adam.
 #include <cmath>
 
+#include "backends/api/fusion.h"
 #include "backends/api/lane.h"
 #include "backends/cpu/evaluator.h"
 #include "backends/cpu/overflow.h"
@@ -166,9 +167,7 @@ void adam_as(const Loop::Arrays& arrays, const AdamStep& step) {
 
 // Whether the formula scales a difference, which alone may overflow, and leaves its operands whole.
 bool can_rescue(const Strided& out, const Expression& expression) {
-  return (expression.formula == Formula::scaled_difference ||
-          expression.formula == Formula::standardize) &&
-         is_floating_point(expression.compute) &&
+  return scales_difference(expression.formula) && is_floating_point(expression.compute) &&
          std::ranges::none_of(expression.terms, [&](const Term& term) {
            return term.array != nullptr && term.array->data == out.data;
          });
