@@ -34,9 +34,11 @@ struct CrossEntropyBackward {
     const auto scaled_softmax = [&](const Strided& to, const Strided& logits) {
       backend.map(to, {Formula::scaled_exp, wide, {logits, call.in(2), call.in(3)}});
     };
-    scaled_softmax(out, call.in(0));
     const IndexedTable targets = lookup.table_for(call, out, call.out_layout(), index.shape);
-    if (out.dtype == wide) return backend.scatter(targets, index, call.in(4), Combine::sum);
+    if (out.dtype == wide) {
+      scaled_softmax(out, call.in(0));
+      return backend.scatter(targets, index, call.in(4), Combine::sum);
+    }
 
     // At the target the two terms may nearly cancel, so what rounding took from the first is added
     // back with the second.
@@ -44,6 +46,7 @@ struct CrossEntropyBackward {
     const Scratch rounded(call.device(), wide, index.shape);
     backend.gather(*addend, lookup.table_for(call, call.in(0), call.in_layout(0), index.shape),
                    index);
+    scaled_softmax(out, call.in(0));  // Their last use, so under `compile` it overwrites them.
     backend.gather(*rounded, targets, index);
     scaled_softmax(*addend, *addend);
     backend.map(*addend, {Formula::sub, wide, {*addend, *rounded}});

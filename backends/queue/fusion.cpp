@@ -1,0 +1,178 @@
+// Chooses the commands that share a kernel. Each command starts as a group of its own, and tries to
+// join the groups of those that it depends on or shares an operand with. Two groups join where one
+// of them runs, if the other can move there without passing a command that it must stay beside.
+#include <set>
+
+#include "backends/queue/kernel_writer.h"
+#include "backends/queue/passes.h"
+
+namespace shardgrad::detail {
+namespace {
+
+// A command moves past at most so many others on each device, since that keeps memory for longer.
+constexpr size_t kReach = 32;
+constexpr size_t kLargestGroup = 32, kMostAttempts = 8;
+
+using Indices = SmallVector<uint32_t, 4>;
+
+struct Node {
+  std::optional<Walk> walk;
+  Indices before, after;  // The commands that must run before this one, and after it.
+  Indices siblings;       // For each operand, the last command that read it.
+  size_t fallible = 0;    // How many of the commands before it may fail.
+
+  // Its group is named by the member at whose place the group runs. The rest is kept there.
+  uint32_t group = 0;
+  Indices members;
+  std::optional<Command> kernel;
+};
+
+class Grouping {
+ public:
+  Grouping(const std::vector<Buffer>& buffers, Commands& commands)
+      : buffers_(buffers), commands_(commands), nodes_(commands.size()), readers_(buffers.size()) {
+    std::set<const LocalDevice*> devices;
+    for (const Buffer& buffer : buffers) devices.insert(buffer.device);
+    reach_ = kReach * devices.size();
+    link();
+  }
+
+  Commands run() {
+    for (uint32_t i = 0; i < nodes_.size(); ++i) {
+      if (nodes_[i].walk && commands_[i].kind != CallKind::gemm) join_neighbours(i);
+    }
+    for (uint32_t i = 0; i < nodes_.size(); ++i) {
+      if (nodes_[i].members.size() == 1 && writes_needless_norm(i)) nodes_[i].kernel = write({i});
+    }
+    Commands result;
+    for (uint32_t i = 0; i < nodes_.size(); ++i) {
+      Node& node = nodes_[i];
+      if (node.group == i) result.push_back(std::move(node.kernel ? *node.kernel : commands_[i]));
+    }
+    return result;
+  }
+
+ private:
+  void link() {
+    std::vector<std::optional<uint32_t>> writer(buffers_.size());
+    std::vector<size_t> old_readers(buffers_.size());  // How many came before the last write.
+    size_t fallible = 0;
+    for (uint32_t i = 0; i < nodes_.size(); ++i) {
+      Node& node = nodes_[i];
+      node.walk = walk_of(commands_[i]);
+      node.group = i;
+      node.members.push_back(i);
+      node.fallible = std::exchange(fallible, fallible + (commands_[i].may_fail ? 1 : 0));
+      const auto follow = [&](uint32_t earlier) {
+        Indices& after = nodes_[earlier].after;
+        if (earlier == i || (!after.empty() && after.back() == i)) return;
+        after.push_back(i);
+        node.before.push_back(earlier);
+      };
+      for_each_buffer(commands_[i], [&](uint32_t buffer, Access access) {
+        std::vector<uint32_t>& readers = readers_[buffer];
+        if (writer[buffer]) follow(*writer[buffer]);
+        if (writes(access)) {
+          for (size_t k = old_readers[buffer]; k < readers.size(); ++k) follow(readers[k]);
+          old_readers[buffer] = readers.size();
+          writer[buffer] = i;
+        } else if (readers.size() > old_readers[buffer]) {
+          node.siblings.push_back(readers.back());
+        }
+        if (reads(access)) readers.push_back(i);
+      });
+    }
+  }
+
+  void join_neighbours(uint32_t i) {
+    // The nearest come first: a further one can often move only once those have joined.
+    Indices neighbours = nodes_[i].before;
+    std::ranges::sort(neighbours, std::greater());
+    neighbours.append(nodes_[i].siblings);
+    size_t attempts = 0;
+    for (const uint32_t other : neighbours) {
+      const uint32_t early = std::min(nodes_[other].group, nodes_[i].group);
+      const uint32_t late = std::max(nodes_[other].group, nodes_[i].group);
+      if (early == late || late - early > reach_ || !nodes_[other].walk ||
+          numel(nodes_[other].walk->shape) != numel(nodes_[i].walk->shape)) {
+        continue;
+      }
+      join(early, late);
+      if (++attempts == kMostAttempts) return;
+    }
+  }
+
+  void join(uint32_t early, uint32_t late) {
+    Indices members = nodes_[early].members;
+    members.append(nodes_[late].members);
+    if (members.size() > kLargestGroup) return;
+    const bool sinks = can_move(early, late);
+    if (!sinks && !can_move(late, early)) return;
+    std::ranges::sort(members);
+    std::optional<Command> kernel = write(members);
+    if (!kernel) return;
+    const uint32_t place = sinks ? late : early;
+    for (const uint32_t member : members) nodes_[member].group = place;
+    nodes_[sinks ? early : late].members.clear();
+    nodes_[sinks ? early : late].kernel.reset();
+    nodes_[place].members = std::move(members);
+    nodes_[place].kernel = std::move(kernel);
+  }
+
+  // Whether the group `from` can run together with the group `to`, at its place.
+  [[nodiscard]] bool can_move(uint32_t from, uint32_t to) const {
+    // A call that fails leaves the tensors that it was given as eager code would. Any command may
+    // find the device full, so a write to one of those never runs early.
+    const bool keeps_effects = to > from && nodes_[to].fallible == nodes_[from].fallible;
+    for (const uint32_t member : nodes_[from].members) {
+      bool has_effect = false;
+      for_each_buffer(commands_[member], [&](uint32_t buffer, Access access) {
+        has_effect |= writes(access) && !buffers_[buffer].is_new && buffers_[buffer].survives;
+      });
+      if (has_effect && !keeps_effects) return false;
+      for (const uint32_t other : to > from ? nodes_[member].after : nodes_[member].before) {
+        const uint32_t place = nodes_[other].group;
+        if (place > std::min(from, to) && place < std::max(from, to)) return false;
+      }
+    }
+    return true;
+  }
+
+  // Whether anything but these commands may see what `writer` writes to the buffer.
+  [[nodiscard]] bool is_needed(uint32_t buffer, uint32_t writer, const Indices& members) const {
+    if (buffers_[buffer].survives) return true;
+    const std::vector<uint32_t>& readers = readers_[buffer];
+    for (auto reader = readers.rbegin(); reader != readers.rend() && *reader > writer; ++reader) {
+      if (!std::ranges::binary_search(members, *reader)) return true;
+    }
+    return false;
+  }
+
+  // Under autocast, often only the 16-bit copy of a norm's result is read.
+  [[nodiscard]] bool writes_needless_norm(uint32_t i) const {
+    return commands_[i].kind == CallKind::normalize && nodes_[i].walk &&
+           !is_needed(buffer_of(commands_[i].arrays[0].data), i, {i});
+  }
+
+  [[nodiscard]] std::optional<Command> write(const Indices& members) const {
+    SmallVector<Fusible, kLargestGroup> parts;
+    for (const uint32_t i : members) parts.push_back({&commands_[i], &nodes_[i].walk.value()});
+    return write_kernel({parts.data(), parts.size()}, [&](uint32_t buffer, size_t part) {
+      return is_needed(buffer, members[part], members);
+    });
+  }
+
+  const std::vector<Buffer>& buffers_;
+  Commands& commands_;
+  std::vector<Node> nodes_;                     // For each command.
+  std::vector<std::vector<uint32_t>> readers_;  // For each buffer, in order.
+  size_t reach_;
+};
+
+}  // namespace
+
+void fuse(const std::vector<Buffer>& buffers, Commands& commands) {
+  commands = Grouping(buffers, commands).run();
+}
+
+}  // namespace shardgrad::detail
