@@ -1,6 +1,8 @@
 #!/usr/bin/env python3
 """Time a training step in shardgrad, PyTorch, torch.compile, libtorch and JAX, on two cores.
 
+Ours runs both eagerly and under `compile`.
+
     compare.py
     compare.py --rows mlp cnn --peers libtorch --batch 77 --width 130
 
@@ -36,7 +38,7 @@ from programs import (
     result_of,
     run,
 )
-from results import PEERS, ROWS, SIZES, THREADS, US, Results, Series
+from results import COMPILED, PEERS, ROWS, SIZES, THREADS, US, Results, Series
 
 ROOT = Path(__file__).resolve().parent.parent
 LOSS_TOLERANCE = 3e-4
@@ -50,8 +52,9 @@ def series_of(row: str, peers: list[str], compile_sharded: bool = False) -> list
     our_styles = dict.fromkeys([style, own_style, ""] if own_style else [style])
     # The libtorch program has no sharded form, and compiling PyTorch's adds minutes to a run.
     one_device_only = ["libtorch"] if compile_sharded else ["libtorch", "compile"]
+    others = [COMPILED, *(peer for peer in peers if not (style and peer in one_device_only))]
     return [Series(row, US, ours) for ours in our_styles] + [
-        Series(row, peer, style) for peer in peers if not (style and peer in one_device_only)
+        Series(row, program, style) for program in others
     ]
 
 
@@ -87,9 +90,11 @@ def prepare(
     workload = ROWS[series.row].workload
     batch, width = sizes_of(workload, args)
 
-    if series.program == US:
+    if series.program in (US, COMPILED):
         ours: Command = [args.step, workload, "--threads", THREADS, "--batch", batch]
         ours = [*ours, "--width", width]
+        if series.program == COMPILED:
+            ours = [*ours, "--compile"]
         if series.style:
             ours = [*ours, "--devices", THREADS, "--parallel", series.style]
         if reference:

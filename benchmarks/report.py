@@ -4,7 +4,19 @@ import math
 import textwrap
 from html import escape
 
-from results import MEMORY_TARGET, PEERS, ROWS, SHARDING_TARGET, THREADS, US, Results, Series
+from results import (
+    COMPILED,
+    COMPILED_TARGETS,
+    MEMORY_TARGET,
+    PEERS,
+    ROWS,
+    SHARDING_TARGET,
+    THREADS,
+    US,
+    USUAL_COMPILED_TARGETS,
+    Results,
+    Series,
+)
 
 PROGRAMS = {US: US} | PEERS
 
@@ -42,7 +54,7 @@ def memory_cell(series: Series | None) -> str:
 
 
 def verdict(ratio: float, target: float, met: bool) -> list[str]:
-    return [f"{ratio:.2f}x", f"{target:g}x, {'met' if met else '**missed**'}"]
+    return [f"{ratio:.2f}x", f"{target:.3g}x, {'met' if met else '**missed**'}"]
 
 
 def speed_table(results: Results) -> str:
@@ -57,6 +69,28 @@ def speed_table(results: Results) -> str:
         else:
             lines.append([*cells, "-", "-", "-"])
     return table(["Step, ms", *PROGRAMS.values(), "Fastest peer", "Speed-up", "Target"], lines)
+
+
+def compiled_table(results: Results) -> str:
+    lines = []
+    for row in results.rows:
+        compiled = results.finished(row, COMPILED)
+        if not compiled:
+            continue
+        cells = [ROWS[row].title, time_cell(compiled), memory_cell(compiled)]
+        usual = results.has_usual_sizes(row) or ROWS[row].workload == "tiny"
+        name = "tiny" if ROWS[row].workload == "tiny" else row
+        targets = COMPILED_TARGETS.get(name if usual else "", USUAL_COMPILED_TARGETS)
+        others = results.finished(row, US), results.fastest_peer(row)
+        for other, target in zip(others, targets, strict=True):
+            ratio = other.median / compiled.median if other else None
+            if ratio and target:
+                cells += verdict(ratio, target, ratio >= target)
+            else:
+                cells += [f"{ratio:.2f}x" if ratio else "-", "-"]
+        lines.append(cells)
+    header = ["Compiled", "ms", "MiB", "Over eager", "Target", "Over the fastest peer", "Target"]
+    return table(header, lines) if lines else ""
 
 
 def sharding_table(results: Results) -> str:
@@ -104,7 +138,7 @@ def markdown(results: Results) -> str:
         for s in results.series
         if s.failure
     ]
-    tables = [speed_table(results), sharding_table(results), memory_table(results)]
+    tables = [make(results) for make in (speed_table, compiled_table, sharding_table, memory_table)]
     return "\n\n".join(filter(None, [*tables, "\n".join(notes), *failures]))
 
 

@@ -7,10 +7,14 @@ from pathlib import Path
 from typing import Any
 
 US = "shardgrad"
+COMPILED = "shardgrad compiled"
 PEERS = {"torch": "PyTorch", "compile": "torch.compile", "libtorch": "libtorch", "jax": "JAX"}
 THREADS = 2
 SHARDING_TARGET = 1.15  # Our time on two devices over our time on one, at most.
 MEMORY_TARGET = 0.5  # Our peak for gpt over PyTorch's, at most.
+# For our compiled step, at least: our eager step's time over its, and the fastest peer's over its.
+COMPILED_TARGETS = {"tiny": (1 / 1.2, None), "gpt": (1.08, 1.4)}
+USUAL_COMPILED_TARGETS = (1 / 1.05, None)
 SIZES = {"tiny": (32, 64), "mlp": (128, 512), "cnn": (64, 32), "gpt": (8, 256)}  # Batch, width.
 
 
@@ -43,7 +47,7 @@ class Series:
     """One program's rounds in one row."""
 
     row: str
-    program: str  # US or a key of PEERS.
+    program: str  # US, COMPILED or a key of PEERS.
     style: str
     version: str = ""
     rounds: list[dict[str, Any]] = field(default_factory=list)

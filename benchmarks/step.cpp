@@ -2,6 +2,7 @@
 // prints a JSON line like that script's.
 //
 //   step gpt --threads 2
+//   step gpt --compile
 //   step mlp --devices 2 --parallel tensor
 //   mpirun -n 2 step gpt --parallel data
 //   step gpt2 --device gpu    # GPT-2 124M under bfloat16 autocast, as in peers/gpu_step.py.
@@ -35,6 +36,7 @@ struct Options : CommonFlags {
   std::string workload, check;
   int64_t batch = 0, width = 0;
   double seconds = 2;
+  bool compile = false;
 };
 
 struct Batch {
@@ -107,22 +109,28 @@ Workload make_workload(const Options& options, const Parallelism& parallelism) {
 }
 
 // A function that takes one step on the next batch, and gives its loss.
-auto make_step(const Workload& workload, std::vector<Batch> pool, const DeviceMapping& on) {
+auto make_step(const Workload& workload, std::vector<Batch> pool, const DeviceMapping& on,
+               bool compiled) {
   for (Batch& batch : pool) batch = {batch.x.to(on), batch.y.to(on)};
-  return [&workload, pool = std::move(pool), next = size_t{0},
-          optimizer = optim::AdamW(workload.model->parameters())]() mutable {
-    optimizer.zero_grad();
-    const Tensor loss = [&] {
-      const AutocastGuard guard(workload.autocast);
-      return workload.loss(pool[next++ % pool.size()]);
-    }();
-    loss.backward();
-    optimizer.step();
-    return loss.item<double>();
-  };
+  std::function<Tensors(const Tensors&)> train =
+      [&workload, pool = std::move(pool), next = size_t{0},
+       optimizer = std::make_shared<optim::AdamW>(workload.model->parameters())](
+          const Tensors& /*none*/) mutable {
+        optimizer->zero_grad();
+        const Tensor loss = [&] {
+          const AutocastGuard guard(workload.autocast);
+          return workload.loss(pool[next++ % pool.size()]);
+        }();
+        loss.backward();
+        optimizer->step();
+        return Tensors{loss};
+      };
+  if (compiled) train = compile(train);
+  return [train] { return train({})[0].item<double>(); };
 }
 
-void check(const Workload& workload, const std::string& path, const DeviceMapping& on) {
+void check(const Workload& workload, const Options& options, const DeviceMapping& on) {
+  const std::string& path = options.check;
   StateDict saved = load_safetensors(path);
   const auto take = [&](const std::string& name) {
     const auto entry = saved.extract(name);
@@ -136,7 +144,7 @@ void check(const Workload& workload, const std::string& path, const DeviceMappin
   }
   workload.model->load_state_dict(saved);
 
-  auto step = make_step(workload, pool, on);
+  auto step = make_step(workload, pool, on, options.compile);
   // The two sides round to bfloat16 at different points.
   const Tolerance tolerance = workload.autocast ? Tolerance{1e-3, "1e-3"} : Tolerance{3e-4, "3e-4"};
   bool agree = !expected.empty();
@@ -166,7 +174,7 @@ void measure(const Workload& workload, const Options& options, const Parallelism
              Clock::time_point started) {
   std::vector<Batch> pool(kBatchPool);
   std::ranges::generate(pool, workload.draw);
-  auto step = make_step(workload, std::move(pool), parallelism.batch_mapping());
+  auto step = make_step(workload, std::move(pool), parallelism.batch_mapping(), options.compile);
   const double first_loss = step();
   const double first_step_seconds = seconds_since(started);
   const double second_loss = step();
@@ -193,6 +201,7 @@ void measure(const Workload& workload, const Options& options, const Parallelism
               R"(, "gflops": %.2f, )",
               times.size(), 1e3 * median, 1e3 * times[0], workload.flops,
               static_cast<double>(workload.flops) / median / 1e9);
+  if (options.compile) std::printf(R"("compiled": true, )");
   if (workload.tokens > 0) {
     std::printf(R"("tokens_per_second": %.0f, )", static_cast<double>(workload.tokens) / median);
   }
@@ -218,6 +227,7 @@ int main(int argc, char** argv) {
   flags.add("--batch", options.batch, "The batch size, or 0 for the workload's own", 0);
   flags.add("--width", options.width, "The hidden width, or 0 for the workload's own", 0);
   flags.add("--seconds", options.seconds, "How long to measure");
+  flags.add("--compile", options.compile, "Run the step under compile");
   flags.add("--check", options.check,
             "Do not time: compare losses with a file from step.py --save or gpu_step.py --save");
   options.add_to(flags);
@@ -229,6 +239,6 @@ int main(int argc, char** argv) {
     }
     const Workload workload = make_workload(options, parallelism);
     if (options.check.empty()) return measure(workload, options, parallelism, started);
-    check(workload, options.check, parallelism.batch_mapping());
+    check(workload, options, parallelism.batch_mapping());
   });
 }

@@ -3,7 +3,7 @@ if(NOT benchmark_FOUND OR NOT BUILD_TESTING)
   return()
 endif()
 
-add_executable(micro baselines.cpp growth.cpp main.cpp measure.cpp)
+add_executable(micro baselines.cpp compiled.cpp growth.cpp main.cpp measure.cpp)
 shardgrad_configure(micro)
 target_include_directories(micro SYSTEM PRIVATE ${SHARDGRAD_EIGEN_INCLUDE_DIR})
 target_link_libraries(micro PRIVATE example_models benchmark::benchmark Threads::Threads)

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "baselines.h"
+#include "compiled.h"
 #include "growth.h"
 #include "measure.h"
 
@@ -244,6 +245,7 @@ int main(int argc, char** argv) {
   add_collectives(2);
   add_small_ops(2);
   add_idle_pool(2);
+  add_compiled(2);
   add_growth(2);
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
