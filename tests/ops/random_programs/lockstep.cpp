@@ -55,15 +55,21 @@ bool is_close(double got, double wanted, Tolerance tolerance) {
 
 void compare_elements(std::string_view name, size_t index, const Tensor& got, const Tensor& wanted,
                       Tolerance tolerance) {
-  const Numbers a = got.to_vector<double>();
-  const Numbers b = wanted.to_vector<double>();
-  for (size_t i = 0; i < b.size(); ++i) {
-    if (is_close(a[i], b[i], tolerance)) continue;
-    throw std::logic_error(format("element {} of {}{} is {}, not {}", i, name, index, a[i], b[i]));
-  }
+  const std::string fault =
+      disagreement(got.to_vector<double>(), wanted.to_vector<double>(), tolerance);
+  if (!fault.empty()) throw std::logic_error(format("in {}{}, {}", name, index, fault));
 }
 
 }  // namespace
+
+std::string disagreement(const Numbers& got, const Numbers& wanted, Tolerance tolerance) {
+  if (got.size() != wanted.size()) return format("{} values, not {}", got.size(), wanted.size());
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (is_close(got[i], wanted[i], tolerance)) continue;
+    return format("element {} is {}, not {}", i, got[i], wanted[i]);
+  }
+  return "";
+}
 
 Tensors Lockstep::call(const StepFunction& function, const Indices& operands, const Tensors& all,
                        size_t step) const {
@@ -89,6 +95,7 @@ bool Lockstep::run(Step step) {
   if (*got.error != *wanted.error || (failed && !step.may_fail)) {
     throw std::logic_error(format("one device: {}\nthe mesh: {}", wanted.message, got.message));
   }
+  script_.push_back({step, seed_ + steps_.size(), wanted.results.size(), {}});
   if (failed) {
     text_ += " fails";
     return false;
@@ -107,6 +114,7 @@ bool Lockstep::run(Step step) {
 
 void Lockstep::probe(const Step& step, Tolerance tolerance) {
   write_down(step);
+  script_.push_back({step, seed_ + steps_.size(), 0, tolerance});
   const Tensors wanted = call(step.function, step.operands, plain_, steps_.size());
   const Tensors got = call(step.function, step.operands, sharded_, steps_.size());
   for (size_t i = 0; i < wanted.size(); ++i) {

@@ -22,6 +22,17 @@ struct Tolerance {
   double exact_below = 0;
 };
 
+/// A step as it ran, so that it can be run again.
+struct Line {
+  Step step;
+  uint64_t seed;
+  size_t results;                  // How many tensors it made and kept.
+  std::optional<Tolerance> probe;  // If its results were compared at once instead.
+};
+
+/// Empty if the values agree; otherwise the first that does not.
+std::string disagreement(const Numbers& got, const Numbers& wanted, Tolerance tolerance);
+
 /// Tensors are numbered in the order in which steps made them.
 class Lockstep {
  public:
@@ -46,6 +57,8 @@ class Lockstep {
   [[nodiscard]] Tensor sharded(size_t i) const { return sharded_[i]; }
   /// The program so far.
   [[nodiscard]] const std::string& text() const { return text_; }
+  /// Every step so far, with those that failed.
+  [[nodiscard]] const std::vector<Line>& script() const { return script_; }
 
  private:
   [[nodiscard]] Tensors call(const StepFunction& function, const Indices& operands,
@@ -54,6 +67,7 @@ class Lockstep {
 
   uint64_t seed_;
   std::vector<Step> steps_;  // Those that did not fail.
+  std::vector<Line> script_;
   Tensors plain_, sharded_;
   std::string text_;
 };

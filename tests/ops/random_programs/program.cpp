@@ -17,8 +17,9 @@ DeviceMesh draw_mesh(Dice& dice) {
 
 }  // namespace
 
-Program::Program(uint64_t seed, Coverage& coverage)
+Program::Program(uint64_t seed, Coverage& coverage, int64_t growth)
     : coverage_(coverage),
+      growth_(growth),
       dice_(seed),
       mesh_(draw_mesh(dice_)),
       kind_(static_cast<ProgramKind>(dice_.below(3))),
@@ -35,6 +36,7 @@ Program::Program(uint64_t seed, Coverage& coverage)
 void Program::run() {
   Shape shape;
   for (int64_t rank = 1 + dice_.below(3); rank > 0; --rank) shape.push_back(draw_size());
+  shape[dice_.below(std::ssize(shape))] += growth_;
   input(shape, dtype_);
   const int64_t spread = dice_.below(8) == 0 ? 24 : 6;
   for (int64_t length = 2 + dice_.below(spread); length > 0; --length) add_step();
@@ -47,17 +49,18 @@ void Program::run() {
 int64_t Program::draw_size() { return dice_.below(30) == 0 ? 0 : 1 + dice_.below(6); }
 
 Tensor Program::draw_values(const Shape& shape) {
-  return kind_ == ProgramKind::whole ? floor(dice_.uniform(shape, 0.2, 2.4)) : dice_.uniform(shape);
+  Dice dice = side_dice();
+  return kind_ == ProgramKind::whole ? floor(dice.uniform(shape, 0.2, 2.4)) : dice.uniform(shape);
 }
 
 size_t Program::input(const Tensor& values, bool is_leaf, std::optional<DeviceMapping> mapping) {
   if (!mapping && dice_.below(16) > 0) mapping = draw_mapping(values.dim());
-  const Tensor placed = mapping ? dice_.place(values, *mapping) : values.clone();  // On the host.
+  const Tensor placed = mapping ? side_dice().place(values, *mapping) : values;  // On the host.
   const auto finished = [is_leaf](const Tensor& x) { return Tensors{is_leaf ? leaf(x) : x}; };
   both_.run({is_leaf ? "leaf" : "constant",
              {},
              [=](const Tensors&) { return finished(values.clone()); },
-             [=](const Tensors&) { return finished(placed); }});
+             [=](const Tensors&) { return finished(placed.clone()); }});
   inputs_.push_back(both_.last());
   if (is_leaf) leaves_.push_back(both_.last());
   return both_.last();
@@ -66,7 +69,7 @@ size_t Program::input(const Tensor& values, bool is_leaf, std::optional<DeviceMa
 size_t Program::input(const Shape& shape, DType dtype) {
   Tensor values = draw_values(shape);
   if (has_infinities_ && dice_.below(3) == 0) {
-    const Tensor roll = dice_.uniform(shape);
+    const Tensor roll = side_dice().uniform(shape);
     values = where(roll > 0.85, INFINITY, where(roll < -0.9, -INFINITY, values));
   }
   return input(values.to(dtype), dice_.below(4) > 0);
@@ -236,7 +239,7 @@ void Program::check_finite_differences(size_t loss) {
   Tensors directions;
   double slope = 0, scale = 1;
   for (const size_t i : leaves_) {
-    directions.push_back(dice_.uniform(both_.plain(i).shape()));
+    directions.push_back(side_dice().uniform(both_.plain(i).shape()));
     const Tensor gradient = both_.plain(i).grad();
     if (!gradient.defined()) continue;
     for (const double term : (gradient * directions.back()).to_vector<double>()) {

@@ -24,15 +24,21 @@ struct Coverage {
 
 class Program {
  public:
-  Program(uint64_t seed, Coverage& coverage);
+  /// Programs of one seed mostly have the same steps, whatever is added to their first size.
+  Program(uint64_t seed, Coverage& coverage, int64_t growth = 0);
 
   /// Throws at the first difference.
   void run();
   [[nodiscard]] const std::string& text() const { return both_.text(); }
+  [[nodiscard]] const std::vector<Line>& script() const { return both_.script(); }
+  [[nodiscard]] ProgramKind kind() const { return kind_; }
+  [[nodiscard]] Tolerance tolerance() const;
 
  private:
   // program.cpp: operands, and the course of a program.
   int64_t draw_size();
+  /// For draws whose number depends on a shape, so that they leave the later steps alone.
+  Dice side_dice() { return Dice(dice_.below(int64_t{1} << 31)); }
   Tensor draw_values(const Shape& shape);
   DeviceMapping draw_mapping(int64_t rank) { return dice_.mapping(mesh_, rank, true); }
   size_t input(const Tensor& values, bool is_leaf, std::optional<DeviceMapping> mapping = {});
@@ -41,7 +47,6 @@ class Program {
   size_t partner(size_t i, bool may_broadcast = true);
   [[nodiscard]] bool is_large(size_t i) const;
   [[nodiscard]] bool may_refuse_backward(size_t output) const;
-  [[nodiscard]] Tolerance tolerance() const;
   StepFunction maybe_autocast(std::string& text, StepFunction function);
   bool add(Step step);
   void add_step();
@@ -70,6 +75,7 @@ class Program {
   void add_running_total(size_t i);
 
   Coverage& coverage_;
+  int64_t growth_;
   Dice dice_;
   DeviceMesh mesh_;
   ProgramKind kind_;
