@@ -75,18 +75,20 @@ void finetune(const ClassifyFlags& flags) {
   loader.seek({done, 0});
 
   int64_t step = done * loader.size();
+  const Compiled train_step = compile([&](const Tensors& batch) {
+    const Tensor is_mirrored = rand({batch[0].size(0), 1, 1, 1}) < 0.5;
+    const Tensor loss =
+        cross_entropy(model(where(is_mirrored, flip(batch[0], 3), batch[0])), batch[1]);
+    optimizer.zero_grad();
+    loss.backward();
+    optimizer.set_lr(schedule(step++));
+    optimizer.step();
+    return Tensors{loss};
+  });
+
   for (int64_t epoch = done + 1; epoch <= flags.epochs; ++epoch) {
     Progress progress("epoch " + std::to_string(epoch), loader.size(), flags.print_losses);
-    for (const Tensors& batch : loader) {
-      const Tensor is_mirrored = rand({batch[0].size(0), 1, 1, 1}) < 0.5;
-      const Tensor loss =
-          cross_entropy(model(where(is_mirrored, flip(batch[0], 3), batch[0])), batch[1]);
-      optimizer.zero_grad();
-      loss.backward();
-      optimizer.set_lr(schedule(step++));
-      optimizer.step();
-      progress.step(loss.item<double>());
-    }
+    for (const Tensors& batch : loader) progress.step(train_step(batch)[0].item<double>());
     checkpoint.save(epoch);
   }
   folder.save(flags.finetune, model, data.classes);

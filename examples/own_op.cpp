@@ -60,12 +60,13 @@ double learn_rates(const DeviceMesh& mesh) {
   const Tensor rates = linspace(0.1, 0.8, 8, {.on = by_channel});
   const Tensor decay = zeros({8}, {.on = by_channel, .requires_grad = true});
   optim::Adam optimizer({decay}, {.lr = 0.03});
-  for (int step = 0; step < 150; ++step) {
-    const Tensor x = randn({4, 16, 8}, {.on = by_both});
+  const Compiled train_step = compile([&](const Tensors& x) {
     optimizer.zero_grad();
-    mse_loss(decaying_sum(x, decay), decaying_sum(x, rates)).backward();
+    mse_loss(decaying_sum(x[0], decay), decaying_sum(x[0], rates)).backward();
     optimizer.step();
-  }
+    return Tensors();
+  });
+  for (int step = 0; step < 150; ++step) train_step({randn({4, 16, 8}, {.on = by_both})});
   std::printf("the rates: %s\n", to_string(decay.detach().to(cpu())).c_str());
   return amax(abs(decay - rates)).item<double>();
 }

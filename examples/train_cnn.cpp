@@ -23,16 +23,18 @@ void train(const ImageFlags& flags) {
   loader.seek({done, 0});
 
   int64_t step = done * loader.size();
+  const Compiled train_step = compile([&](const Tensors& batch) {
+    const Tensor loss = model.loss(normalized(batch[0]), batch[1]);
+    optimizer.zero_grad();
+    loss.backward();
+    optimizer.set_lr(schedule(step++));
+    optimizer.step();
+    return Tensors{loss};
+  });
+
   for (int64_t epoch = done + 1; epoch <= flags.epochs; ++epoch) {
     Progress progress("epoch " + std::to_string(epoch), loader.size(), flags.print_losses);
-    for (const Tensors& batch : loader) {
-      const Tensor loss = model.loss(normalized(batch[0]), batch[1]);
-      optimizer.zero_grad();
-      loss.backward();
-      optimizer.set_lr(schedule(step++));
-      optimizer.step();
-      progress.step(loss.item<double>());
-    }
+    for (const Tensors& batch : loader) progress.step(train_step(batch)[0].item<double>());
     checkpoint.save(epoch);
   }
   std::printf("test accuracy: %.1f%%\n",

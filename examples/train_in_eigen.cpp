@@ -58,15 +58,18 @@ int main() {
   // Made once. They follow the matrices for as long as those are not resized.
   const Tensor state = from_eigen(pendulums.state);
   const Tensor acceleration = from_eigen(pendulums.acceleration);
+  const Compiled learn = compile([&](const Tensors& /*inputs*/) {
+    optimizer.zero_grad();
+    mse_loss(model(state), acceleration).backward();
+    optimizer.step();
+    return Tensors();
+  });
 
   constexpr int kFrames = 1000;
   for (int frame = 0; frame < kFrames; ++frame) {
     if (frame % 200 == 0) std::printf("frame %4d: error %.4f\n", frame, error_of(model, unseen));
     pendulums.advance(0.005F);
-
-    optimizer.zero_grad();
-    mse_loss(model(state), acceleration).backward();
-    optimizer.step();
+    learn();
   }
   const float error = error_of(model, unseen);
   std::printf("frame %4d: error %.4f on pendulums that it has not seen\n", kFrames, error);

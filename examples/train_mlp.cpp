@@ -14,10 +14,10 @@ using namespace examples;
 
 namespace {
 
-void draw_step(const Mlp& model, const Tensor& inputs, const Tensor& loss,
+void draw_step(const Mlp& model, const Tensor& pixels, const Tensor& loss,
                const std::string& path) {
   const std::vector<viz::Titled> layouts{
-      {"batch", TensorLayout(inputs.dtype(), {inputs.size(0), 784}, inputs.mapping())},
+      {"batch", TensorLayout(DType::float32, {pixels.size(0), 784}, pixels.mapping())},
       {"fc1.weight", model.fc1.weight},
       {"fc2.weight", model.fc2.weight}};
   std::puts(viz::to_text(layouts, {.tree = false}).c_str());
@@ -39,16 +39,21 @@ void train(const ImageFlags& flags, const std::string& chart) {
   const int64_t done = checkpoint.resume();
   loader.seek({done, 0});
 
+  const Compiled train_step = compile([&](const Tensors& batch) {
+    const Tensor loss =
+        model.loss(normalized(batch[0]).set_name("images"), batch[1]).set_name("loss");
+    optimizer.zero_grad();
+    loss.backward();
+    optimizer.step();
+    return Tensors{loss};
+  });
+
   bool must_draw = is_first_process();
   for (int64_t epoch = done + 1; epoch <= flags.epochs; ++epoch) {
     Progress progress("epoch " + std::to_string(epoch), loader.size(), flags.print_losses);
     for (const Tensors& batch : loader) {
-      const Tensor inputs = normalized(batch[0]).set_name("images");
-      const Tensor loss = model.loss(inputs, batch[1]).set_name("loss");
-      optimizer.zero_grad();
-      loss.backward();
-      optimizer.step();
-      if (std::exchange(must_draw, false)) draw_step(model, inputs, loss, chart);
+      const Tensor loss = train_step(batch)[0];
+      if (std::exchange(must_draw, false)) draw_step(model, batch[0], loss, chart);
       progress.step(loss.item<double>());
     }
     checkpoint.save(epoch);

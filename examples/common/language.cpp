@@ -50,23 +50,26 @@ void train_on_tokens(Gpt& model, const Tensor& ids, const LanguageFlags& flags,
 
   const Checkpoint checkpoint{flags.checkpoint, model, optimizer, "step"};
   int64_t step = checkpoint.resume();
+  const Compiled train_step = compile([&](const Tensors& batch) {
+    const Tensor loss = [&] {
+      const AutocastGuard autocast(flags.bf16 ? std::optional(DType::bfloat16) : std::nullopt);
+      return model.loss(batch[0].to(DType::int64), batch[1].to(DType::int64));
+    }();
+    loss.backward();
+    nn::clip_grad_norm(parameters, 1);
+    optimizer.set_lr(schedule(step));
+    optimizer.step();
+    optimizer.zero_grad();
+    return Tensors{loss};
+  });
+
   while (step < flags.steps) {
     const int64_t stop = std::min(step + kStepsPerReport, flags.steps);
     Progress progress("steps " + std::to_string(step + 1) + " to " + std::to_string(stop),
                       stop - step, flags.print_losses);
     for (; step < stop; ++step) {
       loader.seek({step / loader.size(), step % loader.size()});
-      const Tensors batch = *loader.begin();
-      const Tensor loss = [&] {
-        const AutocastGuard autocast(flags.bf16 ? std::optional(DType::bfloat16) : std::nullopt);
-        return model.loss(batch[0].to(DType::int64), batch[1].to(DType::int64));
-      }();
-      loss.backward();
-      nn::clip_grad_norm(parameters, 1);
-      optimizer.set_lr(schedule(step));
-      optimizer.step();
-      optimizer.zero_grad();
-      progress.step(loss.item<double>());
+      progress.step(train_step(*loader.begin())[0].item<double>());
     }
     checkpoint.save(step);
   }

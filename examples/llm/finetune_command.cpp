@@ -111,6 +111,11 @@ void train(LanguageModel& model, nn::Module& trained, const Options& options, co
   const int64_t first = output.resume(trained, optimizer);
   if (first > 0) std::printf("resuming after step %" PRId64 "\n", first);
   print_held_out(model, plan, passes);
+  double loss = 0;
+  const Compiled compiled_step = compile([&](const Tensors& batch) {
+    loss = train_step(model, optimizer, {batch[0], batch[1]}, passes);
+    return Tensors();
+  });
   const Clock::time_point began = Clock::now();
   for (int64_t step = first; step < plan.steps;) {
     const Clock::time_point start = Clock::now();
@@ -118,7 +123,7 @@ void train(LanguageModel& model, nn::Module& trained, const Options& options, co
     const Tensors batch = *loader.begin();
     const Windows windows{batch[0], batch[1]};
     optimizer.set_lr(schedule(step));
-    const double loss = train_step(model, optimizer, windows, passes);
+    compiled_step(batch);
     ++step;
 
     const std::chrono::duration<double> took = Clock::now() - start, so_far = Clock::now() - began;

@@ -207,3 +207,30 @@ TEST_CASE("a user's op refuses what does not fit it") {
   CHECK_ERROR(std::range_error,
               define_op({.name = "one", .rule = "ab->ab", .cpu = refuses})({large}), "too far");
 }
+
+TEST_CASE("under compile, a user's kernel sees what it captures as it is at each call") {
+  float factor = 0;
+  const Op scaled = define_op(map_definition([&](float x) { return x * factor; },
+                                             [](const Tensor& x) { return ones_like(x); }));
+  const Op product = define_op(product_definition());
+  const Compiled step = compile([&](const Tensors& v) {
+    factor += 1;
+    const Tensor first = scaled({transpose(v[0] + 1, 0, 1)})[0];
+    factor += 1;
+    const Tensor second = transpose(scaled({first})[0], 0, 1);
+    return Tensors{product({second, ones_like(v[0])})[0] - 1};
+  });
+  on_each_layout([&](const Tensor& x) {
+    factor = 0;
+    CHECK_VALUES(step({x})[0], {17, 17, 35, 35});
+    const int64_t plans = step.counts().plans;
+    CHECK_VALUES(step({x})[0], {107, 107, 215, 215});
+    CHECK_EQ(step.counts().plans, plans);
+  });
+
+  const Compiled checks = compile([](const Tensors& v) {
+    check_op(define_op(shares_definition()), {v[0] + 1, v[0](0) * 2});
+    return Tensors();
+  });
+  CHECK_NOTHROW(checks({floats({1, 2, 3, 5, 8, 13}, Shape{2, 3})}));
+}
