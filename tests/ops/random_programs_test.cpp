@@ -81,5 +81,5 @@ TEST_CASE("random programs behave as eager ones when they are compiled") {
   CHECK_LT(planned[1], count / 4);
   CHECK_GT(planned[2], count * 3 / 4);
   CHECK_LT(planned[3], count / 10);
-  CHECK_LE(launched, queued);
+  CHECK_LT(launched, queued * 3 / 4);
 }
