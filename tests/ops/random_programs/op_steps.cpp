@@ -31,6 +31,23 @@ Tensor indices(const Shape& shape, int64_t bound) {
   return reshape(remainder(squares * 5, std::max<int64_t>(bound, 1)), shape);
 }
 
+// Three products of one tall input, which `compile` may merge, and one of five uses of them. v[1]
+// takes v[0] to 4 columns, v[2] holds the weights, and v[3] the biases.
+Tensor projections(const Tensors& v, int64_t use, bool has_bias) {
+  const Tensor rows = reshape(linear(v[0], v[1]), {-1, 4});
+  const Tensor x = tanh(repeat(rows, {detail::ceil_div(48, rows.size(0)), 1}));
+  const auto project = [&](int64_t i) { return linear(x, v[2](i), has_bias ? v[3](i) : Tensor()); };
+  const Tensor a = project(0), b = project(1), c = project(2);
+  const auto heads = [](const Tensor& y) { return transpose(reshape(y, {-1, 2, 2}), 0, 1); };
+  switch (use) {
+    case 0: return mean(a * gelu(b) + c, 0);
+    case 1: return mean(scaled_dot_product_attention(heads(a), heads(b), heads(c)), 1);
+    case 2: return mean(a(Slice{1}) * b(Slice{0, -1}), 0) + mean(flatten(c)(Slice{3, {}, 5}));
+    case 3: return mean(matmul(transpose(a, 0, 1), b += flip(c, 0)), 0) / x.size(0);
+    default: return mean(layer_norm(x + a, {4}, v[3](0), v[3](1), 0.1) * b - c, 0);
+  }
+}
+
 }  // namespace
 
 // clang-format off
@@ -122,6 +139,9 @@ void Program::add_sum(size_t i) {
   const DType dtype = x.dtype();
   if ((x.dim() == 2 || x.dim() == 3) && x.numel() > 0 && dice_.below(6) == 0) {
     STEP(conv1d(v[0], v[1], v[2], {.padding = 1}), i, input({2, x.size(-2), 2}, dtype), input({2}, dtype));
+  }
+  if (kind_ != ProgramKind::whole && x.numel() > 0 && dice_.below(8) == 0) {
+    STEP(projections(v, n % 5, dim == 0), i, input({4, width}, dtype), input({3, 4, 4}, dtype), input({3, 4}, dtype));
   }
   switch (dice_.below(8)) {
     case 0:
