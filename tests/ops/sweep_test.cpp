@@ -78,6 +78,21 @@ TEST_CASE("every op gives one device's answers on any layout") {
   });
 }
 
+TEST_CASE("every op gives eager's answers when it is compiled between two others") {
+  for_each_op([](const Function& function, const Tensors& inputs, Dice&) {
+    const auto doubled = [](const Tensor& x) { return is_float(x) ? x * 2 : x; };
+    const auto chain = [&](const Tensors& x) { return doubled(function(changed(x, doubled))); };
+    const Change halved = [](const Tensor& x) { return is_float(x) ? x / 2 : x; };
+    const Compiled compiled =
+        compile([&](const Tensors& x) { return evaluate(chain, x, std::identity()); });
+    for (const Change& change :
+         {Change(scattered), to_floats_of(DType::float32), to_floats_of(DType::bfloat16)}) {
+      const Tensors x = changed(changed(inputs, halved), change);
+      check_same(compiled(x), evaluate(chain, x, std::identity()), 1e-6);
+    }
+  });
+}
+
 TEST_CASE("every op's float32 kernels match float64 on every instruction set") {
   const detail::Isa usual = detail::active_isa();
   for (const detail::Isa isa : detail::supported_isas()) {
