@@ -126,7 +126,7 @@ class Front final : public Backend {
   }
   void free(int device, std::byte* memory) noexcept override { kernels_.free(device, memory); }
   void synchronize(int device) override {
-    flush_queue();
+    run_queue();
     const Scoped nested(kernel_timing, Timing::nested);
     kernels_.synchronize(device);
   }

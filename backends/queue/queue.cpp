@@ -10,8 +10,28 @@ constexpr auto kRelaxed = std::memory_order_relaxed;
 
 }  // namespace
 
+// The lock. A forked child takes it over from a thread that it lacks, and may find the queue half
+// changed. It then never runs that queue. To wait for whole plans instead could starve a fork.
+class Queue::Hold {
+ public:
+  explicit Hold(Queue& queue) : queue_(queue) {
+    queue.is_changing_.store(true, kRelaxed);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+  }
+  Hold(const Hold&) = delete;
+  Hold& operator=(const Hold&) = delete;
+  ~Hold() { queue_.is_changing_.store(was_torn_, std::memory_order_release); }
+
+  [[nodiscard]] bool was_torn() const { return was_torn_; }
+
+ private:
+  Queue& queue_;
+  SpinLock::Hold hold_{queue_.lock_};
+  bool was_torn_ = queue_.is_changing_.load(kRelaxed);
+};
+
 void Queue::set_client(QueueClient* client) noexcept {
-  const SpinLock::Hold hold(lock_);
+  const Hold hold(*this);
   client_ = client;
 }
 
@@ -26,7 +46,7 @@ Allocation* Queue::find(LocalDevice& device, const std::byte* address) {
 }
 
 std::byte* Queue::allocate(LocalDevice& device, int64_t bytes) {
-  const SpinLock::Hold hold(lock_);
+  const Hold hold(*this);
   if (buffers_.size() >= 2 * kMostBuffers) return nullptr;
   if (buffers_.size() == buffers_.capacity()) buffers_.reserve(2 * buffers_.size() + 64);
   std::byte* const address = spares_.take();
@@ -65,7 +85,8 @@ uint32_t Queue::join(Allocation& allocation, std::byte* origin) {
 void Queue::leave(QueuedBuffer& buffer) noexcept {
   if (buffer.allocation == nullptr) return;
   Allocation& allocation = *std::exchange(buffer.allocation, nullptr);
-  if (allocation.writer.load(kRelaxed) == bit_) allocation.writer.store(0, std::memory_order_release);
+  if (allocation.writer.load(kRelaxed) == bit_)
+    allocation.writer.store(0, std::memory_order_release);
   const uint64_t only_this = Allocation::kFreed | bit_;
   if (allocation.users == only_this || allocation.users.fetch_and(~bit_) == only_this) {
     destroy(allocation, buffer.origin, &spares_);
@@ -73,8 +94,8 @@ void Queue::leave(QueuedBuffer& buffer) noexcept {
 }
 
 void Queue::add(const FlatCall& call, std::span<Allocation* const> allocations) {
-  const SpinLock::Hold hold(lock_);
-  throw_kept_error();
+  const Hold hold(*this);
+  if (error_) run_or_throw();
   SmallVector<std::byte*, 10> addresses;
   for (size_t i = 0; i < allocations.size(); ++i) {
     std::byte*& address = addresses.emplace_back(nullptr);
@@ -97,16 +118,16 @@ void Queue::add(const FlatCall& call, std::span<Allocation* const> allocations) 
     tags_.resize(structure_.command_count());
     throw;
   }
-  if (tags_.size() >= kMostCommands || buffers_.size() >= kMostBuffers) run(true);
+  if (tags_.size() >= kMostCommands || buffers_.size() >= kMostBuffers) run_or_throw();
 }
 
 void Queue::make_ready(Allocation& allocation, Access access) {
-  const SpinLock::Hold hold(lock_);
-  throw_kept_error();
+  const Hold hold(*this);
+  if (error_) run_or_throw();
   if ((allocation.users & bit_) == 0) return;  // Another thread has just run the queue.
   const QueuedBuffer& buffer = buffers_[place_of(allocation)];
   if (buffer.is_written || (buffer.is_read && (writes(access) || allocation.memory == nullptr))) {
-    return run(true);
+    return run_or_throw();
   }
   if (allocation.memory != nullptr) return;
   const Scoped nested(kernel_timing, Timing::nested);
@@ -123,26 +144,32 @@ std::byte* Queue::real_memory(LocalDevice& device, int64_t bytes) {
 }
 
 void Queue::flush() {
-  const SpinLock::Hold hold(lock_);
-  throw_kept_error();
-  run(true);
+  const Hold hold(*this);
+  run_or_throw();
 }
 
-void Queue::flush_for_other_thread() noexcept {
-  const SpinLock::Hold hold(lock_);
+void Queue::flush_and_keep_error(bool is_own_thread) noexcept {
+  const Hold hold(*this);
+  if (!hold.was_torn()) run_and_keep_error(is_own_thread);
+}
+
+void Queue::run_and_keep_error(bool is_own_thread) noexcept {
   try {
-    run(false);
+    run(is_own_thread);
   } catch (...) {
     if (!error_) error_ = std::current_exception();
   }
 }
 
-// Buffers may have been allocated since it was kept, and `run` lets go of those.
-void Queue::throw_kept_error() {
+void Queue::run_or_throw() {
+  run_and_keep_error(true);
   if (!error_) return;
-  const std::exception_ptr error = std::exchange(error_, nullptr);
-  run(true);
-  std::rethrow_exception(error);
+  try {
+    std::rethrow_exception(std::exchange(error_, nullptr));
+  } catch (const std::exception& error) {
+    if (report != nullptr) report(report_subject, error);
+    throw;
+  }
 }
 
 void Queue::clear() noexcept {

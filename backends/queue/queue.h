@@ -37,9 +37,10 @@ class Queue {
   /// Runs the queue if this access must follow one of its commands, and sees that there is memory.
   void make_ready(Allocation& allocation, Access access);
 
+  /// For the queue's own thread.
   void flush();
-  /// An error is kept, and the queue's own thread gets it.
-  void flush_for_other_thread() noexcept;
+  /// An error is kept, and the queue's own thread gets it when it next uses the queue.
+  void flush_and_keep_error(bool is_own_thread) noexcept;
 
   /// `LocalDevice::find`, which remembers. For the queue's own thread.
   Allocation* find(LocalDevice& device, const std::byte* address);
@@ -48,6 +49,7 @@ class Queue {
   const void* report_subject = nullptr;
 
  private:
+  class Hold;
   class Run;
 
   struct Found {
@@ -63,13 +65,15 @@ class Queue {
   void leave(QueuedBuffer& buffer) noexcept;
   std::byte* real_memory(LocalDevice& device, int64_t bytes);
   void run(bool is_own_thread);
+  void run_and_keep_error(bool is_own_thread) noexcept;
+  void run_or_throw();
   void clear() noexcept;
-  void throw_kept_error();
 
   const uint64_t bit_;
   std::array<Found, 256> found_;
 
   SpinLock lock_;
+  std::atomic<bool> is_changing_ = false;
   QueueClient* client_ = nullptr;
   Structure structure_;
   std::vector<QueuedBuffer> buffers_;

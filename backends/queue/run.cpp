@@ -5,8 +5,8 @@
 
 namespace shardgrad::detail {
 
-// One run of a plan. However it ends, each buffer that survives has its values or is marked as lost,
-// and the others are freed.
+// One run of a plan. However it ends, each buffer that survives has its values or is marked as
+// lost, and the others are freed.
 class Queue::Run {
  public:
   Run(Queue& queue, CachedPlan& cached, bool is_watched)
@@ -31,7 +31,8 @@ class Queue::Run {
   void run() {
     memory_.assign(plan_.buffers.size(), nullptr);
     for (uint32_t buffer = 0; buffer < queue_.buffers_.size(); ++buffer) {
-      if (!plan_.buffers[buffer].is_new) memory_[buffer] = real_address(queue_.buffers_[buffer].origin);
+      if (!plan_.buffers[buffer].is_new)
+        memory_[buffer] = real_address(queue_.buffers_[buffer].origin);
     }
     for (const uint32_t buffer : cached_.idle) {
       if (!plan_.buffers[buffer].is_new && !plan_.buffers[buffer].survives) free(buffer);
@@ -48,7 +49,8 @@ class Queue::Run {
 
  private:
   void allocate(uint32_t buffer) {
-    memory_[buffer] = queue_.real_memory(*plan_.buffers[buffer].device, plan_.buffers[buffer].bytes);
+    memory_[buffer] =
+        queue_.real_memory(*plan_.buffers[buffer].device, plan_.buffers[buffer].bytes);
   }
 
   void free(uint32_t buffer) noexcept {
@@ -152,12 +154,7 @@ void Queue::run(bool is_own_thread) {
       if (each != nullptr && each->memory == nullptr) each->is_lost = true;
     }
     clear();
-    try {
-      throw;
-    } catch (const std::exception& error) {
-      if (is_own_thread && report != nullptr) report(report_subject, error);
-      throw;
-    }
+    throw;
   }
   clear();
 }

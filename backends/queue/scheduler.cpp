@@ -72,7 +72,7 @@ void follow_other_queues(const Allocation& allocation, Access access, uint64_t o
   uint64_t others =
       (writes(access) ? allocation.users : allocation.writer) & ~(own_bit | Allocation::kFreed);
   for (; others != 0; others &= others - 1) {
-    queues[std::countr_zero(others)].load()->flush_for_other_thread();
+    queues[std::countr_zero(others)].load()->flush_and_keep_error(false);
   }
 }
 
@@ -98,7 +98,7 @@ std::byte* ready_address(const Strided& array, Access access) {
     if ((allocation->users & own_bit) != 0) own_queue->make_ready(*allocation, access);
   }
   if (is_real) return array.data;
-  if (allocation->is_lost) revive(*allocation, array, access);
+  if (allocation->is_lost || allocation->memory == nullptr) revive(*allocation, array, access);
   return allocation->memory + offset_of(array.data);
 }
 
@@ -118,7 +118,8 @@ bool try_to_queue(Queue& queue, const FlatCall& call) {
     allocation = allocation_at(*use.array->device, use.array->data);
     if (!may_wait(allocation, use.access)) return false;
     follow_other_queues(*allocation, use.access, queue.bit());
-    if (allocation->is_lost) return false;
+    const bool is_own = (allocation->users & queue.bit()) != 0;
+    if (allocation->is_lost || (!is_own && allocation->memory == nullptr)) return false;
   }
   queue.add(call, allocations);
   return true;
@@ -161,8 +162,11 @@ class Scheduler final : public Deferral {
     std::byte* const memory = placeholder_at(placeholder).memory;
     return memory != nullptr ? memory + offset_of(placeholder) : placeholder;
   }
+  // It must not throw, since a program's destructor may restore a setting or read a statistic.
   void flush() override {
-    if (own_queue != nullptr && kernel_timing != Timing::nested) own_queue->flush();
+    if (own_queue != nullptr && kernel_timing != Timing::nested) {
+      own_queue->flush_and_keep_error(true);
+    }
   }
 
  private:
@@ -189,6 +193,10 @@ void run_queued(QueueClient& client, FunctionRef<void()> function) {
     throw;
   }
   own_queue->flush();
+}
+
+void run_queue() {
+  if (own_queue != nullptr && kernel_timing != Timing::nested) own_queue->flush();
 }
 
 void submit(const FlatCall& call) {

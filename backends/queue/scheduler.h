@@ -39,6 +39,9 @@ class QueueClient {
 /// throws. An error of theirs takes the place of its own, since it came first.
 void run_queued(QueueClient& client, FunctionRef<void()> function);
 
+/// Runs what this thread has queued. Unlike `flush_queue`, it throws any error there and then.
+void run_queue();
+
 /// Queues the call, unless the thread is not queueing or the call cannot wait.
 void submit(const FlatCall& call);
 void run_now(const FlatCall& call);

@@ -12,6 +12,7 @@
 #include "backends/base/scoped.h"
 #include "framework/autograd/gradient_buckets.h"
 #include "framework/graph/accumulator.h"
+#include "framework/graph/leaves.h"
 #include "framework/primitives/copies.h"
 #include "framework/primitives/gradient_sums.h"
 
@@ -54,7 +55,8 @@ bool add_in_float32(TensorImpl& leaf, const Tensor& part) {
   }
   std::unique_ptr<WideSum> wide = std::move(leaf.wide_grad);
   const bool may_have_changed = value.storage->exposed && value.mesh().is_all_local();
-  if (!wide || wide->version != value.storage->version || may_have_changed) {
+  if (!wide || wide->version != value.storage->version || may_have_changed ||
+      std::ranges::any_of(value_of(wide->sum)->shards, is_lost, &Strided::data)) {
     wide = std::make_unique<WideSum>(WideSum{grad.to(DType::float32), 0});
   }
   add_in_place(wide->sum, part.to(DType::float32));
@@ -68,9 +70,10 @@ void add_to_grad(Vertex& leaf, Tensor gradient) {
   const std::shared_ptr<TensorImpl> tensor = leaf.leaf.lock();
   if (!tensor || !tensor->requires_grad || thread_state.modes.dry_run) return;
   const std::lock_guard lock(tensor->mutex);
-  if (tensor->grad.defined()) {
+  if (grad_of(*tensor).defined()) {
     // In place, as in PyTorch, so that a handle to the gradient keeps following it.
     if (add_in_float32(*tensor, gradient) || add_in_place(tensor->grad, gradient)) return;
+    const Immediately now;  // The old sum must stay if the new one cannot be made.
     accumulate(gradient, tensor->grad.to(gradient.mapping()));
   }
   tensor->grad = std::move(gradient);

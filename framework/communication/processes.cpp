@@ -8,6 +8,7 @@
 #include "backends/base/fail.h"
 #include "backends/base/hash.h"
 #include "backends/base/scoped.h"
+#include "backends/queue/scheduler.h"
 #include "framework/communication/groups.h"
 #include "framework/context/thread_state.h"
 
@@ -74,7 +75,7 @@ void Processes::together(FunctionRef<void()> work) const {
   std::string failure;
   try {
     const Scoped alone(thread_state.modes.works_alone, true);
-    flush_queue();
+    run_queue();
     const Immediately now;  // Its errors must come before the vote.
     work();
   } catch (const std::exception& error) {
@@ -112,7 +113,7 @@ void Processes::check_arguments(std::string_view call, const std::string& argume
 void Processes::collective(const std::string& call, uint64_t lineage,
                            FunctionRef<void()> start) const {
   if (devices_.empty()) return start();
-  flush_queue();  // An error of an earlier op must not end all communication, as one below does.
+  run_queue();  // An error of an earlier op must not end all communication, as one below does.
   ProcessGroup& group = *ProcessGroup::of(devices_[0]);
   const std::string text = for_current_op(call);
   if (const auto found = group.compare({hash_of(text), lineage, text}, devices_)) {

@@ -159,9 +159,10 @@ std::shared_ptr<CompiledFunction> Compiled::function() const {
 
 Tensors Compiled::operator()(const Tensors& inputs) const {
   const std::shared_ptr<CompiledFunction> compiled = function();
-  CompiledCall call(*compiled);
+  // Not on the stack: a child that another thread forks may run this queue, and reuse that memory.
+  const auto call = std::make_unique<CompiledCall>(*compiled);
   Tensors results;
-  run_queued(call, [&] { results = compiled->function(inputs); });
+  run_queued(*call, [&] { results = compiled->function(inputs); });
   return results;
 }
 

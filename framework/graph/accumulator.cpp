@@ -4,6 +4,7 @@
 
 #include "backends/api/dtypes.h"
 #include "framework/graph/graph.h"
+#include "framework/graph/leaves.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -47,7 +48,7 @@ const Tensor* Accumulator::leaf_grad() {
   leaf_ = slot_.vertex->leaf.lock();
   if (!leaf_ || !leaf_->requires_grad) return nullptr;
   leaf_lock_ = std::unique_lock(leaf_->mutex);
-  return leaf_->grad.defined() ? &leaf_->grad : nullptr;
+  return grad_of(*leaf_).defined() ? &leaf_->grad : nullptr;
 }
 
 }  // namespace shardgrad::detail

@@ -1,6 +1,7 @@
 // Reading and changing a tensor's place in the graph: its id, name, gradient and data.
 #include "framework/graph/leaves.h"
 
+#include "backends/queue/scheduler.h"
 #include "framework/graph/views.h"
 
 namespace shardgrad {
@@ -8,6 +9,7 @@ namespace detail {
 
 void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& grad,
                   uint8_t fully_sharded_axes) {
+  run_queue();  // The old data must stay if the new cannot be made.
   TensorImpl& impl = *TensorImpl::of(leaf);
   const std::lock_guard lock(impl.mutex);
   const ValuePtr& value = TensorImpl::of(replacement)->value;
@@ -21,6 +23,15 @@ void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& g
   if (!impl.vertex) return;
   impl.vertex->layout = value->layout;
   impl.vertex->hints = impl.hints;
+}
+
+const Tensor& grad_of(TensorImpl& leaf) {
+  if (leaf.grad.defined() &&
+      std::ranges::any_of(TensorImpl::of(leaf.grad)->value->shards, is_lost, &Strided::data)) {
+    leaf.grad = {};
+    leaf.wide_grad.reset();
+  }
+  return leaf.grad;
 }
 
 void mark_as_parameter(Tensor& tensor) {
@@ -80,7 +91,7 @@ Tensor& Tensor::set_requires_grad(bool required) {
 Tensor Tensor::grad() const {
   TensorImpl& impl = *TensorImpl::of(*this);
   const std::lock_guard lock(impl.mutex);
-  return impl.grad;
+  return grad_of(impl);
 }
 
 void Tensor::set_grad(const Tensor& gradient) const {

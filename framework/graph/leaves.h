@@ -10,6 +10,10 @@ namespace shardgrad::detail {
 void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& grad,
                   uint8_t fully_sharded_axes);
 
+/// Its gradient, for a caller that holds its mutex. One that a failed compiled call never computed
+/// is dropped first, since eager code would not have got as far as setting it.
+const Tensor& grad_of(TensorImpl& leaf);
+
 /// Makes the tensor a module's parameter: it requires a gradient, and charts draw it as one.
 void mark_as_parameter(Tensor& tensor);
 

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "backends/api/backend.h"
+#include "backends/queue/scheduler.h"
 #include "framework/communication/transfer.h"
 #include "framework/tensor/tensor_impl.h"
 
@@ -216,7 +217,7 @@ void read_arrays(const InputFile& file, std::span<const ArrayRead> reads) {
   std::vector<BlockRead> blocks;
   for (const ArrayRead& read : reads) plan_blocks(read, blocks);
   if (blocks.empty()) return;
-  flush_queue();
+  run_queue();
   const Immediately now;  // So that several threads can read.
   const auto count = std::ssize(blocks);
   int64_t work = 0;

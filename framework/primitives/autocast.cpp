@@ -80,7 +80,8 @@ Tensor next_autocast_copy(const Tensor& parameter) {
   if (value.layout.dtype != DType::float32 || value.storage->is_shared_outside()) return {};
   const std::optional<DType> dtype = expected_copy(value);
   if (!dtype) return {};
-  forget_copies(value);  // So that the pool can give the last one's memory to the next.
+  const Immediately now;  // A placeholder would find the device full only in mid-step.
+  forget_copies(value);   // So that the pool can give the last one's memory to the next.
   try {
     return TensorImpl::make(
         allocate(*dtype, value.layout.shape, value.layout.mapping, value.memory_order(), true));

@@ -224,6 +224,7 @@ class Materializer {
   }
 
   const OpScope scope_{"materialize"};
+  const Immediately now_;  // So that errors name their tensors.
   const NoGradGuard no_grad_;
   const Mesh& mesh_;
   const Processes processes_;

@@ -267,6 +267,7 @@ void save_checkpoint(const std::filesystem::path& path, const nn::Module& module
 Metadata load_checkpoint(const std::filesystem::path& path, nn::Module& module,
                          optim::Optimizer& optimizer) {
   const OpScope scope("load_checkpoint");
+  const Immediately now;  // The old state must stay if the new cannot be made.
   const NoGradGuard no_grad;
   const Processes processes = processes_of(module, optimizer);
   std::unique_ptr<SafetensorsReader> reader;

@@ -344,6 +344,7 @@ StateDict Optimizer::state_dict() const {
 
 void Optimizer::load_state_dict(const StateDict& saved) {
   const OpScope scope("load_state_dict");
+  const Immediately now;  // The old state must stay if the new cannot be made.
   const NoGradGuard no_grad;
   StateDict current = saved;
   migrate_state(*this, current);

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/queue/scheduler.h"
 #include "framework/context/thread_state.h"
 #include "framework/tensor/aliasing.h"
 
@@ -113,8 +114,9 @@ SmallVector<Update, 16> OptimizerState::prepare_step(std::span<const optim::Para
   if (thread_state.modes.dry_run) return updates;
   assignments.check(groups);
   assignments.check_trainable(groups);
-  // Under `compile`, an error in forward or backward must come before the step is counted.
-  if (!built_in || !built_in->empty()) flush_queue();
+  // Under `compile`, an error in forward or backward must come before anything changes.
+  run_queue();
+  const Immediately now;
   ++listings;
   std::vector<NewState> made;  // Kept only if all of it can be made.
   bool makes_masters = false;

@@ -356,6 +356,37 @@ TEST_CASE("training goes on as in eager code after a step that found the device 
   }
 }
 
+TEST_CASE("a failed call leaves no gradient, and moves no parameter") {
+  const Device device = cpu(5);
+  nn::Linear layer(64, 64);
+  const Tensor x = ones({64}, {.on = device, .requires_grad = true});
+  const Compiled backward = compile([&](const Tensors& /*in*/) {
+    sum(x * x).backward();
+    return Tensors{};
+  });
+  const Compiled move = compile([&](const Tensors& /*in*/) {
+    layer.to(device);
+    return Tensors{};
+  });
+  const Tensor weight = layer.parameters()[0].detach().clone();
+  {
+    const MemoryLimit limit(device, 0);
+    CHECK_THROWS_AS(backward(), OutOfMemory);
+    CHECK_THROWS_AS(move(), OutOfMemory);
+  }
+  CHECK_VALUES(layer.parameters()[0], weight, 0);
+  backward();
+  CHECK_VALUES(x.grad(), Numbers(64, 2));
+}
+
+TEST_CASE("a destructor may restore a limit, though that runs a queue that fails") {
+  const Compiled function = compile([](const Tensors& /*in*/) {
+    const MemoryLimit limit(cpu(5), 0);
+    return Tensors{ones({4}, {.on = cpu(5)})};
+  });
+  CHECK_ERROR(OutOfMemory, function(), "ones: ");
+}
+
 TEST_CASE("an error that another thread meets in the queue is thrown by the call too") {
   const Device device = cpu(5);
   const MemoryLimit limit(device, 1000);

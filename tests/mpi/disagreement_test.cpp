@@ -322,6 +322,35 @@ TEST_CASE("the others hear of a bad label before its process makes another call"
   });
 }
 
+TEST_CASE("the others hear of a kernel that fails at the end of a compiled call") {
+  in_session([](const DeviceMapping& rows) {
+    const Tensor x = ones({world_size(), 2}, {.on = rows});
+    const Compiled twice = compile([](const Tensors& in) { return Tensors{in[0] * 2}; });
+    if (world_rank() == 1) {
+      set_memory_limit(cpu(), 0);
+      CHECK_ERROR(OutOfMemory, twice({x}), "mul: ");
+      set_memory_limit(cpu(), std::nullopt);
+    } else {
+      CHECK_ERROR(DeviceError, sum(twice({x})[0]), "process 1 is in a call that failed", "mul");
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    CHECK_ERROR(DeviceError, sum(x), "a call that failed");
+  });
+}
+
+TEST_CASE("one process may read inside a compiled call while the others go on") {
+  in_session([](const DeviceMapping& rows) {
+    const Tensors results = compile([](const Tensors& in) {
+      const Tensor total = sum(in[0] * 2);
+      const Tensor next = total + 1;
+      if (world_rank() == 0) CHECK(next.item<int>() == 4 * world_size() + 1);
+      MPI_Barrier(MPI_COMM_WORLD);
+      return Tensors{sum(in[0] * next)};
+    })({ones({world_size(), 2}, {.on = rows})});
+    CHECK_VALUES(results[0], {2.0 * world_size() * (4 * world_size() + 1)});
+  });
+}
+
 TEST_CASE("processes go on after an error that all have had, and after work that one does alone") {
   in_session([](const DeviceMapping& rows) {
     const Tensor x = ones({world_size(), 2}, {.on = rows});

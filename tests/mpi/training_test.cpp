@@ -38,6 +38,23 @@ TEST_CASE("mpi: the GPT has one device's losses in every style") {
   }
 }
 
+TEST_CASE("mpi: a compiled GPT has one device's losses, and can save from inside") {
+  const Numbers wanted = ResumableRun({}).train(4);
+  for (const Parallelism& parallelism :
+       {on_all("dp", "data"), on_all("tp", "vocabulary"), on_grid("fsdp,sequence")}) {
+    ResumableRun run(parallelism);
+    Numbers losses;
+    const Compiled step = compile([&](const Tensors& /*in*/) {
+      losses.push_back(run.train(1)[0]);
+      if (losses.size() == 3) run.save(shared_path("compiled"));
+      return Tensors{};
+    });
+    for (int i = 0; i < 4; ++i) step();
+    check_losses(losses, wanted);
+    check_losses(ResumableRun({}, 5).load(shared_path("compiled")).train(1), {wanted[3]});
+  }
+}
+
 TEST_CASE("mpi: processes reduce a gradient's parts in one order, wherever each can add in place") {
   const DeviceMesh mesh = job_line();
   // The first shard has two rows, and the others one, so only theirs are dense when sliced.

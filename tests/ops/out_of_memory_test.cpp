@@ -88,6 +88,16 @@ TEST_CASE("an MLP's step can run out of memory anywhere, with any optimizer") {
   fail_each_allocation(on_four, 16);
 }
 
+TEST_CASE("a compiled step can run out of memory anywhere") {
+  const auto compiled = [](Recipe recipe) {
+    recipe.is_compiled = true;
+    return recipe;
+  };
+  fail_each_allocation(compiled(small("tiny", "data", "SGD", true)), 1);
+  fail_each_allocation(compiled(small("tiny", "none", "AdamW", true)), 1);
+  fail_each_allocation(compiled(small("gpt", "tensor", "momentum", true)), 64);
+}
+
 // The batch is large enough for convolutions to take their working space in the pool's tasks.
 TEST_CASE("a CNN's step can run out of memory anywhere") {
   fail_each_allocation(small("cnn", "none", "momentum", true), 16);

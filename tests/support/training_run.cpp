@@ -40,7 +40,8 @@ std::unique_ptr<optim::Optimizer> optimizer_named(std::string_view name, const T
 }  // namespace
 
 std::string to_string(const Recipe& recipe) {
-  return recipe.model + ", " + recipe.style + ", " + recipe.optimizer;
+  return recipe.model + ", " + recipe.style + ", " + recipe.optimizer +
+         (recipe.is_compiled ? ", compiled" : "");
 }
 
 template <class Model>
@@ -77,8 +78,9 @@ Tensor TrainingRun::step() {
 }
 
 Tensor TrainingRun::run(int steps) {
-  for (int i = 1; i < steps; ++i) step();
-  return step();
+  const auto next = [&] { return recipe_.is_compiled ? compiled_step_()[0] : step(); };
+  for (int i = 1; i < steps; ++i) next();
+  return next();
 }
 
 TrainingRun::Snapshot TrainingRun::snapshot() const {

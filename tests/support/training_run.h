@@ -15,6 +15,7 @@ struct Recipe {
   bool clips = false;
   bool recomputes = false;  // A GPT's blocks, which then have dropout too.
   uint64_t seed = 0;
+  bool is_compiled = false;
 };
 
 std::string to_string(const Recipe& recipe);
@@ -25,6 +26,8 @@ class TrainingRun {
   using Snapshot = std::map<std::string, std::vector<float>>;
 
   explicit TrainingRun(Recipe recipe);
+  TrainingRun(const TrainingRun&) = delete;
+  TrainingRun& operator=(const TrainingRun&) = delete;
 
   /// Gives the last loss.
   Tensor run(int steps);
@@ -43,6 +46,7 @@ class TrainingRun {
   std::function<Tensor()> loss_;
   std::unique_ptr<optim::Optimizer> optimizer_;
   Generator generator_;
+  const Compiled compiled_step_ = compile([this](const Tensors&) { return Tensors{step()}; });
 };
 
 }  // namespace testing

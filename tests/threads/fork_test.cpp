@@ -36,7 +36,8 @@ TEST_CASE("a child can train, whatever another thread was doing at the fork" *
       [&] { static_cast<void>(shared.grad()); },
       [&] { static_cast<void>(relu(partial)); },
       [] { static_cast<void>(sum(ones({1 << 17}))); },
-      [&] { TrainingRun(recipe).run(1); }};
+      [&] { TrainingRun(recipe).run(1); },
+      [&] { TrainingRun({.model = "tiny", .width = 8, .is_compiled = true}).run(2); }};
 
   const auto trained = [&] { return TrainingRun(recipe).run(2).item<float>(); };
   const float loss = trained();
