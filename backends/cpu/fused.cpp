@@ -48,12 +48,14 @@ struct Grid {
     block[1] = std::min(columns, is_reduced[0] ? area / std::min(rows, kFewestRows) : area);
     block[0] = std::min(rows, area / block[1]);
 
+    // Long tasks, where there are enough of them, keep memory streaming.
+    const int64_t wanted = std::clamp(rows * columns / 64, kTaskElements, 8 * kTaskElements);
     task = block;
     const Pair whole{rows, columns};
     for (const int64_t dim : {1, 0}) {
       const int64_t blocks = ceil_div(whole[dim], block[dim]);
       const int64_t fewest = is_reduced[dim] ? ceil_div(blocks, kMostPartialResults) : 1;
-      task[dim] *= std::clamp(kTaskElements / (task[0] * task[1]), fewest, blocks);
+      task[dim] *= std::clamp(wanted / (task[0] * task[1]), fewest, blocks);
       tasks[dim] = ceil_div(whole[dim], task[dim]);
     }
   }

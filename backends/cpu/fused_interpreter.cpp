@@ -16,6 +16,8 @@ constexpr int64_t kSpareSlots = kMaxArity + 1;
 constexpr int64_t kSlotPadding = 320;
 // A shorter row is not worth a call of its own, so such rows are first copied together.
 constexpr int64_t kShortRow = 128;
+// Smaller arrays are likely to be in some cache.
+constexpr int64_t kFewestToPrefetch = int64_t{1} << 19, kCacheLine = 64;
 
 bool repeats(const Strided& array, const Shape& walk) { return array.shape != walk; }
 
@@ -85,6 +87,7 @@ Interpreter::Interpreter(const Fused& kernel, const Registers& registers, const 
       space_(reinterpret_cast<std::byte*>(packing_space())),
       slot_bytes_(round_up(block[0] * block[1] * 8, 64) + kSlotPadding),
       numbers_have_one_row_(block[0] * block[1] > kBlock && block[1] >= kShortRow) {
+  find_streams();
   for (size_t i = 0; i < kernel.program.size(); ++i) {
     const Instruction& step = kernel.program[i];
     held_[i].source = nullptr;
@@ -104,6 +107,12 @@ void Interpreter::run(const Patch& block) {
   block_ = block;
   rows_ = block.height();
   columns_ = block.width();
+  for (Stream& stream : streams_) {
+    const Plane part = part_of(stream.array);
+    const int64_t bytes = is_flat(part) ? rows_ * columns_ * element_size(part.dtype) : 0;
+    stream.next = part.data + bytes;
+    stream.share = round_up(bytes / formulas_, kCacheLine);
+  }
   for (size_t i = 0; i < kernel_.program.size(); ++i) {
     const Instruction& step = kernel_.program[i];
     switch (step.kind) {
@@ -112,12 +121,39 @@ void Interpreter::run(const Patch& block) {
         values_[i] = slot(registers_.homes[i].slot, step.dtype);
         if (numbers_have_one_row_) values_[i].row_stride = 0;
         break;
-      case formula: evaluate(i); break;
+      case formula:
+        prefetch();
+        evaluate(i);
+        break;
       case store: copy(part_of(step.arrays[0]), values_[step.operands[0]]); break;
       case Instruction::Kind::reduce: reduce(step); break;
       case product: values_[i] = in_block(product_); break;
       case Instruction::Kind::normalize: normalize(i); break;
       case Instruction::Kind::normalize_backward: normalize_backward(i); break;
+    }
+  }
+}
+
+// Memory would stand idle while a chain runs, so each formula fetches a share of the next block.
+void Interpreter::prefetch() {
+  for (Stream& stream : streams_) {
+    const std::byte* const first = std::exchange(stream.next, stream.next + stream.share);
+    for (int64_t at = 0; at < stream.share; at += kCacheLine) __builtin_prefetch(first + at, 0, 2);
+  }
+}
+
+void Interpreter::find_streams() {
+  const std::vector<Instruction>& program = kernel_.program;
+  formulas_ = std::ranges::count(program, formula, &Instruction::kind);
+  if (formulas_ < 3 || numel(kernel_.shape) < kFewestToPrefetch) return;
+  for (const Instruction& step : program) {
+    if (step.kind != Instruction::Kind::load && step.kind != store) continue;
+    const Strided& array = kernel_.arrays[step.arrays[0]];
+    const auto is_same = [&](const Stream& other) {
+      return kernel_.arrays[other.array].data == array.data;
+    };
+    if (!repeats(array, kernel_.shape) && std::ranges::none_of(streams_, is_same)) {
+      streams_.push_back({step.arrays[0]});
     }
   }
 }

@@ -47,6 +47,8 @@ class Interpreter {
   void run(const Patch& block);
 
  private:
+  void find_streams();
+  void prefetch();
   void load(size_t i);
   void evaluate(size_t i);
   template <class T>
@@ -78,6 +80,15 @@ class Interpreter {
   Patch block_{};
   int64_t rows_ = 0, columns_ = 0;
   std::array<Plane, Fused::kMaxInstructions> values_;
+
+  // An array that is read or written from end to end, and what to fetch of it next.
+  struct Stream {
+    uint8_t array;
+    const std::byte* next = nullptr;
+    int64_t share = 0;
+  };
+  SmallVector<Stream, Fused::kMaxArrays> streams_;
+  int64_t formulas_ = 0;
 
   // What a pinned slot was last filled from.
   struct Held {

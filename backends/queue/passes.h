@@ -50,4 +50,7 @@ void overlap_collectives(Commands& commands);
 /// that dies in its kernel.
 KernelPlan place_memory(std::vector<Buffer> buffers, Commands commands);
 
+/// Finds the steps that the host's threads can share out whole, as they do an eager op's shards.
+void form_teams(std::vector<PlanStep>& steps);
+
 }  // namespace shardgrad::detail

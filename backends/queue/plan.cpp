@@ -1,4 +1,4 @@
-// The planner, and its three short passes.
+// The planner, and its short passes.
 #include "backends/queue/plan.h"
 
 #include <algorithm>
@@ -159,7 +159,9 @@ KernelPlan make_plan(std::vector<Buffer> buffers, Commands commands) {
   merge_products(buffers, commands);
   fuse(buffers, commands);
   overlap_collectives(commands);
-  return place_memory(std::move(buffers), std::move(commands));
+  KernelPlan plan = place_memory(std::move(buffers), std::move(commands));
+  form_teams(plan.steps);
+  return plan;
 }
 
 }  // namespace shardgrad::detail

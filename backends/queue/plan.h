@@ -15,9 +15,12 @@ struct PlanStep {
 
   Command command;
   std::vector<uint32_t> allocated = {};  // Before the command runs.
-  std::vector<Handover> handovers =
-      {};                            // Likewise. Neither buffer is listed as allocated or freed.
-  std::vector<uint32_t> freed = {};  // After it. None of these survives.
+  std::vector<Handover> handovers = {};  // Likewise. These are neither allocated nor freed.
+  std::vector<uint32_t> freed = {};      // After it. None of these survives.
+
+  /// So many steps, from this one on, may run side by side. They touch `work` elements in all.
+  size_t team = 1;
+  int64_t work = 0;
 };
 
 struct KernelPlan {

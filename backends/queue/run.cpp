@@ -38,7 +38,7 @@ class Queue::Run {
       if (!plan_.buffers[buffer].is_new && !plan_.buffers[buffer].survives) free(buffer);
     }
     const auto run_steps = [&] {
-      for (; done_ < plan_.steps.size(); ++done_) run_step(done_);
+      while (done_ < plan_.steps.size()) run_team(is_watched_ ? 1 : plan_.steps[done_].team);
     };
     cached_.accelerator != nullptr ? cached_.accelerator->run_plan(cached_.id, run_steps)
                                    : run_steps();
@@ -65,7 +65,7 @@ class Queue::Run {
     for (size_t i = 0; i < places.size(); ++i) numbers[i] = queue_.numbers_[places[i]];
   }
 
-  void run_step(size_t index) {
+  void bind(size_t index) {
     const PlanStep& step = plan_.steps[index];
     CachedPlan::Launch& arguments = cached_.launches[index];
     current_op = cached_.op_of(index);
@@ -78,14 +78,32 @@ class Queue::Run {
     }
     for (const auto [from, to] : step.handovers) memory_[from] = nullptr;
     fill_numbers(index);
+  }
 
-    const auto launch_step = [&] {
-      Backend& backend = arguments.device->kernels();
-      if (step.command.kind == CallKind::fused) return backend.run_fused(arguments.kernel);
-      launch(backend, cached_.call(index));
-    };
-    is_watched_ ? queue_.client_->watch(cached_, index, queue_.tags_, launch_step) : launch_step();
-    for (const uint32_t buffer : step.freed) free(buffer);
+  void launch_step(size_t index) const {
+    const CachedPlan::Launch& arguments = cached_.launches[index];
+    Backend& backend = arguments.device->kernels();
+    if (plan_.steps[index].command.kind == CallKind::fused)
+      return backend.run_fused(arguments.kernel);
+    launch(backend, cached_.call(index));
+  }
+
+  void run_team(size_t count) {
+    for (size_t i = 0; i < count; ++i) bind(done_ + i);
+    if (is_watched_) {
+      queue_.client_->watch(cached_, done_, queue_.tags_, [&] { launch_step(done_); });
+    } else if (count == 1) {
+      launch_step(done_);
+    } else {
+      cached_.launches[done_].device->kernels().launch_each(
+          static_cast<int64_t>(count), plan_.steps[done_].work, [&](int64_t i) {
+            const Scoped op(current_op, cached_.op_of(done_ + i));
+            launch_step(done_ + i);
+          });
+    }
+    for (const size_t end = done_ + count; done_ < end; ++done_) {
+      for (const uint32_t buffer : plan_.steps[done_].freed) free(buffer);
+    }
   }
 
   // As in eager code, a tensor that was there before keeps the values that it had.
