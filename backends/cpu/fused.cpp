@@ -13,39 +13,35 @@ using enum Instruction::Kind;
 
 // A norm or a reduction is a whole kernel's call on each block, so it needs larger blocks than
 // formulas do, and enough rows in them for a sum down the columns to be cheap.
-constexpr int64_t kLargeBlock = 16384, kFewestRows = 8;
+constexpr int64_t kLargeBlock = 16384, kFewestRows = 32;
 constexpr int64_t kMostPartialResults = 64;
 // The part of a product that is made at once, and is still in L2 for the instructions after it.
 constexpr int64_t kPartRows = 512, kPartColumns = 256;
+// A product that is no larger stays in L1, so fusing it would save less than interpreting costs.
+constexpr int64_t kSmallProduct = 4096;
+// A block lies within one matrix, so a walk over many smaller ones would be mostly interpreting.
+constexpr int64_t kSmallMatrix = 256;
 
 bool has(const Fused& kernel, Instruction::Kind kind) {
   return std::ranges::find(kernel.program, kind, &Instruction::kind) != kernel.program.end();
 }
 
-bool has_norm(const Fused& kernel) {
-  return has(kernel, normalize) || has(kernel, normalize_backward);
-}
-
-// Calls `use(array, combine, compute)` for each array that gets a reduction's result.
-template <class Use>
-void for_each_reduced(const Fused& kernel, const Use& use) {
-  for (const Instruction& step : kernel.program) {
-    if (step.kind == reduce) use(step.arrays[0], step.combine, step.compute);
-    if (step.kind != normalize_backward) continue;
-    for (const size_t k : {1, 4}) use(step.arrays[k], Combine::sum, DType::float64);
-  }
-}
-
 // The rows and columns of a block, and of a task, which is a whole number of blocks.
 struct Grid {
-  Grid(const Fused& kernel, const Registers& registers, int64_t rows, int64_t columns) {
+  Grid(const Fused& kernel, const Registers& registers, int64_t rows, int64_t columns)
+      : block{rows, columns}, task(block), tasks{1, 1} {
+    if (rows * columns <= kBlock) return;
     std::array<bool, 2> is_reduced{};
-    for_each_reduced(kernel, [&](size_t array, Combine /*combine*/, DType /*compute*/) {
-      for (const int64_t dim : {0, 1}) is_reduced[dim] |= kernel.arrays[array].shape[dim] == 1;
-    });
+    for (const Instruction& step : kernel.program) {
+      if (step.kind != reduce) continue;
+      for (const int64_t dim : {0, 1})
+        is_reduced[dim] |= kernel.arrays[step.arrays[0]].shape[dim] == 1;
+    }
     const bool is_large = is_reduced[0] || is_reduced[1] || has(kernel, normalize);
     const int64_t area = std::min(is_large ? kLargeBlock : kBlock, registers.largest_block());
-    block[1] = std::min(columns, is_reduced[0] ? area / std::min(rows, kFewestRows) : area);
+    const int64_t height =
+        is_reduced[0] && !has(kernel, normalize) ? std::min(rows, kFewestRows) : 1;
+    block[1] = std::min(columns, area / height);
     block[0] = std::min(rows, area / block[1]);
 
     // Long tasks, where there are enough of them, keep memory streaming.
@@ -80,19 +76,21 @@ struct Total {
 
 std::vector<Total> totals_for(const Fused& kernel, const Grid& grid) {
   std::vector<Total> totals;
-  for_each_reduced(kernel, [&](size_t array, Combine combine, DType compute) {
-    const Strided& out = kernel.arrays[array];
+  for (const Instruction& step : kernel.program) {
+    if (step.kind != reduce) continue;
+    const Strided& out = kernel.arrays[step.arrays[0]];
     const auto is_cut = [&](int64_t dim) {
       return out.shape[dim] == 1 && grid.block[dim] < kernel.shape[dim];
     };
-    if (!is_cut(0) && !is_cut(1)) return;
+    if (!is_cut(0) && !is_cut(1)) continue;
     const auto size = [&](int64_t dim) {
       return out.shape[dim] == 1 ? grid.tasks[dim] : out.shape[dim];
     };
-    const DType wide = is_floating_point(compute) ? DType::float64 : DType::int64;
-    totals.push_back({array, combine, Scratch(*out.device, wide, {size(0), size(1)})});
-    fill(*totals.back().by_task, empty_result(combine, wide));
-  });
+    const DType wide = is_floating_point(step.compute) ? DType::float64 : DType::int64;
+    totals.push_back(
+        {step.arrays[0], step.combine, Scratch(*out.device, wide, {size(0), size(1)})});
+    fill(*totals.back().by_task, empty_result(step.combine, wide));
+  }
   return totals;
 }
 
@@ -132,32 +130,33 @@ void interpret(const Fused& kernel, const Registers& registers, Range rows, Rang
   }
 }
 
-// Multiplies these rows and columns, into the array that is to hold them if there is one, and runs
-// the rest of the program on them.
-void multiply_part(const Fused& kernel, const Registers& registers, size_t i, Range rows,
-                   Range columns) {
-  const Instruction& step = kernel.program[i];
-  const auto part_of = [&](size_t array) {
-    return kernel.arrays[array].broadcast_to(kernel.shape).sliced(0, rows).sliced(1, columns);
-  };
-  const size_t home = registers.homes[i].array;
-  std::optional<Scratch> memory;
-  if (home == Instruction::kNone || kernel.arrays[home].strides[1] != 1) {
-    memory.emplace(*kernel.arrays[0].device, step.dtype,
-                   Shape{rows.stop - rows.start, columns.stop - columns.start});
-  }
-  const Strided out = memory ? **memory : part_of(home);
-  Strided addend;
+// These rows and columns of a matrix, whose strides are 0 where it is broadcast.
+Strided box_of(const Strided& matrix, Range rows, Range columns) {
+  const Shape& strides = matrix.strides;
+  return {matrix.device,
+          matrix.at(rows.start * strides[0] + columns.start * strides[1]),
+          matrix.dtype,
+          {rows.stop - rows.start, columns.stop - columns.start},
+          strides};
+}
+
+// Multiplies these rows and columns into `out`, and runs the rest of the program on them.
+void multiply_part(const Fused& kernel, const Registers& registers, Range rows, Range columns,
+                   const Strided& out) {
+  const auto& arrays = kernel.program[0].arrays;
+  const Strided &a = kernel.arrays[arrays[0]], &b = kernel.arrays[arrays[1]];
+  Strided bias;
   const Strided* start = nullptr;
-  if (step.arrays[2] != Instruction::kNone) {
-    addend = part_of(step.arrays[2]);
-    const bool is_bias = kernel.arrays[step.arrays[2]].shape[0] == 1 && addend.data != out.data;
-    if (is_bias) addend = addend.sliced(0, 0, 1).viewed({out.shape[1]});
+  if (arrays[2] != Instruction::kNone) {
+    const Strided addend = box_of(kernel.arrays[arrays[2]], rows, columns);
+    const bool is_bias = addend.strides[0] == 0 && addend.data != out.data;
+    if (is_bias)
+      bias = {addend.device, addend.data, addend.dtype, {out.shape[1]}, {addend.strides[1]}};
     if (!is_bias && addend.data != out.data) copy(out, addend);
-    start = is_bias ? &addend : &out;
+    start = is_bias ? &bias : &out;
   }
-  out.backend().gemm(out, kernel.arrays[step.arrays[0]].sliced(0, rows),
-                     kernel.arrays[step.arrays[1]].sliced(1, columns), start);
+  const Range depth{0, a.shape[1]};
+  out.backend().gemm(out, box_of(a, rows, depth), box_of(b, depth, columns), start);
   interpret(kernel, registers, rows, columns,
             {out.at(-rows.start * out.strides[0] - columns.start), out.dtype, out.strides[0], 1});
 }
@@ -168,19 +167,37 @@ Range part(int64_t size, int64_t count, int64_t unit, int64_t i) {
   return {edge(i), edge(i + 1)};
 }
 
-void run_with_product(const Fused& kernel, const Registers& registers, size_t i) {
+void run_with_product(const Fused& kernel, const Registers& registers) {
   const int64_t rows = kernel.shape[0], columns = kernel.shape[1];
-  const int64_t across = ceil_div(columns, kPartColumns);
-  const int64_t count = ceil_div(rows, kPartRows) * across;
-  const int64_t threads = available_threads();
+  int64_t across = ceil_div(columns, kPartColumns);
+  int64_t down = ceil_div(rows, kPartRows * std::max<int64_t>(kPartColumns / columns, 1));
+  int64_t threads = available_threads();
   // A product with few parts, or few rows, is better shared out in its own way.
-  if (count == 1 || 2 * rows < kPartRows || (count % threads != 0 && count < 4 * threads)) {
-    return multiply_part(kernel, registers, i, {0, rows}, {0, columns});
+  if (2 * rows < kPartRows || (down * across % threads != 0 && down * across < 16 * threads)) {
+    down = across = threads = 1;
   }
+  // It goes to the array that is to hold it, or else each thread has room for one part.
+  const size_t home = registers.homes[0].array;
+  const bool has_home = home != Instruction::kNone && kernel.arrays[home].strides[1] == 1;
   const auto& tiles = gemm_kernels<float>();
-  parallel_for(count, [&](int64_t task) {
-    multiply_part(kernel, registers, i, part(rows, count / across, tiles.tile_rows, task / across),
-                  part(columns, across, tiles.tile_columns, task % across));
+  const int64_t area = std::min(rows, ceil_div(rows, down) + tiles.tile_rows) *
+                       std::min(columns, ceil_div(columns, across) + tiles.tile_columns);
+  const Scratch room(*kernel.arrays[0].device, kernel.program[0].dtype,
+                     {has_home ? 0 : threads * area});
+  parallel_for(threads, [&](int64_t thread) {
+    const Range own = part(down * across, threads, 1, thread);
+    for (int64_t k = own.start; k < own.stop; ++k) {
+      const Range i = part(rows, down, tiles.tile_rows, k / across);
+      const Range j = part(columns, across, tiles.tile_columns, k % across);
+      const int64_t width = j.stop - j.start;
+      multiply_part(kernel, registers, i, j,
+                    has_home ? box_of(kernel.arrays[home], i, j)
+                             : Strided{room->device,
+                                       room->at(thread * area),
+                                       room->dtype,
+                                       {i.stop - i.start, width},
+                                       {width, 1}});
+    }
   });
 }
 
@@ -193,24 +210,26 @@ bool lies_across(const Strided& array) {
 
 }  // namespace
 
+// It refuses what the unfused kernels were measured to do faster.
 bool CpuBackend::can_fuse(const Fused& kernel) const {
-  const bool is_large = numel(kernel.shape) > kTaskElements;
-  for (const Instruction& step : kernel.program) {
-    const bool moves_elements = step.kind == load || step.kind == store;
-    if (moves_elements && is_large && lies_across(kernel.arrays[step.arrays[0]])) return false;
+  using Kind = Instruction::Kind;
+  const Shape& shape = kernel.shape;
+  if (numel(shape) > kTaskElements) {
+    if (shape[-2] * shape[-1] < kSmallMatrix) return false;
+    for (const Instruction& step : kernel.program) {
+      const bool moves_elements = step.kind == load || step.kind == store;
+      if (moves_elements && lies_across(kernel.arrays[step.arrays[0]])) return false;
+    }
   }
-  if (has(kernel, product)) return !has(kernel, Instruction::Kind::reduce);
-  return !has_norm(kernel) ||
-         Grid(kernel, Registers(kernel), kernel.shape[0], kernel.shape[1]).block[1] ==
-             kernel.shape[1];
+  if (has(kernel, product)) return numel(shape) > kSmallProduct && !has(kernel, Kind::reduce);
+  if (has(kernel, Kind::normalize))
+    return shape[1] <= std::min(kLargeBlock, Registers(kernel).largest_block());
+  return !has(kernel, Kind::normalize_backward);  // Its sums would be added up for every block.
 }
 
 void CpuBackend::run_fused(const Fused& kernel) {
   const Registers registers(kernel);
-  const auto found = std::ranges::find(kernel.program, product, &Instruction::kind);
-  if (found != kernel.program.end()) {
-    return run_with_product(kernel, registers, found - kernel.program.begin());
-  }
+  if (kernel.program[0].kind == product) return run_with_product(kernel, registers);
   interpret(kernel, registers, {0, kernel.shape[-2]}, {0, kernel.shape[-1]}, {});
 }
 

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/overflow.h"
+#include "backends/cpu/simd/conversions.h"
 #include "backends/cpu/simd/tables.h"
 
 namespace shardgrad::detail {
@@ -129,7 +130,7 @@ void Interpreter::run(const Patch& block) {
       case Instruction::Kind::reduce: reduce(step); break;
       case product: values_[i] = in_block(product_); break;
       case Instruction::Kind::normalize: normalize(i); break;
-      case Instruction::Kind::normalize_backward: normalize_backward(i); break;
+      case normalize_backward: break;  // `can_fuse` refuses it.
     }
   }
 }
@@ -221,9 +222,22 @@ void Interpreter::reduce(const Instruction& step) {
   for (size_t k = 0; k < arity(step.formula); ++k) {
     expression.terms[k] = operands[k] = as_array(values_[step.operands[k]]);
   }
-  const Strided partial = partial_result(step.arrays[0], 0);
-  partial.backend().reduce(partial, step.combine, expression, {rows_, columns_});
-  add_to_total(step.arrays[0], partial, step.combine);
+  // The result goes straight to its array if no other block has a share in it.
+  const size_t array = step.arrays[0];
+  const bool is_final = totals_.empty() || totals_[array].data == nullptr;
+  Strided result = as_array(is_final ? part_of(array) : spare(0, totals_[array].dtype));
+  for (const int64_t dim : {0, 1}) {
+    if (kernel_.arrays[array].shape[dim] == 1) result.shape[dim] = 1;
+  }
+  if (!is_final) result.set_dense_strides({});
+  result.backend().reduce(result, step.combine, expression, {rows_, columns_});
+  if (is_final) return;
+  const Plane total = in_block(totals_[array]);
+  with_compute_type(total.dtype, [&]<class T>(T) {
+    formula_kernels<T>().combine_rows[static_cast<size_t>(step.combine)](
+        {reinterpret_cast<T*>(total.data), total.row_stride}, {result.as<T>(), result.shape[1]},
+        result.shape[0], result.shape[1]);
+  });
 }
 
 void Interpreter::normalize(size_t i) {
@@ -238,22 +252,6 @@ void Interpreter::normalize(size_t i) {
       {as_array(values_[step.operands[0]]), optional_row(0), as_line(part_of(step.arrays[2]), 0),
        as_line(part_of(step.arrays[3]), 0), step.centered},
       optional_row(1), kernel_.numbers[kernel_.program[step.operands[1]].number].as<double>());
-}
-
-void Interpreter::normalize_backward(size_t i) {
-  const Instruction& step = kernel_.program[i];
-  const bool has_weight = step.arrays[0] != kNone;
-  const Strided weight = has_weight ? as_line(part_of(step.arrays[0]), 1) : Strided();
-  const Strided x_grad = as_array(values_[i] = home_of(i));
-  const Strided weight_grad = partial_result(step.arrays[1], 0);
-  const Strided bias_grad = partial_result(step.arrays[4], 1);
-  x_grad.backend().normalize_backward(
-      x_grad, weight_grad.viewed({columns_}), bias_grad.viewed({columns_}),
-      {as_array(values_[step.operands[0]]), has_weight ? &weight : nullptr,
-       as_line(part_of(step.arrays[2]), 0), as_line(part_of(step.arrays[3]), 0), step.centered},
-      as_array(values_[step.operands[1]]));
-  add_to_total(step.arrays[1], weight_grad, Combine::sum);
-  add_to_total(step.arrays[4], bias_grad, Combine::sum);
 }
 
 Plane Interpreter::in_block(const Plane& whole) const {
@@ -316,30 +314,10 @@ Strided Interpreter::as_line(const Plane& plane, int64_t dim) const {
           {dim == 0 ? plane.row_stride : plane.column_stride}};
 }
 
-// Where this block's share of a reduction goes: the output itself, if no other block has a share.
-Strided Interpreter::partial_result(size_t array, int64_t spare_index) const {
-  const Shape& whole = kernel_.arrays[array].shape;
-  const bool is_final = totals_.empty() || totals_[array].data == nullptr;
-  Strided partial = as_array(is_final ? part_of(array) : spare(spare_index, totals_[array].dtype));
-  partial.shape = {whole[0] == 1 ? 1 : rows_, whole[1] == 1 ? 1 : columns_};
-  if (!is_final) partial.set_dense_strides({});
-  return partial;
-}
-
-void Interpreter::add_to_total(size_t array, const Strided& partial, Combine combine) const {
-  if (totals_.empty() || totals_[array].data == nullptr) return;
-  const Plane total = in_block(totals_[array]);
-  with_compute_type(total.dtype, [&]<class T>(T) {
-    formula_kernels<T>().combine_rows[static_cast<size_t>(combine)](
-        {reinterpret_cast<T*>(total.data), total.row_stride}, {partial.as<T>(), partial.shape[1]},
-        partial.shape[0], partial.shape[1]);
-  });
-}
-
 void Interpreter::copy(const Plane& to, const Plane& from) const {
   if (to.data == from.data) return;
-  if (is_flat(to) && is_flat(from)) return Tile{{}, {1, {}}, {rows_ * columns_, {}}}.copy(to, from);
-  Tile{{}, {rows_, {}}, {columns_, {}}}.copy(to, from);
+  if (!is_flat(to) || !is_flat(from)) return Tile{{}, {rows_, {}}, {columns_, {}}}.copy(to, from);
+  row_converter(to.dtype, from.dtype)(to.data, 1, from.data, 1, rows_ * columns_);
 }
 
 }  // namespace shardgrad::detail

@@ -35,7 +35,8 @@ struct Patch {
   [[nodiscard]] int64_t width() const { return columns.stop - columns.start; }
 };
 
-/// For one task, on one thread. It uses the thread's packing space.
+/// For one task, on one thread. Its values lie in the thread's packing space, which the reductions
+/// and norms that it calls do not use.
 class Interpreter {
  public:
   /// No block will have more rows or columns than `block`. `totals` is empty, or has an entry for
@@ -55,7 +56,6 @@ class Interpreter {
   void evaluate_as(size_t i);
   void reduce(const Instruction& step);
   void normalize(size_t i);
-  void normalize_backward(size_t i);
 
   [[nodiscard]] Plane in_block(const Plane& whole) const;
   [[nodiscard]] Plane part_of(size_t array) const;
@@ -66,8 +66,6 @@ class Interpreter {
   [[nodiscard]] bool has_long_rows(const Plane& plane) const;
   [[nodiscard]] Strided as_array(const Plane& plane) const;
   [[nodiscard]] Strided as_line(const Plane& plane, int64_t dim) const;
-  [[nodiscard]] Strided partial_result(size_t array, int64_t spare_index) const;
-  void add_to_total(size_t array, const Strided& partial, Combine combine) const;
   void copy(const Plane& to, const Plane& from) const;
 
   const Fused& kernel_;

@@ -132,7 +132,7 @@ TEST_CASE("random element-wise programs have eager's bits") {
 }
 
 TEST_CASE("reductions fuse with the ops before them, and with each other") {
-  for (const Shape& shape : {Shape{6, 5}, Shape{700, 90}, Shape{20, 5000}, Shape{2, 40000}}) {
+  for (const Shape& shape : {Shape{6, 5}, Shape{700, 90}, Shape{70, 1500}, Shape{2, 40000}}) {
     for (const Dims& dims : {Dims(0), Dims(1), Dims()}) {
       CAPTURE(shape);
       CAPTURE(dims.list());
@@ -163,11 +163,12 @@ TEST_CASE("fused kernels survive the overflows that eager ones do") {
   Compiled total = compile([](const Tensors& in) { return Tensors{sum(in[0] * 1e38)}; });
   CHECK_VALUES(total({signs})[0], Numbers{1e38});
   Compiled product = compile([](const Tensors& in) { return Tensors{relu(matmul(in[0], in[1]))}; });
-  CHECK_VALUES(product({floats({3e38, 3e38, -3e38}, Shape{1, 3}), ones({3, 2})})[0],
-               Numbers{3e38, 3e38});
+  CHECK_VALUES(product({floats({3e38, 3e38, -3e38}, Shape{1, 3}), ones({3, 5000})})[0],
+               Numbers(5000, 3e38));
+  CHECK_EQ(product.counts().launched, 1);
 }
 
-TEST_CASE("a norm and its gradient fuse with the additions around them") {
+TEST_CASE("a norm fuses with the ops before and after it") {
   for (const Shape& shape : {Shape{1, 8}, Shape{2, 150, 96}}) {
     const Shape row{shape[-1]};
     const auto forward = [&](const Tensors& in) {
@@ -176,19 +177,11 @@ TEST_CASE("a norm and its gradient fuse with the additions around them") {
     };
     const Tensors inputs{noise(shape), noise(shape), noise(row), noise(row)};
     CHECK_EQ(launches(forward, inputs), 1);
-
-    const auto backward = [&](const Tensors& in) {
-      const Tensor stream = in[0] + in[3];
-      return grad({stream + rms_norm(stream, row, in[2])}, {in[0], in[2], in[3]}, {in[1]});
-    };
-    CHECK_LE(
-        launches(backward, {leaf(inputs[0]), inputs[1], leaf(inputs[2]), leaf(inputs[3])}, 1e-4),
-        3);
   }
 }
 
 TEST_CASE("a product fuses with the ops after it") {
-  for (const Shape& mnk : {Shape{1, 9, 4}, Shape{33, 70, 20}, Shape{530, 300, 8}}) {
+  for (const Shape& mnk : {Shape{1, 5000, 4}, Shape{67, 70, 20}, Shape{530, 300, 8}}) {
     for (const DType dtype : {DType::float32, DType::bfloat16}) {
       const Tensors inputs{noise({mnk[0], mnk[2]}, dtype), noise({mnk[1], mnk[2]}, dtype),
                            noise({mnk[1]}, dtype), noise({mnk[0], mnk[1]}, dtype)};
@@ -251,4 +244,15 @@ TEST_CASE(
   const auto after_scan = [](const Tensors& in) { return Tensors{exp(cumsum(in[0], 1) * 0.01)}; };
   CHECK_EQ(peak_of([&] { compile(after_scan)({x}); }), bytes);
   launches(after_scan, {x});
+}
+
+TEST_CASE("shards that run side by side give eager's answers") {
+  const auto function = [](const Tensors& in) {
+    const Tensor hidden = gelu(matmul(in[0], in[1])) + 1;
+    return Tensors{hidden, sum(hidden * hidden, 0)};
+  };
+  for (const int64_t devices : {2, 3, 8}) {
+    const DeviceMesh mesh = line(devices);
+    launches(function, {noise({500, 16}).to(split_on(mesh, 0)), noise({16, 130}).to(mesh)}, 1e-5);
+  }
 }
