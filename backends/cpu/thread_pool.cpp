@@ -12,7 +12,7 @@
 #include <mutex>
 #include <thread>
 
-#include "backends/api/default_threads.h"
+#include "backends/api/cpu_defaults.h"
 #include "backends/api/deferral.h"
 #include "backends/base/fail.h"
 #include "backends/base/scoped.h"

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backends/api/default_threads.h"
+#include "backends/api/cpu_defaults.h"
 #include "backends/mpi/traffic.h"
 
 namespace shardgrad::detail {
@@ -35,6 +35,12 @@ void share_cores(MPI_Comm machine) {
   double share = 1e-6;  // So that six thirds are not rounded down to one.
   for (int core = 0; core < kMaxCores; ++core) share += usable[core] != 0 ? 1.0 / users[core] : 0;
   set_default_threads(std::max(static_cast<int>(share), 1));
+}
+
+void agree_on_vectors(MPI_Comm world) {
+  int all_can = uses_avx512() ? 1 : 0;
+  check_mpi(MPI_Allreduce(MPI_IN_PLACE, &all_can, 1, MPI_INT, MPI_MIN, world));
+  if (all_can == 0) avoid_avx512();
 }
 
 }  // namespace shardgrad::detail

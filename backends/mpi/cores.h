@@ -8,4 +8,8 @@ namespace shardgrad::detail {
 /// processes of one machine make this call.
 void share_cores(MPI_Comm machine);
 
+/// AVX-512 and AVX2 add a row's terms in different orders, so replicas would drift apart. After
+/// this call, which all processes make, they use AVX-512 only if all can.
+void agree_on_vectors(MPI_Comm world);
+
 }  // namespace shardgrad::detail

@@ -64,6 +64,7 @@ Job::Job(bool started_mpi) : started_mpi_(started_mpi), places_(traffic_.everyon
   check_mpi(MPI_Comm_rank(machine, &place));
   check_mpi(MPI_Allgather(&place, 1, MPI_INT, places_.data(), 1, MPI_INT, world));
   share_cores(machine);
+  agree_on_vectors(world);
   check_mpi(MPI_Comm_free(&machine));
   check_mpi(MPI_Op_create(extreme_operation<true>, 1, &float_max_));
   check_mpi(MPI_Op_create(extreme_operation<false>, 1, &float_min_));

@@ -7,13 +7,28 @@ namespace {
 
 using Matrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
-// The width of the library's own kernels: AVX2, where AVX-512 is opt-in, or NEON.
+// Enough independent chains hide an FMA's latency. The volatile keeps them from being folded away.
+template <int kLanes, int kChains>
+[[gnu::always_inline]] inline double run_chains() {
+  using Vector [[gnu::vector_size(kLanes * sizeof(float))]] = float;
+  constexpr int kSteps = 4'000'000;
+  volatile float opaque = 0.5F;
+  const Vector half = Vector{} + opaque;
+  Vector chains[kChains];
+  for (Vector& chain : chains) chain = Vector{} + opaque;
+  for (int step = 0; step < kSteps; ++step) {
+#pragma GCC unroll 24
+    for (Vector& chain : chains) chain = chain * half + half;
+  }
+  for (const Vector& chain : chains) {
+    for (int lane = 0; lane < kLanes; ++lane) opaque = chain[lane];
+  }
+  return 2.0 * kSteps * kChains * kLanes;
+}
+
 #if defined(__x86_64__)
-constexpr int kLanes = 8, kChains = 12;
-#else
-constexpr int kLanes = 4, kChains = 24;
+[[gnu::target("avx512f")]] double run_wide_chains() { return run_chains<16, 24>(); }
 #endif
-using Vector [[gnu::vector_size(kLanes * sizeof(float))]] = float;
 
 }  // namespace
 
@@ -36,21 +51,12 @@ void eigen_product(const Product& product, int64_t first_row, int64_t rows) {
   }
 }
 
-// Enough independent chains hide an FMA's latency. The volatile keeps them from being folded away.
 double run_multiply_adds() {
-  constexpr int kSteps = 4'000'000;
-  volatile float opaque = 0.5F;
-  const Vector half = Vector{} + opaque;
-  Vector chains[kChains];
-  for (Vector& chain : chains) chain = Vector{} + opaque;
-  for (int step = 0; step < kSteps; ++step) {
-#pragma GCC unroll 24
-    for (Vector& chain : chains) chain = chain * half + half;
-  }
-  for (const Vector& chain : chains) {
-    for (int lane = 0; lane < kLanes; ++lane) opaque = chain[lane];
-  }
-  return 2.0 * kSteps * kChains * kLanes;
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512f") ? run_wide_chains() : run_chains<8, 12>();
+#else
+  return run_chains<4, 24>();
+#endif
 }
 
 }  // namespace micro

@@ -19,7 +19,7 @@ struct Product {
 /// Computes `rows` rows of c with Eigen, on this thread.
 void eigen_product(const Product& product, int64_t first_row, int64_t rows);
 
-/// Runs some milliseconds of multiply-adds that stay in registers, and gives their FLOPs.
+/// Runs some milliseconds of multiply-adds in the widest registers, and gives their FLOPs.
 double run_multiply_adds();
 
 }  // namespace micro

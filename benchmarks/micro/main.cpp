@@ -237,7 +237,7 @@ int main(int argc, char** argv) {
                stderr);
     return 1;
   }
-  benchmark::AddCustomContext("Eigen and the FMA peak", "compiled with -mavx2 -mfma");
+  benchmark::AddCustomContext("Eigen", "compiled with -mavx2 -mfma");
 #endif
   for (const auto add_group : {add_gemms, add_convolutions, add_attentions, add_passes}) {
     for (const int threads : {1, 2}) add_group(threads);

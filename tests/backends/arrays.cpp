@@ -71,7 +71,6 @@ Backend& backend() { return LocalDevice::of(cpu()).backend(); }
 void for_each_isa(const std::function<void()>& body) {
   const Isa chosen = active_isa();
   for (const Isa isa : supported_isas()) {
-    if (isa == Isa::avx512 && chosen != isa) continue;
     INFO("instruction set ", static_cast<int>(isa));
     set_isa(isa);
     body();

@@ -261,7 +261,7 @@ TEST_CASE("adam follows the published update") {
 
 TEST_CASE("SHARDGRAD_ISA names an instruction set in any letter case") {
   CHECK(choose_isa(" Portable\r\n") == Isa::portable);
-  CHECK(choose_isa("") != Isa::avx512);
+  CHECK(choose_isa("") == supported_isas().back());
   CHECK_THROWS_WITH_AS(choose_isa("sse9"), doctest::Contains("'sse9'"), DeviceError);
   CHECK_THROWS_AS(choose_isa(supported_isas().back() == Isa::neon ? "AVX2" : "NEON"), DeviceError);
 }

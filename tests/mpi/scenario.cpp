@@ -105,11 +105,20 @@ void save_or_check(bool saves, const std::string& path) {
   }
 }
 
+// The launcher keeps one process to narrower vectors, as an older machine would be.
+void sum_on_unlike_machines() {
+  const mpi::Session session;
+  const DeviceMesh mesh = session.cpu_mesh({{"x", session.size()}});
+  const Tensor sums = sum(randn({64, 1000}), {1}).to(mesh);  // This compares their checksums.
+  require(sum(sums).item<float>() != 0, "the sums arrived");
+}
+
 void run(std::string_view name, const std::string& path) {
   if (name == "save" || name == "check") return save_or_check(name == "save", path);
   if (name == "host") return host_starts_mpi();
   if (name == "late") return use_after_the_end();
   if (name == "caught") return catch_outside_the_session();
+  if (name == "unlike") return sum_on_unlike_machines();
   if (name == "throw") return train(mpi::Session(), fail);
   if (name == "kill") return train(mpi::Session(), [] { std::raise(SIGKILL); });
   if (name == "linger") {  // The process that failed does not exit until the others have.

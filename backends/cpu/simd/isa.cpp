@@ -6,6 +6,7 @@
 #include <cctype>
 #include <cstdlib>
 
+#include "backends/api/cpu_defaults.h"
 #include "backends/base/fail.h"
 
 namespace shardgrad::detail {
@@ -19,6 +20,19 @@ Isa checked(Isa isa) {
   const std::vector<Isa> supported = supported_isas();
   if (std::ranges::find(supported, isa) != supported.end()) return isa;
   fail<DeviceError>("SHARDGRAD_ISA: this CPU cannot run {}", kNames[static_cast<size_t>(isa)]);
+}
+
+std::string plain_name(std::string_view setting) {
+  std::string name;
+  for (const unsigned char letter : setting) {
+    if (std::isspace(letter) == 0 && letter != '-') name += static_cast<char>(std::tolower(letter));
+  }
+  return name;
+}
+
+std::string_view environment_setting() {
+  const char* setting = std::getenv("SHARDGRAD_ISA");
+  return setting == nullptr ? "" : setting;
 }
 
 }  // namespace
@@ -43,14 +57,8 @@ std::vector<Isa> supported_isas() {
 }
 
 Isa choose_isa(std::string_view setting) {
-  std::string name;
-  for (const unsigned char letter : setting) {
-    if (std::isspace(letter) == 0 && letter != '-') name += static_cast<char>(std::tolower(letter));
-  }
-  if (name.empty()) {
-    const Isa fastest = supported_isas().back();
-    return fastest == Isa::avx512 ? Isa::avx2 : fastest;
-  }
+  const std::string name = plain_name(setting);
+  if (name.empty()) return supported_isas().back();
   const auto* found = std::ranges::find(kNames, name);
   if (found == kNames.end()) {
     fail<DeviceError>("SHARDGRAD_ISA is {}, but must be one of {}", in_quotes(setting),
@@ -61,12 +69,17 @@ Isa choose_isa(std::string_view setting) {
 
 Isa active_isa() {
   if (active.load(std::memory_order_relaxed) == kUnchosen) [[unlikely]] {
-    const char* setting = std::getenv("SHARDGRAD_ISA");
-    set_isa(choose_isa(setting == nullptr ? "" : setting));
+    set_isa(choose_isa(environment_setting()));
   }
   return static_cast<Isa>(active.load(std::memory_order_relaxed));
 }
 
 void set_isa(Isa isa) { active = static_cast<int>(checked(isa)); }
+
+bool uses_avx512() { return active_isa() == Isa::avx512; }
+
+void avoid_avx512() {
+  if (uses_avx512() && plain_name(environment_setting()).empty()) set_isa(Isa::avx2);
+}
 
 }  // namespace shardgrad::detail

@@ -13,11 +13,11 @@ enum class Isa : uint8_t { portable, avx2, avx512, neon };
 std::vector<Isa> supported_isas();
 
 /// The one that a value of SHARDGRAD_ISA names; DeviceError if it is unknown or unsupported. Blank
-/// text means the fastest but for AVX-512, which is opt-in.
+/// text means the fastest.
 Isa choose_isa(std::string_view setting);
 
 Isa active_isa();
-/// For tests, while no kernel runs. DeviceError if it is unsupported.
+/// Only while no kernel runs. DeviceError if it is unsupported.
 void set_isa(Isa isa);
 
 }  // namespace shardgrad::detail

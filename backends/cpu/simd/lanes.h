@@ -45,7 +45,18 @@ struct Vector {
   static HWY_INLINE Vector load(const T* from) { return hn::LoadU(Tag(), from); }
   HWY_INLINE void store(T* to) const { hn::StoreU(raw, Tag(), to); }
 
-  // Highway's masked loads and stores may touch the memory of the lanes that are off.
+#if HWY_TARGET == HWY_AVX3
+  static HWY_INLINE Vector load_first(const T* from, int64_t count, T rest) {
+    if (__builtin_constant_p(count) && count == kCount) return load(from);
+    const auto lanes = hn::FirstN(Tag(), count);
+    return hn::IfThenElse(lanes, hn::MaskedLoad(lanes, Tag(), from), Vector(rest).raw);
+  }
+  HWY_INLINE void store_first(T* to, int64_t count) const {
+    if (__builtin_constant_p(count) && count == kCount) return store(to);
+    hn::BlendedStore(raw, hn::FirstN(Tag(), count), Tag(), to);
+  }
+#else
+  // Here Highway's masked loads and stores may touch the memory of the lanes that are off.
   static HWY_INLINE Vector load_first(const T* from, int64_t count, T rest) {
     if (count == kCount) return load(from);
     Vector result = rest;
@@ -80,6 +91,7 @@ struct Vector {
       done += piece;
     }
   }
+#endif
 
   [[nodiscard]] HWY_INLINE T sum() const { return hn::GetLane(hn::SumOfLanes(Tag(), raw)); }
   [[nodiscard]] HWY_INLINE Truths<T> is_nan() const { return {hn::Not(hn::Eq(raw, raw))}; }
