@@ -211,6 +211,19 @@ Tensor normalize_last(const Tensor& x, const Shape& normalized, const Tensor& we
   }
   check_parameter("weight", weight, normalized, x);
   check_parameter("bias", bias, normalized, x);
+  // A channels-last image stays as it lies: it costs less to turn the weight and the bias.
+  if (const Shape order = value_of(x)->memory_order();
+      !order.empty() && sub_shape(order, 0, leading) == identity_order(leading) &&
+      value_of(x)->as_one_array().permuted(order).is_contiguous()) {
+    Shape inner = sub_shape(order, leading, x.dim());
+    for (int64_t i = 0; i < rank(inner); ++i) inner[i] -= leading;
+    const auto turned = [&](const Tensor& values) {
+      return values.defined() ? permute(values, inner.to_vector()) : values;
+    };
+    return permute(normalize_rows({leading, centered, eps, reduced_type(x.dtype())},
+                                  permute(x, order.to_vector()), turned(weight), turned(bias)),
+                   inverse_order(order).to_vector());
+  }
   const DType result = reduced_type(x.dtype());
   // A product nearly always reads a norm of the last dimension.
   const bool feeds_products = rank(normalized) == 1 && result == DType::float32;

@@ -37,6 +37,7 @@ class Taps {
   }
 
   [[nodiscard]] auto attributes() const { return std::tie(inputs_, index_, weights_); }
+  [[nodiscard]] int64_t inputs() const { return inputs_; }
   [[nodiscard]] int64_t outputs() const { return outputs_; }
   [[nodiscard]] const std::vector<int64_t>& index() const { return index_; }
 
@@ -78,10 +79,12 @@ struct Resample {
   void kernel(const KernelCall& call) const {
     taps->apply(with_dim_last(call.out(), dim), with_dim_last(call.in(0), dim));
   }
+  [[nodiscard]] Resample transposed() const {
+    return {dim,
+            on_host(taps->inputs(), [&] { return std::make_shared<Taps>(taps->transposed()); })};
+  }
   void gradient(Backward& backward) const {
-    const auto transposed = on_host(backward.layout(0).shape[dim],
-                                    [&] { return std::make_shared<Taps>(taps->transposed()); });
-    backward.set(0, compute(Resample{dim, transposed}, backward.grad()));
+    backward.set(0, compute(transposed(), backward.grad()));
   }
 };
 
@@ -125,17 +128,60 @@ void add_taps(std::vector<Taps::Entry>& entries, int64_t output, int64_t outputs
   for (size_t i = first; i < entries.size(); ++i) entries[i].weight /= total;
 }
 
-Tensor resize_dim(const Tensor& x, int64_t dim, int64_t size, const ResizeOptions& options) {
-  const std::shared_ptr<const Taps> taps = on_host(size, [&] {
+std::shared_ptr<const Taps> taps_for(int64_t inputs, int64_t outputs,
+                                     const ResizeOptions& options) {
+  return on_host(outputs, [&] {
     std::vector<Taps::Entry> entries;
-    entries.reserve(size);
-    for (int64_t i = 0; i < size; ++i) add_taps(entries, i, size, x.size(dim), options);
-    return std::make_shared<Taps>(size, x.size(dim), entries);
+    entries.reserve(outputs);
+    for (int64_t i = 0; i < outputs; ++i) add_taps(entries, i, outputs, inputs, options);
+    return std::make_shared<Taps>(outputs, inputs, entries);
   });
+}
+
+Tensor resize_dim(const Tensor& x, int64_t dim, int64_t size, const ResizeOptions& options) {
+  const std::shared_ptr<const Taps> taps = taps_for(x.size(dim), size, options);
   return is_floating_point(x.dtype())
              ? compute(Resample{dim, taps}, x)
              : index_select(x, dim, tensor(taps->index(), {size}, {.on = cpu()}));
 }
+
+// Whether each pixel of a channels-last image just becomes a small block of them.
+bool repeats_pixels(const Tensor& x, const Shape& size, const ResizeOptions& options) {
+  return options.mode == Interpolation::nearest && x.dim() == 4 && x.size(1) >= 8 &&
+         value_of(x)->memory_order() == Shape{0, 2, 3, 1} && size[0] % x.size(2) == 0 &&
+         size[1] % x.size(3) == 0 && numel(size) / x.size(2) / x.size(3) <= 16;
+}
+
+// Writes the result once, where a side at a time would write half of it first.
+struct RepeatPixels {
+  static constexpr std::string_view name = "interpolate";
+  Shape size;
+
+  [[nodiscard]] auto attributes() const { return std::tie(size); }
+  void rule(Rule& rule) const {
+    const Shape& shape = rule.shape(0);
+    const Factors dims = factors_except(rule, shape, DimSet(Dims{2, 3}, shape));
+    rule.input(0, dims);
+    rule.output(rule.dtype(0), dims, concat(sub_shape(shape, 0, 2), size)).laid_like = 0;
+  }
+  void kernel(const KernelCall& call) const {
+    const Strided& in = call.in(0);
+    const int64_t down = size[0] / in.shape[2], across = size[1] / in.shape[3];
+    for (int64_t i = 0; i < down * across; ++i) {
+      const Strided rows = call.out().sliced(2, i / across, in.shape[2], down);
+      copy(rows.sliced(3, i % across, in.shape[3], across), in);
+    }
+  }
+  void gradient(Backward& backward) const {
+    Tensor grad = widened(backward.grad());
+    for (const int64_t dim : {2, 3}) {
+      const auto taps =
+          taps_for(backward.layout(0).shape[dim], size[dim - 2], {.mode = Interpolation::nearest});
+      grad = compute(Resample{dim, taps}.transposed(), grad);
+    }
+    backward.set(0, grad);
+  }
+};
 
 void check_resize(const Tensor& x, const Shape& size, const ResizeOptions& options) {
   if (size.empty() || rank(size) > 3 || x.dim() != rank(size) + 2) {
@@ -162,6 +208,7 @@ Tensor interpolate(const Tensor& x, const Shape& size, const ResizeOptions& opti
   const OpScope scope("interpolate");
   check_resize(x, size, options);
   if (x.numel() == 0) return reshape(x, concat(sub_shape(shape_of(x), 0, 2), size));
+  if (repeats_pixels(x, size, options)) return compute(RepeatPixels{size}, x);
   // The innermost dimension is the slowest to resize, so it goes while the tensor is smallest.
   const bool grows = numel(size) > numel(sub_shape(shape_of(x), 2, x.dim()));
   Tensor y = widened(x);

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "backends/api/backend.h"
+#include "backends/api/cpu_settings.h"
+#include "backends/api/staged.h"
 
 namespace shardgrad::detail {
 
@@ -11,44 +13,46 @@ class StepWeights {
  public:
   /// `weights` is (..., in, out), and must outlive this.
   StepWeights(const Strided& weights, int64_t steps, int64_t rows)
-      : packed_(weights.backend().is_host() && steps > 4 && rows > 3
-                    ? weights.shape[-1] / kPanel * kPanel
-                    : 0),
+      : packs_(weights.backend().is_host() && steps > 4 && rows > 3),
+        panel_(packs_ ? panel_columns(weights.dtype) : 1),
+        packed_(packs_ ? weights.shape[-1] / panel_ * panel_ : 0),
         panels_(*weights.device, weights.dtype, in_panels(weights).shape),
-        rest_(after_panels(weights)) {
+        last_columns_(after_panels(weights)),
+        rest_(Staged::input(last_columns_, weights.dtype,
+                            packs_ ? Staged::Layout::row_major : Staged::Layout::any)) {
     if (packed_ > 0) copy(*panels_, in_panels(weights));
   }
 
   /// Adds x, which is (rows, in), times the weights to `out`, which is (..., rows, out).
   void add_product(const Strided& out, const Strided& x) const {
     add(in_panels(out), x, *panels_);
-    add(after_panels(out), x, rest_);
+    add(after_panels(out), x, *rest_);
   }
 
  private:
-  static constexpr int64_t kPanel = 16;
-
   static void add(const Strided& out, const Strided& x, const Strided& weights) {
     if (out.numel() == 0) return;
     const Shape shape = concat(sub_shape(out.shape, 0, out.rank() - 2), x.shape);
     out.backend().gemm(out, x.broadcast_to(shape), weights, &out);
   }
 
-  // (..., rows, columns) as (..., panels, rows, kPanel).
+  // (..., rows, columns) as (..., panels, rows, columns of one).
   [[nodiscard]] Strided in_panels(const Strided& array) const {
     const int64_t lead = array.rank() - 2;
     return {array.device, array.data, array.dtype,
-            concat(sub_shape(array.shape, 0, lead), {packed_ / kPanel, array.shape[-2], kPanel}),
+            concat(sub_shape(array.shape, 0, lead), {packed_ / panel_, array.shape[-2], panel_}),
             concat(sub_shape(array.strides, 0, lead),
-                   {kPanel * array.strides[-1], array.strides[-2], array.strides[-1]})};
+                   {panel_ * array.strides[-1], array.strides[-2], array.strides[-1]})};
   }
   [[nodiscard]] Strided after_panels(const Strided& array) const {
     return array.sliced(array.rank() - 1, packed_, array.shape[-1] - packed_);
   }
 
-  int64_t packed_;  // Columns.
+  bool packs_;
+  int64_t panel_, packed_;  // Columns: of one panel, and of all.
   Scratch panels_;
-  Strided rest_;
+  Strided last_columns_;
+  Staged rest_;
 };
 
 }  // namespace shardgrad::detail

@@ -1,11 +1,45 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "backends/cpu/correlation.h"
 #include "backends/cpu/windows.h"
 
 namespace shardgrad::detail {
+
+/// Some pixels of a result's images, and their windows: down, and across.
+struct Region {
+  Strided out;
+  std::array<Slide, 2> slides;
+
+  [[nodiscard]] Region part(int64_t side, Range range) const {
+    Region part{out.sliced(2 + side, range), slides};
+    part.slides[side].origin += range.start * slides[side].stride;
+    part.slides[side].windows = range.stop - range.start;
+    return part;
+  }
+  /// The windows that read no padding of the images `in`. It may be empty, or reversed.
+  [[nodiscard]] Range inside(const Strided& in, int64_t side) const {
+    const Slide& slide = slides[side];
+    const int64_t starts = in.shape[2 + side] - (slide.taps - 1) * slide.dilation;
+    return steps_inside(slide.origin, slide.stride, slide.windows, starts);
+  }
+  [[nodiscard]] bool is_mostly_inside(const Strided& in) const {
+    return std::ranges::all_of(Pair{0, 1}, [&](int64_t side) {
+      const auto [start, stop] = inside(in, side);
+      return stop - start > slides[side].windows - slides[side].windows / 8;
+    });
+  }
+  /// If it is mostly inside.
+  [[nodiscard]] std::vector<Region> borders_and_middle(const Strided& in) const {
+    const Range rows = inside(in, 0), columns = inside(in, 1);
+    const Region belt = part(0, rows);
+    return {part(0, {0, rows.start}), part(0, {rows.stop, slides[0].windows}),
+            belt.part(1, {0, columns.start}), belt.part(1, {columns.stop, slides[1].windows}),
+            belt.part(1, columns)};
+  }
+};
 
 /// Cuts a batch into parts of a few images, or of a few rows of one.
 class Bands {

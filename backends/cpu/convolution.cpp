@@ -16,7 +16,7 @@ namespace {
 using Result = Convolution::Result;
 constexpr auto kChannelsLast = Staged::Layout::channels_last;
 
-constexpr int64_t kFewChannels = 16, kFewWeights = 1 << 16;
+constexpr int64_t kFewChannels = 16, kFewWeights = 1 << 16, kFewPixels = 256;
 constexpr int64_t kMostParts = 16, kMostPartialElements = 1 << 19;
 
 // Along one side, the pixels `first`, `first` + stride, and so on are all read by the same taps. So
@@ -50,10 +50,14 @@ class Convolver {
         is_depthwise_(job.groups > 1 && channels_ == 1 && filters_ == 1) {}
 
   void compute_y() const {
-    const Staged weight = Staged::input(job_.weight, kType, Staged::Layout::any);
+    // Packing turns the weights quickly only if it takes all their taps.
+    const Strided filters_last = job_.weight.permuted({1, 2, 3, 0});
+    const Staged weight = Staged::input(
+        filters_last, kType,
+        skips_taps({slide(0), slide(1)}) ? Staged::Layout::row_major : Staged::Layout::any);
     const Staged y = Staged::output(job_.y, kType, kChannelsLast);
     const OptionalInput<T> bias(job_.bias);
-    const Shape& w = weight->strides;
+    const Shape w = weight->permuted({3, 0, 1, 2}).strides;
     slide_over(job_.x, *y, {slide(0), slide(1)},
                {.b = weight->as<T>(),
                 .bias = bias.data(),
@@ -65,7 +69,6 @@ class Convolver {
   }
 
   void compute_x() const {
-    const Staged weight = Staged::input(job_.weight, kType, Staged::Layout::any);
     const Staged x = Staged::output(job_.x, kType, kChannelsLast);
     // A lone window has no stride to keep to, and with a long one each pixel meets just its own
     // tap.
@@ -78,6 +81,9 @@ class Convolver {
     const bool has_phases = std::min(down, x->shape[2]) * std::min(across, x->shape[3]) > 1;
     const Staged y = has_phases ? Staged::input(job_.y, kType, kChannelsLast)
                                 : Staged(job_.y);  // Once for them all.
+    const bool takes_all_taps = !has_phases && !skips_taps({slide(0), slide(1)});
+    const Staged weight =
+        Staged::input(job_.weight, kType, takes_all_taps ? Staged::Layout::any : kChannelsLast);
     const Shape& w = weight->strides;
     for (int64_t i = 0; i < std::min(down, x->shape[2]); ++i) {
       for (int64_t j = 0; j < std::min(across, x->shape[3]); ++j) {
@@ -163,55 +169,74 @@ class Convolver {
              {other.shape[3], in.window_steps[1], other.strides[3]}}};
   }
 
-  // Makes `out` from the windows of `in`. `weights` has all that does not depend on those two. With
-  // little work for each pixel, the time goes on reading them, so that is done by bands.
+  // With a wide dilation, many rows have taps that read only padding.
+  static bool skips_taps(const std::array<Slide, 2>& slides) {
+    const int64_t rows_apart = slides[0].dilation / slides[0].stride;
+    return slides[0].taps > 1 && rows_apart >= 4 && slides[1].windows >= kFewPixels / rows_apart;
+  }
+
+  // Makes `out` from the windows of `in`. `weights` has all that does not depend on those two.
   void slide_over(const Strided& in, const Strided& out, const std::array<Slide, 2>& slides,
                   const Correlation<T>& weights) const {
+    if (!skips_taps(slides)) return slide_by_bands(in, out, slides, weights);
+    const Slide& down = slides[0];
+    const auto taps_of = [&](int64_t row) {
+      const auto [start, stop] =
+          steps_inside(down.origin + row * down.stride, down.dilation, down.taps, in.shape[2]);
+      return start < stop ? Pair{start, stop - start} : Pair{0, 1};
+    };
+    for (int64_t row = 0, count = 0; row < down.windows; row += count) {
+      for (count = 1; row + count < down.windows && taps_of(row + count) == taps_of(row);) ++count;
+      const auto [first, taps] = taps_of(row);
+      Correlation<T> fewer = weights;
+      fewer.b += first * weights.terms[1].other_step;
+      fewer.terms[1].size = taps;
+      Region rows = Region{out, slides}.part(0, {row, row + count});
+      rows.slides[0].origin += first * down.dilation;
+      rows.slides[0].taps = taps;
+      slide_by_bands(in, rows.out, rows.slides, fewer);
+    }
+  }
+
+  // With little work for each pixel, the time goes on reading them, so that is done by bands.
+  void slide_by_bands(const Strided& in, const Strided& out, const std::array<Slide, 2>& slides,
+                      const Correlation<T>& weights) const {
     const bool is_light =
         (std::min(channels_, filters_) < kFewChannels || taps(0) * taps(1) == 1) &&
         job_.weight.numel() <= kFewWeights;
-    const Bands bands = bands_of(out, in, slides[0], is_light);
-    parallel_for(bands.count(), [&](int64_t band) {
-      const Windows windows(bands.images_of(in, band), kType,
-                            {bands.of(slides[0], band), slides[1]}, is_depthwise_);
-      const Strided part = bands.of(out, band);
-      Correlation<T> product = weights;
-      product.a = elements_of(windows);
-      product.c = part.as<T>();
-      product.rows = pixels_of(windows, part);
-      product.terms[0].a_step = windows.channel_step;
-      product.groups.a_step = product.terms[0].size * windows.channel_step;
-      for (size_t side = 0; side < 2; ++side)
-        product.terms[1 + side].a_step = windows.tap_steps[side];
-      if (suits_pixel_lanes(product)) return correlate_by_pixel_lanes(product);
-      if (!correlate_by_winograd(*out.device, product)) correlate(by_lanes_if_depthwise(product));
+    // The middle of a large image needs no padded copy. Its four borders are tasks of their own.
+    const Region whole{out, slides};
+    const bool reads_in_place = is_depthwise_ && in.dtype == kType && in.strides[1] == 1 &&
+                                in.shape[1] % kFewChannels == 0 && whole.is_mostly_inside(in);
+    std::vector<Region> parts;
+    if (reads_in_place) parts = whole.borders_and_middle(in);
+    const Region& middle = reads_in_place ? parts.back() : whole;
+    const Bands bands = bands_of(middle.out, in, slides[0], is_light);
+    const int64_t borders = reads_in_place ? 4 : 0;
+    parallel_for(bands.count() + borders, [&](int64_t task) {
+      if (task < borders) return slide_directly(in, parts[task], weights);
+      const int64_t band = task - borders;
+      slide_directly(
+          bands.images_of(in, band),
+          {bands.of(middle.out, band), {bands.of(middle.slides[0], band), middle.slides[1]}},
+          weights);
     });
   }
 
-  // One filter on one channel, as in a blur, would fill one lane. So vectors run along the pixels.
-  static constexpr int64_t kPixelLanes = 16;
-  static bool suits_pixel_lanes(const Correlation<T>& product) {
-    const Axis& along = product.rows[2];
-    return product.columns == 1 && product.groups.size == 1 && along.size >= kPixelLanes &&
-           along.a_step == 1 && along.other_step == 1;
-  }
-  static void correlate_by_pixel_lanes(Correlation<T> product) {
-    const int64_t runs = product.rows[2].size / kPixelLanes;
-    std::array<T, kPixelLanes> bias{};
-    if (product.bias != nullptr) bias.fill(*product.bias);
-    Correlation<T> whole = product;
-    whole.bias = bias.data();
-    whole.rows[2] = {runs, kPixelLanes, kPixelLanes};
-    whole.columns = kPixelLanes;
-    whole.b_column_step = 0;
-    whole.by_lanes = true;
-    correlate(whole);
-
-    product.rows[2].size -= runs * kPixelLanes;
-    if (product.rows[2].size == 0) return;
-    product.a += runs * kPixelLanes;
-    product.c += runs * kPixelLanes;
-    correlate(product);
+  void slide_directly(const Strided& in, const Region& region, Correlation<T> product) const {
+    if (region.out.numel() == 0) return;
+    const Windows windows(in, kType, region.slides, is_depthwise_);
+    product.a = elements_of(windows);
+    product.c = region.out.as<T>();
+    product.rows = pixels_of(windows, region.out);
+    product.terms[0].a_step = windows.channel_step;
+    product.groups.a_step = product.terms[0].size * windows.channel_step;
+    for (size_t side = 0; side < 2; ++side)
+      product.terms[1 + side].a_step = windows.tap_steps[side];
+    if (correlate_by_winograd(*in.device, product)) return;
+    product = by_lanes_if_depthwise(product);
+    correlate_by_runs(*in.device, product);
+    if (product.rows[2].size > 0) correlate(product);
   }
 
   // With one channel and one filter to a group, vectors run across the groups instead.

@@ -43,13 +43,19 @@ struct Correlation {
   bool accumulates = false;        // c is added to.
 
   /// Lays out (terms, `width` columns of b from `first`) as a panel for the kernels.
-  static void pack(T* panel, const T* first, int64_t column_step, int64_t width,
+  static void pack(Rows<T> panel, const T* first, int64_t column_step, int64_t width,
                    const int64_t* terms, int64_t count);
 };
 
 /// Threads do not change the bits.
 template <class T>
 void correlate(const Correlation<T>& job);
+
+/// A few channels that keep to themselves, as in a blur, would fill few lanes. So vectors run
+/// across adjacent pixels too. If the job suits that, this does the whole runs at the start of each
+/// line of pixels, and leaves the rest in `job`.
+template <class T>
+void correlate_by_runs(LocalDevice& device, Correlation<T>& job);
 
 /// With 4 multiplications for every 9. Returns false, and leaves c unfinished, if the job does not
 /// suit that or a result is not finite: its differences could turn an infinity into NaN.

@@ -20,6 +20,11 @@ bool lies_alike(const Strided& a, const Strided& b) {
   return true;
 }
 
+// How the elements are shared out cannot change them, so a large array gets few, long tasks.
+int64_t task_size(int64_t elements) {
+  return std::max(kTaskElements, round_up(elements / (16 * available_threads()), kBlock));
+}
+
 // Most ops are on arrays that lie alike, with no gaps. Each task is then one call of the row
 // kernel, and for a small op setting up a walk would cost more than that.
 template <class T>
@@ -50,7 +55,7 @@ bool map_as_one_row(const Strided& out, const Expression& expression) {
     kernel(out.as<T>(), rows.data(), size);
     return true;
   }
-  parallel_ranges(size, kTaskElements, [&](int64_t begin, int64_t end) {
+  parallel_ranges(size, task_size(size), [&](int64_t begin, int64_t end) {
     for (; begin < end; begin += longest) {
       std::array<const T*, kMaxArity> parts = rows;
       for (size_t i = 0; i < count; ++i) parts[i] += moves[i] ? begin : 0;
@@ -104,7 +109,7 @@ template <class T>
       return map_by_tiles<T>(out, expression, loop, across);
     }
   }
-  parallel_ranges(loop.count(), kTaskElements, [&](int64_t begin, int64_t end) {
+  parallel_ranges(loop.count(), task_size(loop.count()), [&](int64_t begin, int64_t end) {
     Evaluator<T> evaluator(expression, end - begin);
     for_each_block(loop, begin, end, kBlock,
                    [&](const Tile& tile) { evaluator.evaluate_to(out, tile); });

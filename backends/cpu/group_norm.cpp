@@ -2,6 +2,7 @@
 #include "backends/cpu/group_norm.h"
 
 #include <cmath>
+#include <vector>
 
 #include "backends/api/row_scale.h"
 #include "backends/api/staged.h"
@@ -76,7 +77,7 @@ class Groups {
       // again.
       bool is_poor = true;
       for (int attempt = 0; attempt < 2 && std::exchange(is_poor, false); ++attempt) {
-        add_up(part);
+        by_columns_ || size_* pixels_ > kLongestRun ? add_up(part) : add_up_groups(part);
         for_each_group(part, [&](int64_t first) {
           const double offset = average(first, first_, nullptr);
           const double variance = std::max(average(first, second_, nullptr) - offset * offset, 0.0);
@@ -128,6 +129,8 @@ class Groups {
   }
 
  private:
+  static constexpr int64_t kLongestRun = 2048;  // Of terms that are summed as T.
+
   // Channels are numbered through the whole batch. A part is some groups or, by columns, an image.
   // It makes both passes while it is in the cache.
   void for_each_part(FunctionRef<void(Range)> work) const {
@@ -185,15 +188,15 @@ class Groups {
   // A few pixels at a time are summed as T. A lone image's pixels are shared among threads.
   void add_up(Range part) const {
     const int64_t channels = part.stop - part.start;
-    const int64_t run = by_columns_ ? std::clamp<int64_t>(4096 / channels, 16, 128) : 2048;
+    const int64_t run = by_columns_ ? std::clamp<int64_t>(4096 / channels, 16, 128) : kLongestRun;
     const int64_t grain = round_up(std::max(ceil_div(pixels_, 16), 4 * grain_for(channels)), run);
     const int64_t tasks = ceil_div(pixels_, grain);
-    const Scratch memory(*x_->device, DType::float64, {tasks, 2, 2 * channels});
-    const Rows<double> totals{memory->as<double>(), 4 * channels};
+    // It is small, and threads would queue for the pool.
+    std::vector<double> memory(tasks * 4 * channels);
+    const Rows<double> totals{memory.data(), 4 * channels};
     parallel_ranges(pixels_, grain, [&](int64_t begin, int64_t end) {
       double* const total = totals[begin / grain];
       T* const sums = reinterpret_cast<T*>(total + 2 * channels);
-      std::fill_n(total, 2 * channels, 0);
       for (; begin < end; begin += run) {
         kernels_.channel_sums(sums, sums + channels,
                               block_of(part, begin, std::min(run, end - begin)));
@@ -204,6 +207,19 @@ class Groups {
         {totals[0], 0}, {totals[1], totals.stride}, tasks - 1, 2 * channels);
     std::copy_n(totals[0], channels, &first_[part.start]);
     std::copy_n(totals[0] + channels, channels, &second_[part.start]);
+  }
+
+  // Forward needs only each group's sums. Its first channel gets them.
+  void add_up_groups(Range part) const {
+    for (const auto* sums : {&first_, &second_})
+      std::fill(&(*sums)[part.start], &(*sums)[part.stop - 1] + 1, 0);
+    for_each_group(part, [&](int64_t first) {
+      std::array<T, 2> sums;
+      kernels_.channel_sums(sums.data(), &sums[1],
+                            block_of({first, first + 1}, 0, size_ * pixels_));
+      first_[first] = sums[0];
+      second_[first] = sums[1];
+    });
   }
 
   void write(Range part) const {

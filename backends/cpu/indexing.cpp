@@ -5,7 +5,7 @@
 #include "backends/api/loop.h"
 #include "backends/api/staged.h"
 #include "backends/base/fail.h"
-#include "backends/cpu/cpu_backend.h"
+#include "backends/cpu/evaluator.h"
 #include "backends/cpu/simd/tables.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/cpu/tiling.h"
@@ -69,45 +69,61 @@ void with_element_bytes(DType dtype, const Function& function) {
 // Calls `use(values, entries, count)` for the values of a tile, in order, as runs that lie side by
 // side in both arrays; or `skip(values, count)` for those whose entries are not held.
 template <class T, class Index, class Use, class Skip>
-void for_each_pick(const Tile& tile, T* values, T* entries, const Index* indices,
-                   const IndexedTable& table, const Use& use, const Skip& skip) {
+[[gnu::flatten]] void for_each_pick(const Tile& tile, T* values, T* entries, const Index* indices,
+                                    const IndexedTable& table, const Use& use, const Skip& skip) {
   constexpr int64_t kRowsAhead = 8;  // No processor foresees where an index points.
   const Lookup lookup(table);
-  const auto [rows, down] = tile.rows;
-  const auto [columns, along] = tile.columns;
+  const int64_t rows = tile.rows.size, columns = tile.columns.size;
+  const Loop::Offsets down = tile.rows.strides, along = tile.columns.strides;
   values += tile.offsets[kValues];
   indices += tile.offsets[kIndex];
   int64_t base = tile.offsets[kTable];
   const bool picks_rows = along[kIndex] == 0 && along[kValues] == 1 && along[kTable] == 1;
-  const bool picks_in_line = along[kIndex] == 1 && along[kValues] == 1 && along[kTable] == 0;
-  for (int64_t row = 0; row < rows;
-       ++row, values += down[kValues], indices += down[kIndex], base += down[kTable]) {
-    const auto pick = [&](T* run, int64_t index, int64_t start, int64_t count) {
-      if (!lookup.holds(index)) [[unlikely]]
-        return skip(run, count);
-      use(run, entries + start + lookup.offset(index), count);
-    };
-    if (picks_rows) {
-      if (const int64_t ahead = row + kRowsAhead < rows ? indices[kRowsAhead * down[kIndex]] : -1;
-          lookup.is_within(ahead)) {
-        const T* const next = entries + base + kRowsAhead * down[kTable] + lookup.offset(ahead);
-        for (int64_t i = 0; i < std::min<int64_t>(columns, 256 / sizeof(T)); i += 64 / sizeof(T))
-          __builtin_prefetch(next + i);
+  const auto for_each_row = [&](const auto& pick_row) {
+    for (int64_t left = rows; left > 0;
+         --left, values += down[kValues], indices += down[kIndex], base += down[kTable]) {
+      pick_row(left);
+    }
+  };
+  const auto pick = [&](T* run, int64_t index, int64_t start, int64_t count) {
+    if (!lookup.holds(index)) [[unlikely]]
+      return skip(run, count);
+    use(run, entries + start + lookup.offset(index), count);
+  };
+  const auto prefetch = [&](int64_t index, int64_t start) {
+    if (lookup.is_within(index)) __builtin_prefetch(entries + start + lookup.offset(index));
+  };
+  constexpr int64_t kLine = 64 / sizeof(T);
+  if (picks_rows && columns == 3) {  // Points, and colours.
+    for_each_row([&](int64_t) { pick(values, *indices, base, 3); });
+  } else if (picks_rows) {
+    const int64_t fetched = columns <= 4 ? 0 : std::min(columns, 4 * kLine);
+    for_each_row([&](int64_t left) {
+      for (int64_t i = 0; left > kRowsAhead && i < fetched; i += kLine) {
+        prefetch(indices[kRowsAhead * down[kIndex]], base + kRowsAhead * down[kTable] + i);
       }
       pick(values, *indices, base, columns);
-    } else if (picks_in_line) {
-      // With so many picks, most of the next row will be needed.
-      if (const int64_t held = table.held.stop - table.held.start;
-          row + 1 < rows && down[kTable] != 0 && table.stride == 1 && held <= 16 * columns) {
-        for (int64_t i = 0; i < held; i += 64 / sizeof(T))
-          __builtin_prefetch(entries + base + down[kTable] + i);
+    });
+  } else if (along[kIndex] == 1 && along[kValues] == 1) {
+    // With so many picks, most of the next row will be needed.
+    const int64_t held = table.held.stop - table.held.start;
+    const bool is_dense =
+        along[kTable] == 0 && down[kTable] != 0 && table.stride == 1 && held <= 16 * columns;
+    for_each_row([&](int64_t left) {
+      for (int64_t i = 0; is_dense && left > 1 && i < held; i += kLine) {
+        __builtin_prefetch(entries + base + down[kTable] + i);
       }
+      const auto pick_line = [&](int64_t step) {
 #pragma GCC unroll 4
-      for (int64_t i = 0; i < columns; ++i) pick(values + i, indices[i], base, 1);
-    } else {
+        for (int64_t i = 0; i < columns; ++i) pick(values + i, indices[i], base + i * step, 1);
+      };
+      along[kTable] == 0 ? pick_line(0) : pick_line(along[kTable]);
+    });
+  } else {
+    for_each_row([&](int64_t) {
       for (int64_t i = 0; i < columns; ++i)
         pick(values + i * along[kValues], indices[i * along[kIndex]], base + i * along[kTable], 1);
-    }
+    });
   }
 }
 
@@ -222,14 +238,14 @@ bool may_overflow(const Strided& values) {
   const int64_t step = loop.inner().strides[0];
   std::atomic<bool> found = false;
   parallel_ranges(loop.count(), 4 * kTaskElements, [&](int64_t begin, int64_t end) {
-    loop.for_each_row(begin, end, end, [&](const Loop::Offsets& offsets, int64_t count) {
-      const float* row = values.as<float>() + offsets[0];
-      int huge = 0;
-      const auto count_huge = [&](int64_t stride) {
-        for (int64_t i = 0; i < count; ++i) huge += std::abs(row[i * stride]) >= 0x1p103F ? 1 : 0;
+    BlockView<float> view;
+    loop.for_each_row(begin, end, kBlock, [&](const Loop::Offsets& offsets, int64_t count) {
+      const float* row = view.read(values, offsets[0], step, count);
+      const auto fold = [&](Combine how) {
+        return formula_kernels<float>().fold[static_cast<size_t>(how)](row, count);
       };
-      step == 1 ? count_huge(1) : count_huge(step);
-      if (huge > 0) found = true;
+      const bool is_small = fold(Combine::max) < 0x1p103F && fold(Combine::min) > -0x1p103F;
+      if (!is_small) found = true;
     });
   });
   return found;

@@ -109,9 +109,11 @@ class Ranking {
         wanted_(wanted),
         room_(room_for(wanted, length)) {}
 
+  [[nodiscard]] bool refuses(int64_t key) const { return key >= bar_ && count_ >= wanted_; }
+
   // In order of index.
   void add(int64_t key, int64_t index) {
-    if (key >= bar_ && count_ >= wanted_) return;
+    if (refuses(key)) return;
     if (wanted_ <= kFew) {
       int64_t at = count_ < wanted_ ? count_++ : count_ - 1;
       for (; at > 0 && entries_[at - 1].first > key; --at) entries_[at] = entries_[at - 1];
@@ -143,14 +145,23 @@ void argsort_as(const Strided& out, const Strided& in, bool descending) {
   const Staged values = Staged::input(in, dtype_of<T>(), Staged::Layout::any);
   const Lines lines(out, *values);
   const int64_t wanted = out.rank() == 0 ? 1 : out.shape[-1];
+  constexpr int64_t kRun = 64;
+  const auto best_of =
+      formula_kernels<T>().fold[static_cast<size_t>(descending ? Combine::max : Combine::min)];
   const int64_t bytes =
       checked_mul(Ranking::room_for(wanted, lines.length), sizeof(Ranking::Entry));
   lines.for_each(*out.device, bytes, [&](int64_t to, int64_t from, std::byte* space) {
     Ranking ranking(space, wanted, lines.length);
     const T* const line = values->as<T>() + from;
-    for (int64_t i = 0, length = lines.length, step = lines.in_step, flip = descending ? -1 : 0;
-         i < length; ++i) {
-      ranking.add(key_of(line[i * step]) ^ flip, i);
+    const int64_t length = lines.length, step = lines.in_step, flip = descending ? -1 : 0;
+    for (int64_t first = 0; first < length; first += kRun) {
+      const int64_t count = std::min(kRun, length - first);
+      // Far along a line, most runs have nothing good enough. A NaN hides the best of the others.
+      if (step == 1 && first >= kRun * wanted) {
+        const Lane<T> best = best_of(line + first, count);
+        if (!best.is_nan() && ranking.refuses(key_of(best.value) ^ flip)) continue;
+      }
+      for (int64_t i = first; i < first + count; ++i) ranking.add(key_of(line[i * step]) ^ flip, i);
     }
     for (const auto& [key, index] : ranking.finish())
       out.as<int64_t>()[std::exchange(to, to + lines.out_step)] = index;
@@ -160,7 +171,9 @@ void argsort_as(const Strided& out, const Strided& in, bool descending) {
 template <class T>
 void softmax_side_by_side(const Strided& out, const Strided& in, const Lines& lines,
                           bool logarithm) {
-  const int64_t width = std::clamp<int64_t>(4096 / lines.length / 16 * 16, 16, 256);
+  // A tile that cannot stay in L1 anyway is wider, so that it reads longer runs.
+  const int64_t narrowest = lines.length > 256 && lines.length <= 2048 ? 64 : 16;
+  const int64_t width = std::clamp<int64_t>(4096 / lines.length / 16 * 16, narrowest, 256);
   const int64_t pitch = width + (width > 16 ? 16 : 0);
   const auto kernel = row_kernels<T>().softmax_columns;
   lines.for_each_tile(*out.device, width, checked_mul(lines.length, pitch * sizeof(T)),

@@ -89,7 +89,8 @@ void normalize_backward_as(const Strided& x_grad, const Strided& weight_grad,
   const Staged means = Staged::input(norm.mean, dtype_of<T>(), Staged::Layout::any);
   const Staged rstds = Staged::input(norm.rstd, dtype_of<T>(), Staged::Layout::any);
   // Each task sums the parameters' gradients over its own rows.
-  const int64_t grain = std::clamp<int64_t>(grain_for(width), 32, 256);
+  const int64_t grain =
+      std::clamp<int64_t>(grain_for(width), std::clamp<int64_t>(rows / 4, 1, 32), 256);
   const Shape partial_shape{ceil_div(rows, grain), width};
   const Scratch weight_sums(*x_grad.device, dtype_of<T>(), partial_shape);
   const Scratch bias_sums(*x_grad.device, dtype_of<T>(), partial_shape);

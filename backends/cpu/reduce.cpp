@@ -4,6 +4,7 @@
 // leaves float64's is done again with its exponent kept apart.
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 
 #include "backends/api/lane.h"
@@ -45,7 +46,8 @@ class Reduction {
 
   void run() const {
     const int64_t outputs = kept_.count();
-    const int64_t grain = std::max(grain_for(folded_.count()), by_columns_ ? kBlock : 1);
+    const int64_t together = are_interleaved() ? kept_.inner().size : 1;
+    const int64_t grain = std::max(grain_for(folded_.count()), by_columns_ ? kBlock : together);
     const int64_t groups = ceil_div(outputs, grain);
     // With few outputs, each is made in several chunks.
     const int64_t shortest = std::max(grain_for(std::min(outputs, grain)) * 2, kRowsPerRun);
@@ -83,6 +85,12 @@ class Reduction {
  private:
   using W = Wide<T>;
   using Deliver = FunctionRef<void(int64_t offset, const W* totals, int64_t count)>;
+
+  // Whether a few outputs share each cache line, as the coordinates of points do.
+  [[nodiscard]] bool are_interleaved() const {
+    const Loop::Dim& kept = kept_.inner();
+    return kept.size < 8 && kept.strides[1] == 1 && folded_.inner().strides[1] > 1;
+  }
 
   template <class U>
   void combine_rows(Rows<U> to, Rows<const U> from, int64_t rows, int64_t width) const {
@@ -134,6 +142,20 @@ class Reduction {
                                                     inputs.start % width == 0 &&
                                                     inputs.stop % width == 0) {
       return fold_short_rows(totals, outputs, evaluator, first, inputs);
+    }
+    if (are_interleaved()) {
+      const auto fold_each = formula_kernels<T>().fold_rows[static_cast<size_t>(combine_)];
+      const int64_t width = std::bit_floor<uint64_t>(kBlock / kept_.inner().size);
+      return folded_.for_each_row(
+          inputs.start, inputs.stop, width, [&](const Loop::Offsets& offsets, int64_t count) {
+            const Tile tile{first + offsets,
+                            {outputs, kept_.inner().strides},
+                            {count, folded_.inner().strides}};
+            std::array<T, 8> folded;
+            fold_each(folded.data(), evaluator.evaluate(spare.data(), tile), outputs, count);
+            for (int64_t i = 0; i < outputs; ++i)
+              totals[i] = combined<W>(combine_, totals[i], folded[i]);
+          });
     }
     for (int64_t i = 0; i < outputs; ++i, first = first + kept_.inner().strides) {
       for_each_block(folded_, inputs.start, inputs.stop, kBlock, [&](Tile tile) {

@@ -11,8 +11,9 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 
-#include "backends/api/cpu_defaults.h"
+#include "backends/api/cpu_settings.h"
 #include "backends/api/deferral.h"
 #include "backends/base/fail.h"
 #include "backends/base/scoped.h"
@@ -88,7 +89,7 @@ class Pool {
   bool try_run(int64_t count, FunctionRef<void(int64_t)> task) {
     if (busy() || busy_.exchange(true, std::memory_order_acquire)) return false;
     start_workers();
-    Job job{task, current_op, std::min(kernel_timing, Timing::immediate)};
+    Job job{++jobs_, task, current_op, std::min(kernel_timing, Timing::immediate)};
     std::fegetenv(&job.modes);
     const int flags_before = std::fetestexcept(kRangeFlags);
     job.flags.store(flags_before, std::memory_order_relaxed);
@@ -98,7 +99,7 @@ class Pool {
     unclaimed_ = count;
     idle_workers_.wake(count - 1);
     int64_t next = 0;
-    run_tasks([&] { return next++; });
+    run_tasks([&](int64_t taken) { return std::pair(std::exchange(next, next + taken), 1); });
     if (unfinished_ != 0) caller_.wait_until([&] { return unfinished_ == 0; });
     busy_.store(false, std::memory_order_release);
     if (job.flags != flags_before) std::feraiseexcept(job.flags & ~flags_before);
@@ -115,6 +116,7 @@ class Pool {
 
  private:
   struct Job {
+    uint64_t number;
     FunctionRef<void(int64_t)> task;
     std::string_view op;
     Timing timing;
@@ -144,12 +146,13 @@ class Pool {
   }
 
   void work() {
+    uint64_t last_job = 0;
     while (true) {
       idle_workers_.wait_until([&] { return unclaimed_ > 0 || workers_ >= chosen_threads; });
       if (leave_if_spare()) return;
-      run_tasks([&] {
-        std::fesetenv(&job_->modes);
-        return last_untaken_--;
+      run_tasks([&](int64_t taken) {
+        if (std::exchange(last_job, job_->number) != job_->number) std::fesetenv(&job_->modes);
+        return std::pair(last_untaken_.fetch_sub(taken), -1);
       });
     }
   }
@@ -157,14 +160,18 @@ class Pool {
   // A thread reads the job only while it holds an unfinished task, which keeps the job alive. So
   // the caller need not wait for a worker that wakes late. The caller takes tasks from the front
   // and workers from the back, so that from one kernel to the next, data tends to stay in one
-  // cache.
+  // cache. `take` gives the first of so many tasks, and the step to the next.
   template <class Take>
   void run_tasks(const Take& take) {
     int64_t left = unclaimed_;
     while (left > 0) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      run_task(*job_, take());
-      if (--unfinished_ == 0) caller_.wake(1);
+      // Several at a time while many are left, since each claim takes a cache line from the others.
+      const int64_t count = std::max<int64_t>(left / (4 * (workers_ + 1)), 1);
+      if (!unclaimed_.compare_exchange_weak(left, left - count)) continue;
+      Job& job = *job_;
+      const auto [first, step] = take(count);
+      for (int64_t i = 0; i < count; ++i) run_task(job, first + i * step);
+      if ((unfinished_ -= count) == 0) caller_.wake(1);
       left = unclaimed_;
     }
   }
@@ -188,6 +195,7 @@ class Pool {
   std::atomic<int64_t> last_untaken_ = 0;
   Job* job_ = nullptr;
   alignas(64) std::atomic<bool> busy_ = false;
+  uint64_t jobs_ = 0;
   alignas(64) std::atomic<int> workers_ = 0;
   WaitingRoom idle_workers_, caller_;
   std::mutex mutex_;  // For the rare things: a job's error, and a change of size.

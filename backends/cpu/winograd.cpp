@@ -14,7 +14,8 @@ namespace {
 constexpr int64_t kBlockTiles = 24;
 constexpr int64_t kWeightBytes = 256 << 10;  // Of a task's panels, which should stay in the cache.
 constexpr int64_t kFewestChannels = 16, kMostChannels = 2048, kFewestTiles = 32;
-constexpr int64_t kGap = 16;  // Keeps rows out of each other's cache sets.
+constexpr int64_t kFewestColumns = 32;  // Of a task.
+constexpr int64_t kGap = 16;            // Keeps rows out of each other's cache sets.
 
 template <class T>
 class Winograd {
@@ -41,7 +42,8 @@ class Winograd {
     // Each task transforms its own weights and its own inputs, so both shares should be large.
     const int64_t all_panels = ceil_div(job_.columns, width_);
     const int64_t panel_bytes = kWinogradPoints * channels_ * width_ * sizeof(T);
-    const int64_t panels = even_size(all_panels, std::max<int64_t>(kWeightBytes / panel_bytes, 2));
+    const int64_t panels = even_size(
+        all_panels, std::max(kWeightBytes / panel_bytes, ceil_div(kFewestColumns, width_)));
     const int64_t across = ceil_div(all_panels, panels);
     const int64_t threads = available_threads();
     const int64_t shares = across % threads == 0 || across >= 4 * threads ? 1 : threads;
@@ -76,7 +78,7 @@ class Winograd {
     for (int64_t first = 0; first < channels_; first += kChannels) {
       const int64_t count = std::min(kChannels, channels_ - first);
       fill_offsets(job_.terms, {9 * first, 9 * (first + count)}, a_terms.data(), b_terms.data());
-      job_.pack(packed, job_.b + panel * width_ * job_.b_column_step, job_.b_column_step,
+      job_.pack({packed, width_}, job_.b + panel * width_ * job_.b_column_step, job_.b_column_step,
                 width_of(panel), b_terms.data(), 9 * count);
       kernels_.transform_weights({points.data + first * width_, points.stride}, packed, count);
     }
@@ -144,9 +146,10 @@ class Winograd {
         transform_input({inputs.data + i * pitch, inputs.stride}, corners[i]);
       }
       for (int64_t panel = panels.start; panel < panels.stop; ++panel) {
+        const int64_t columns = round_up(width_of(panel), gemm_kernels<T>().lanes);
         for (int64_t point = 0; point < kWinogradPoints; ++point) {
-          kernels_.multiply({count, width_, channels_, inputs[point], a_rows.data(), terms.data(),
-                             weights_of(panel)[point], outputs[point], c_rows.data()});
+          kernels_.multiply({count, columns, channels_, inputs[point], a_rows.data(), terms.data(),
+                             weights_of(panel)[point], width_, outputs[point], c_rows.data()});
         }
         for (int64_t i = 0; i < count; ++i) {
           if (!transform_output({outputs.data + i * width_, outputs.stride}, corners[i], panel))

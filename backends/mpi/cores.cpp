@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backends/api/cpu_defaults.h"
+#include "backends/api/cpu_settings.h"
 #include "backends/mpi/traffic.h"
 
 namespace shardgrad::detail {

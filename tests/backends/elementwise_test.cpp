@@ -52,6 +52,26 @@ TEST_CASE("vector maths is within a few ulp of libm, special values too") {
   });
 }
 
+TEST_CASE("a float32 power is within an ulp of libm's, over the whole range of results") {
+  Values bases, exponents;
+  for (uint32_t bits = 1; bits < 0x7F800000; bits += 3'000'017) {
+    const double base = std::bit_cast<float>(bits);
+    for (const double logarithm : {-200.0, -103.0, -80.0, -0.3, 1e-3, 7.0, 88.5, 1e6}) {
+      bases.push_back(base);
+      exponents.push_back(static_cast<float>(logarithm / std::log(base)));
+    }
+  }
+  const Array a({std::ssize(bases)}, bases), b(a.shape, exponents), out(a.shape);
+  for_each_isa([&] {
+    backend().map(out, {Formula::pow, DType::float32, {a, b}});
+    int64_t worst = 0;
+    for (size_t i = 0; i < bases.size(); ++i) {
+      worst = std::max(worst, ulps_apart(out.as<float>()[i], std::pow(bases[i], exponents[i])));
+    }
+    CHECK(worst <= 1);
+  });
+}
+
 TEST_CASE("float64 maths is within a few ulp of libm in long double") {
   Values inputs = kSpecial;
   inputs.insert(inputs.end(), {5e-324, 1e-310, 709.7, 709.9, -708.5, -745, -746, 1.7e308});
@@ -185,7 +205,8 @@ TEST_CASE("integer formulas are exact, and refuse to divide by zero") {
 }
 
 TEST_CASE("copy goes between any two arrangements") {
-  for (const Shape& shape : {Shape{37, 170}, Shape{3, 9, 2, 21}, Shape{}, Shape{4, 0}}) {
+  for (const Shape& shape :
+       {Shape{37, 170}, Shape{3, 9, 2, 21}, Shape{10, 5}, Shape{13, 11}, Shape{}, Shape{4, 0}}) {
     for_each_variant([&](DType dtype, Order order) {
       const Array in = random_array(shape, DType::float32, order);
       const Values expected = values_of(in);

@@ -48,7 +48,8 @@ TEST_CASE("reduce combines along any set of dimensions") {
 }
 
 TEST_CASE("large reductions are cut into chunks and put together") {
-  for (const Shape& shape : {Shape{70, 1100}, Shape{4001, 19}, Shape{2, 70001}}) {
+  for (const Shape& shape :
+       {Shape{70, 1100}, Shape{4001, 19}, Shape{2, 70001}, Shape{30001, 3}, Shape{9001, 7}}) {
     const Array in = random_array(shape, DType::float32, Order::row_major);
     for (const Shape& kept : {Shape{1, 1}, Shape{1, shape[1]}, Shape{shape[0], 1}}) {
       const Values expected = reduced(values_of(in), shape, kept, Combine::sum);
@@ -162,6 +163,20 @@ TEST_CASE("argsort takes NaN as the largest") {
   CHECK(values_of(out) == Values{4, 1, 2, 0, 3});
   backend().argsort(out, in, true);
   CHECK(values_of(out) == Values{0, 3, 2, 1, 4});
+}
+
+TEST_CASE("the start of a long line's order is that of its whole order") {
+  Values values = values_of(random_array({3000}, DType::float32, Order::row_major));
+  values[2000] = NAN;  // In one run with the least value.
+  values[2001] = -9;
+  values[2900] = 9;
+  const Array in({3000}, values), start({5}, DType::int64), all({3000}, DType::int64);
+  for (const bool descending : {false, true}) {
+    backend().argsort(start, in, descending);
+    backend().argsort(all, in, descending);
+    CHECK(values_of(start) == values_of(all.sliced(0, 0, 5)));
+    CHECK(values_of(start)[0] == (descending ? 2000 : 2001));
+  }
 }
 
 TEST_CASE("softmax copes with extreme scores") {

@@ -93,6 +93,11 @@ TEST_CASE("any two arrays of a convolution give the third") {
   check_convolution({1, 32, 4, 4}, 32, 32, {{2, 2}, {1, 1}, {0, 0}});
   check_convolution({2, 1, 3, 37}, 1, 1, same);  // With vectors along the pixels.
   check_convolution({1, 1, 2, 40}, 1, 1, {{2, 5}, {1, 1}, {0, 0}, {1, 2}});
+  check_convolution({1, 2, 2, 117}, 1, 1, same);  // In runs of several lengths.
+  check_convolution({2, 3, 3, 35}, 3, 3, same);
+  check_convolution({1, 16, 25, 27}, 16, 16, same);  // With its middle read in place.
+  check_convolution({1, 2, 13, 70}, 3, 1, {{3, 2}, {1, 1}, {9, 1}, {4, 1}});  // Rows skip taps.
+  check_convolution({1, 2, 19, 70}, 2, 2, {{3, 2}, {2, 1}, {8, 1}, {8, 1}});
   check_convolution({0, 2, 4, 4}, 3, 1, same);
   check_convolution({2, 0, 4, 4}, 3, 1, same);
   check_convolution({2, 2, 4, 4}, 0, 1, same);

@@ -129,6 +129,7 @@ const std::vector<OpCase>& op_cases() {
     OP(max_pool1d(x[0], 2), {2, 3, 5}), OP(avg_pool1d(x[0], 3, {.stride = 1, .padding = 1}), {3, 5}),
     OP(max_pool3d(x[0], 2, {.stride = 1}), {2, 2, 3, 3, 2}),
     OP(interpolate(x[0], {5, 2}), {2, 3, 3, 4}), OP(interpolate(x[0], {7}, {.mode = Interpolation::linear, .align_corners = true}), {2, 3, 4}),
+    OP(interpolate(permute(x[0], {0, 3, 1, 2}), {4, 3}), {2, 2, 1, 8}), OP(layer_norm(permute(x[0], {0, 2, 1}), {4, 3}, x[1], x[2]), {2, 3, 4}, {4, 3}, {4, 3}),
     OP(interpolate(x[0], {2, 6}, {.mode = Interpolation::cubic, .antialias = true}), {1, 3, 5, 4}),
     OP(grid_sample(x[0], x[1]), {2, 3, 3, 4}, {2, 2, 3, 2}),
 

@@ -149,6 +149,15 @@ TEST_CASE("a second derivative of a float16 product refuses a changed operand on
   }
 }
 
+TEST_CASE("a channels-last image is resized and normalised as a row-major one is") {
+  const Tensor image = permute(randn({2, 3, 4, 8}), {0, 3, 1, 2});
+  const Tensor weight = randn({8, 3, 4}), bias = randn({8, 3, 4});
+  const auto resized = [](const Tensor& x) { return interpolate(x, {9, 8}); };
+  const auto normalized = [&](const Tensor& x) { return layer_norm(x, {8, 3, 4}, weight, bias); };
+  CHECK(allclose(resized(image), resized(image.contiguous())));
+  CHECK(allclose(normalized(image), normalized(image.contiguous()), 1e-4, 1e-5));
+}
+
 TEST_CASE("a channels-last image gets a channels-last gradient") {
   const Tensor image = permute(randn({2, 4, 5, 3}), {0, 3, 1, 2}).set_requires_grad();
   const Tensor weights = randn({2, 3, 4, 5});

@@ -21,6 +21,22 @@ struct Tiles {
   using At = Place<V>;
   static constexpr int64_t kLanes = V::kCount, kColumns = kTileVectors * kLanes;
 
+  // A depthwise tile does so little with each element that it would wait for memory. Its last term
+  // is the first to meet new pixels, and later tiles lie a little further on.
+  template <int64_t kRows, int64_t kVectors>
+  static HWY_INLINE void prefetch_after(const IndirectProduct<T>& product, int64_t row,
+                                        int64_t column) {
+    constexpr int64_t kAhead = 4096 / sizeof(T), kLine = 64 / sizeof(T);
+    const T* const a = product.a + product.a_terms[product.k - 1] + column + kAhead;
+    const T* const c = product.c + column + kAhead;
+    for (int64_t i = row; i < std::min(row + kRows, product.m); ++i) {
+      for (int64_t j = 0; j < kVectors * kLanes; j += kLine) {
+        __builtin_prefetch(a + product.a_rows[i] + j);
+        __builtin_prefetch(c + product.c_rows[i] + j, 1);
+      }
+    }
+  }
+
   // Rows past the product's last repeat it, and are not stored.
   template <bool kByLanes, int64_t kRows, int64_t kVectors>
   static HWY_INLINE void multiply_tile(const IndirectProduct<T>& product, int64_t row,
@@ -28,17 +44,19 @@ struct Tiles {
     const int64_t rows = std::min(kRows, product.m - row);
     std::array<const T*, kRows> a;
     std::array<std::array<V, kVectors>, kRows> sums;
-#pragma GCC unroll 8
+#pragma GCC unroll 9
     for (int64_t i = 0; i < kRows; ++i) {
       a[i] = product.a + product.a_rows[row + std::min(i, rows - 1)] + (kByLanes ? column : 0);
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) sums[i][v] = 0;
     }
+    if constexpr (kByLanes) prefetch_after<kRows, kVectors>(product, row, column);
     const T* b = product.b + column * product.k;
+    const int64_t b_step = kVectors == kTileVectors ? kColumns : product.panel_width;
     const int64_t* const end = product.a_terms + product.k;
 #pragma GCC unroll 2
-    for (const int64_t* term = product.a_terms; term != end; ++term, b += kColumns) {
-#pragma GCC unroll 8
+    for (const int64_t* term = product.a_terms; term != end; ++term, b += b_step) {
+#pragma GCC unroll 9
       for (int64_t i = 0; i < kRows; ++i) {
         const T* factors = a[i] + *term;
 #pragma GCC unroll 4
@@ -58,7 +76,7 @@ struct Tiles {
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kVectors; ++v)
       bias[v] = product.bias != nullptr ? place(v).load(product.bias + column) : V(0);
-#pragma GCC unroll 8
+#pragma GCC unroll 9
     for (int64_t i = 0; i < kRows; ++i) {
       if (i >= rows) continue;
       T* const c = first + c_rows[i];
@@ -68,34 +86,59 @@ struct Tiles {
     }
   }
 
-  template <bool kByLanes, int64_t kRows, int64_t kVectors = kTileVectors>
-  static HWY_NOINLINE void multiply_edge(const IndirectProduct<T>& product, int64_t row,
-                                         int64_t column) {
-    const int64_t last_count = product.n - column - (kVectors - 1) * kLanes;
+  // Strips of 4 rows end the product, if they waste less.
+  template <int64_t kRows>
+  static bool suits_tall_strip(int64_t left) {
+    return left > 8 || (left > 4 && left <= kRows);
+  }
+
+  // The last columns, which fill no whole tile. Narrow tiles are taller, to have enough sums under
+  // way. By value, so that the stores cannot alias it.
+  template <bool kByLanes, int64_t kVectors = kTileVectors>
+  static HWY_NOINLINE void multiply_edge(const IndirectProduct<T> product, int64_t column) {
+    const int64_t last_count = std::min(product.n - column - (kVectors - 1) * kLanes, kLanes);
     if constexpr (kVectors > 1) {
-      if (last_count <= 0)
-        return multiply_edge<kByLanes, kRows, kVectors - 1>(product, row, column);
+      if (last_count <= 0) return multiply_edge<kByLanes, kVectors - 1>(product, column);
     }
-    multiply_tile<kByLanes, kRows, kVectors>(product, row, column, last_count);
+    constexpr int64_t kRows = 2 * kVectors <= kTileVectors ? 9 : kTileRows;
+    int64_t row = 0;
+    for (; suits_tall_strip<kRows>(product.m - row); row += kRows) {
+      multiply_tile<kByLanes, kRows, kVectors>(product, row, column, last_count);
+    }
+    for (; row < product.m; row += 4) {
+      multiply_tile<kByLanes, 4, kVectors>(product, row, column, last_count);
+    }
   }
 
   // The strip's elements of a stay in L1, and the panels stream past from L2.
   template <bool kByLanes, int64_t kRows>
   static HWY_NOINLINE void multiply_strip(const IndirectProduct<T>& product, int64_t row) {
-    int64_t column = 0;
-    for (; column + kColumns <= product.n; column += kColumns) {
+    for (int64_t column = 0; column + kColumns <= product.n; column += kColumns) {
       multiply_tile<kByLanes, kRows, kTileVectors>(product, row, column, kLanes);
     }
-    if (column < product.n) multiply_edge<kByLanes, kRows>(product, row, column);
   }
 
   template <bool kByLanes>
   static void multiply(const IndirectProduct<T>& product) {
-    for (int64_t row = 0; row < product.m;) {
-      const int64_t left = product.m - row;
-      const bool is_tall = left > 8 || left == 5 || left == 6;  // Else strips of 4 waste less.
-      (is_tall ? multiply_strip<kByLanes, kTileRows> : multiply_strip<kByLanes, 4>)(product, row);
-      row += is_tall ? kTileRows : 4;
+    const int64_t whole = product.n - product.n % kColumns;
+    if (whole < product.n) multiply_edge<kByLanes>(product, whole);
+    if (whole == 0) return;
+    int64_t row = 0;
+    for (; suits_tall_strip<kTileRows>(product.m - row); row += kTileRows) {
+      multiply_strip<kByLanes, kTileRows>(product, row);
+    }
+    for (; row < product.m; row += 4) multiply_strip<kByLanes, 4>(product, row);
+  }
+
+  static void pack_rows(Rows<T> panel, const T* b, std::span<const int64_t> terms, int64_t width) {
+    const int64_t whole = width - width % kLanes, count = std::ssize(terms);
+    for (int64_t p = 0; p < count && whole > 0; ++p) {
+      for (int64_t j = 0; j < whole; j += kLanes) V::load(b + terms[p] + j).store(panel[p] + j);
+    }
+    for (int64_t j = whole; j < panel.stride; j += kLanes) {
+      const At at{j, width % kLanes};
+      for (int64_t p = 0; p < count; ++p)
+        (j < width ? at.load(b + terms[p]) : V(0)).store(panel[p] + j);
     }
   }
 
@@ -173,7 +216,8 @@ struct Tiles {
   }
 
   static constexpr ConvolutionKernels<T> table() {
-    return {multiply<false>, multiply<true>, transform_input, transform_weights, transform_output};
+    return {multiply<false>, multiply<true>,    pack_rows,
+            transform_input, transform_weights, transform_output};
   }
 };
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backends/api/cpu_settings.h"
 #include "backends/api/shapes.h"
 #include "backends/base/fail.h"
 #include "backends/cpu/simd/host_memory.h"
@@ -36,8 +37,8 @@ HWY_INLINE hn::Vec<Tag> load_blocks(Tag tag, const T* from, int64_t stride) {
 }
 
 // Of as many rows as a vector has lanes, and four columns.
-HWY_INLINE void transpose_strip(Rows<float> to, Rows<const float> from) {
-  const Floats::Tag tag;
+template <class Tag>
+HWY_INLINE void transpose_strip(Tag tag, Rows<float> to, Rows<const float> from) {
   const auto row0 = load_blocks(tag, from[0], from.stride);
   const auto row1 = load_blocks(tag, from[1], from.stride);
   const auto row2 = load_blocks(tag, from[2], from.stride);
@@ -52,8 +53,8 @@ HWY_INLINE void transpose_strip(Rows<float> to, Rows<const float> from) {
   hn::StoreU(hn::InterleaveUpper(tag, even_high, odd_high), tag, to[3]);
 }
 
-HWY_INLINE void transpose_strip(Rows<double> to, Rows<const double> from) {
-  const Doubles::Tag tag;
+template <class Tag>
+HWY_INLINE void transpose_strip(Tag tag, Rows<double> to, Rows<const double> from) {
   for (int64_t j = 0; j < 4; j += 2) {
     const auto even = load_blocks(tag, from[0] + j, from.stride);
     const auto odd = load_blocks(tag, from[1] + j, from.stride);
@@ -61,10 +62,23 @@ HWY_INLINE void transpose_strip(Rows<double> to, Rows<const double> from) {
     hn::StoreU(hn::InterleaveUpper(tag, even, odd), tag, to[j + 1]);
   }
 }
-#else
-template <class T>
-HWY_INLINE void transpose_strip(Rows<T> to, Rows<const T> from) {
-  for (int64_t j = 0; j < 4; ++j) *to[j] = from.data[j];
+
+// By the widest vectors that the rows fill. The last strips overlap those before them.
+template <int64_t kLanes, class T>
+HWY_INLINE bool transpose_by_strips(Rows<T> to, Rows<const T> from, int64_t rows, int64_t width) {
+  if constexpr (kLanes * sizeof(T) > 16) {
+    if (rows < kLanes) return transpose_by_strips<kLanes / 2, T>(to, from, rows, width);
+  }
+  if (rows < kLanes || width < 4) return false;
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    const int64_t i = std::min(row, rows - kLanes);
+    for (int64_t column = 0; column < width; column += 4) {
+      const int64_t j = std::min(column, width - 4);
+      transpose_strip(hn::CappedTag<T, kLanes>(), Rows<T>{to[j] + i, to.stride},
+                      Rows<const T>{from[i] + j, from.stride});
+    }
+  }
+  return true;
 }
 #endif
 
@@ -106,16 +120,10 @@ struct Tiles {
                             V::load(from[2] + done).raw, tag, to[done]);
     }
     if (done > 0) return transpose({to[done], 3}, {from.data + done, from.stride}, 3, width - done);
+    if (transpose_by_strips<kLanes, T>(to, from, rows, width)) return;
 #endif
-    const int64_t whole_rows = rows - rows % kLanes;
-    const int64_t whole_width = width - width % 4;
-    for (int64_t i = 0; i < whole_rows; i += kLanes) {
-      for (int64_t j = 0; j < whole_width; j += 4) {
-        transpose_strip(Rows<T>{to[j] + i, to.stride}, Rows<const T>{from[i] + j, from.stride});
-      }
-    }
-    for (int64_t i = whole_width == width ? whole_rows : 0; i < rows; ++i) {
-      for (int64_t j = i < whole_rows ? whole_width : 0; j < width; ++j) to[j][i] = from[i][j];
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < width; ++j) to[j][i] = from[i][j];
     }
   }
 
@@ -285,13 +293,15 @@ struct Tiles {
     return {start.data == nullptr ? nullptr : start[row] + column, start.stride};
   }
 
-  // Packing pays unless b fits in L1, or is compact and is read only once or twice.
+  // Packing pays unless b is a panel already, fits in L1, or is compact and read only once or
+  // twice.
   template <class B>
   static Panels panels_of(Matrix<B> b, int64_t m, int64_t n, int64_t k) {
     if constexpr (std::is_same_v<B, T>) {
       const int64_t spacing = std::abs(b.row_stride);
       if (b.column_stride == 1 && n % kLanes == 0 &&
-          (k * spacing <= kL1Size || (m <= 2 * kTileRows && spacing <= 128))) {
+          (spacing <= kTileColumns || k * spacing <= kL1Size ||
+           (m <= 2 * kTileRows && spacing <= 128))) {
         return {b.data, b.row_stride, kTileColumns};
       }
     }
@@ -368,7 +378,7 @@ struct Tiles {
 
   template <class B>
   static constexpr GemmKernels<T, B> table() {
-    return {kTileRows, kTileColumns, multiply_tiles<B>, transpose};
+    return {kTileRows, kTileColumns, kLanes, multiply_tiles<B>, transpose};
   }
 };
 
@@ -392,6 +402,11 @@ template const GemmKernels<float>& gemm_kernels();
 template const GemmKernels<float, BFloat16>& gemm_kernels();
 template const GemmKernels<float, Float16>& gemm_kernels();
 template const GemmKernels<double>& gemm_kernels();
+
+int64_t panel_columns(DType dtype) {
+  return dtype == DType::float64 ? gemm_kernels<double>().tile_columns
+                                 : gemm_kernels<float>().tile_columns;
+}
 
 float* packing_space() {
   // A key's value outlives the thread_local objects, whose destructors may multiply matrices.

@@ -6,7 +6,7 @@
 #include <cctype>
 #include <cstdlib>
 
-#include "backends/api/cpu_defaults.h"
+#include "backends/api/cpu_settings.h"
 #include "backends/base/fail.h"
 
 namespace shardgrad::detail {

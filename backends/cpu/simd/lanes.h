@@ -74,7 +74,9 @@ struct Vector {
                             hn::TableLookupLanes(ends, hn::IndicesFromVec(Tag(), places)),
                             result.raw);
     }
-    for (int i = 0; i < count; ++i) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount / 2 - 1; ++i) {
+      if (i >= count) break;
       result.raw = hn::IfThenElse(hn::Eq(lane, Vector(i).raw), Vector(from[i]).raw, result.raw);
     }
     return result;

@@ -181,9 +181,9 @@ struct LogParts {
   [[nodiscard]] HWY_INLINE Vector<T> log1p_of_f() const { return mul_add(s, tail - f, f); }
 };
 
-template <class T>
+template <class T, size_t kTerms = either<T>(4, 10)>
 HWY_INLINE LogParts<T> log_parts(Vector<T> x) {
-  constexpr std::array kSeries = inverse_odd_numbers<either<T>(4, 10)>(1);
+  constexpr std::array kSeries = inverse_odd_numbers<kTerms>(1);
   const Truths<T> subnormal = x < std::numeric_limits<T>::min();
   const Ints<T> bits = bits_of<T>(x * select(subnormal, 0x1p54, 1));
   const Ints<T> exponent = hn::ShiftRight<kFractionBits<T>>(hn::Sub(bits, bits_of<T>(kSqrtHalf)));
@@ -343,9 +343,20 @@ HWY_INLINE Vector<T> Vector<T>::pow(Vector exponent) const {
   Truths<T> is_plain = (*this > 0) & (*this < kInfinity) & (exponent.abs() < kInfinity);
   Vector power = 0;
   if constexpr (kIsFloat<T>) {
-    power = in_doubles(*this, exponent, [](Doubles x, Doubles y) SHARDGRAD_SIMD_LAMBDA {
-      return (y * x.log()).exp();
-    });
+    // Short series in doubles: a float's last place needs the logarithm to ten digits.
+    power = in_doubles(
+        select(is_plain, *this, 1), select(is_plain, exponent, 0),
+        [](Doubles x, Doubles y) SHARDGRAD_SIMD_LAMBDA {
+          const LogParts<double> parts = log_parts<double, 6>(x);
+          const Doubles z = y * mul_add(parts.n, std::numbers::ln2, parts.log1p_of_f());
+          const Doubles bounded = select(z > 128, 128, select(z < -128, -128, z));
+          const Doubles rounded = mul_add(bounded, std::numbers::log2e, kRounder<double>);
+          const Doubles r = mul_add(rounded - kRounder<double>, -std::numbers::ln2, bounded);
+          constexpr std::array kSeries = inverse_factorials<9>(0, 1, 1);
+          return polynomial(r, kSeries) *
+                 power_of_two<double>(
+                     hn::Sub(bits_of<double>(rounded), bits_of<double>(kRounder<double>)));
+        });
   } else {
     is_plain = is_plain & (exponent.floor() < exponent);
     if (any(is_plain)) power = positive_power(*this, exponent);

@@ -142,7 +142,7 @@ struct Product {
 /// T is float or double.
 template <class T, class B = T>
 struct GemmKernels {
-  int64_t tile_rows, tile_columns;
+  int64_t tile_rows, tile_columns, lanes;
   /// By register tiles. An element's value does not depend on m, n or its place in c.
   void (*multiply_tiles)(const Product<T, B>& product);
   /// to[j][i] = from[i][j], for i < rows and j < width.
@@ -172,7 +172,8 @@ struct IndirectProduct {
   int64_t m, n, k;
   const T* a;
   const int64_t *a_rows, *a_terms;
-  const T* b;  // A panel of (k, tile_columns) after another.
+  const T* b;           // A panel of (k, panel_width) after another.
+  int64_t panel_width;  // `tile_columns`, or fewer whole vectors if there is just one panel.
   T* c;
   const int64_t* c_rows;
   const T* bias = nullptr;
@@ -189,6 +190,8 @@ struct ConvolutionKernels {
   /// The same, but column j reads a[... + j], as the channels of a depthwise convolution do. It
   /// reads on to the end of a vector.
   void (*multiply_by_lanes)(const IndirectProduct<T>& product);
+  /// Row p of the panel gets `width` elements from `b + terms[p]`, and then zeros.
+  void (*pack_rows)(Rows<T> panel, const T* b, std::span<const int64_t> terms, int64_t width);
 
   /// From a tile's 16 pixels, a row of channels for each point.
   void (*transform_input)(Rows<T> points, const T* const* pixels, int64_t channels);
