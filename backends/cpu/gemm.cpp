@@ -117,14 +117,17 @@ PartSize plan_parts(const Product<T, B>& product, int64_t batch) {
   if (work < 2 * kTaskMultiplies) return {product.m, product.n};
   const int64_t threads = available_threads();
   if (batch % threads == 0 || batch >= 4 * threads) return {product.m, product.n};
-  // Each part of a thin product starts by waiting for memory, so it has fewer.
-  const double each = product.m <= kThinRows ? 2 : 4;
-  const auto most = static_cast<int64_t>(std::min(each * threads, work / kTaskMultiplies));
+  const auto most = static_cast<int64_t>(std::min(4.0 * threads, work / kTaskMultiplies));
+  // Each part of a thin product starts by waiting for memory, so there are few, and they are even.
+  if (product.m <= kThinRows && product.b.row_stride == 1 && product.n >= kNarrowestPart) {
+    const int64_t parts = work < 256.0 * kTaskMultiplies * threads ? std::min(threads, most) : most;
+    return {product.m, round_up(ceil_div(product.n, parts), 16)};
+  }
   // Parts that share a few unpacked rows of a repeat nothing, so there can be spare ones for
   // whichever thread is ahead. But a thin product needs long runs of each row of b.
   const int64_t narrow = std::min(most, product.n / kNarrowestPart) / threads * threads;
-  const bool streams = product.m <= kThinRows && product.b.column_stride == 1;
-  if (narrow > threads && !streams && product.m <= kFewRows && product.a.column_stride == 1) {
+  if (narrow > threads && product.m > kThinRows && product.m <= kFewRows &&
+      product.a.column_stride == 1) {
     return {product.m, round_up(ceil_div(product.n, narrow), gemm_kernels<T>().tile_columns)};
   }
   return part_size<T>(product.m, product.n, std::min(threads, most));

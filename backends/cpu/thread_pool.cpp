@@ -54,7 +54,7 @@ class WaitingRoom {
   void wait_until(const Condition& ready) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     do {
-      for (int spin = 0; spin < 128; ++spin) {
+      for (int spin = 0; spin < 512; ++spin) {
         if (ready()) return;
         relax();
       }

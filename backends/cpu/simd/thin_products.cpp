@@ -22,7 +22,7 @@ struct Thin {
   using Sums = std::array<std::array<V, kColumns>, kRows>;
 
   static constexpr int64_t kLanes = V::kCount;
-  static constexpr int64_t kLine = 64 / sizeof(B), kAhead = 6 * kLine;
+  static constexpr int64_t kLine = 64 / sizeof(B), kAhead = 16 * kLine;
   static constexpr int64_t kMostRows = 4;  // Of a, at a time.
   static constexpr int64_t kStreams = 8;   // Rows of b, at a time.
 
@@ -64,7 +64,7 @@ struct Thin {
       for (; p + kLine <= end; p += kLine) {
 #pragma GCC unroll 4
         for (int64_t j = 0; j < kColumns; ++j) __builtin_prefetch(b[j] + p + kAhead);
-#pragma GCC unroll 1
+#pragma GCC unroll 2
         for (int64_t v = 0; v < kLine; v += kLanes) {
           add_terms<kRows, kColumns>(sums, a, b, {p + v, kLanes});
         }
