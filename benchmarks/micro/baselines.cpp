@@ -7,10 +7,14 @@ namespace {
 
 using Matrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
+using Floats4 [[gnu::vector_size(16)]] = float;
+using Floats8 [[gnu::vector_size(32)]] = float;
+using Floats16 [[gnu::vector_size(64)]] = float;
+
 // Enough independent chains hide an FMA's latency. The volatile keeps them from being folded away.
-template <int kLanes, int kChains>
+template <class Vector, int kChains>
 [[gnu::always_inline]] inline double run_chains() {
-  using Vector [[gnu::vector_size(kLanes * sizeof(float))]] = float;
+  constexpr int kLanes = sizeof(Vector) / sizeof(float);
   constexpr int kSteps = 4'000'000;
   volatile float opaque = 0.5F;
   const Vector half = Vector{} + opaque;
@@ -27,7 +31,7 @@ template <int kLanes, int kChains>
 }
 
 #if defined(__x86_64__)
-[[gnu::target("avx512f")]] double run_wide_chains() { return run_chains<16, 24>(); }
+[[gnu::target("avx512f")]] double run_wide_chains() { return run_chains<Floats16, 24>(); }
 #endif
 
 }  // namespace
@@ -53,9 +57,9 @@ void eigen_product(const Product& product, int64_t first_row, int64_t rows) {
 
 double run_multiply_adds() {
 #if defined(__x86_64__)
-  return __builtin_cpu_supports("avx512f") ? run_wide_chains() : run_chains<8, 12>();
+  return __builtin_cpu_supports("avx512f") ? run_wide_chains() : run_chains<Floats8, 12>();
 #else
-  return run_chains<4, 24>();
+  return run_chains<Floats4, 24>();
 #endif
 }
 
