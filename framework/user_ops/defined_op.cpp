@@ -52,12 +52,12 @@ struct UserOp {
       fail<DeviceError>("it has no {} kernel, and its inputs are on {}",
                         device.is_cpu() ? "cpu" : "cuda", device);
     }
-    std::vector<Strided> outputs;
-    for (size_t i = 0; i < labels->outputs.size(); ++i) outputs.push_back(call.out(i));
+    std::vector<Strided> outputs(labels->outputs.size());
+    for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = call.out(i);
     if (std::ranges::all_of(outputs, [](const Strided& out) { return out.numel() == 0; })) return;
     const bool has_no_terms = has_empty_part_of_sum(call);
-    if (has_no_terms || op->background) {
-      for (const Strided& out : outputs) fill(out, has_no_terms ? 0.0 : *op->background);
+    if (const std::optional<double> background = has_no_terms ? 0.0 : op->background) {
+      for (const Strided& out : outputs) fill(out, *background);
     }
     if (has_no_terms) return;
 
@@ -168,7 +168,8 @@ Op define_op(OpDefinition definition) {
   if (!definition.cpu && !definition.cuda) {
     fail<ValueError>("{} needs a cpu or a cuda kernel", in_quotes(definition.name));
   }
-  return Op(std::make_shared<DefinedOp>(DefinedOp{std::move(definition), std::move(signature), {}}));
+  return Op(
+      std::make_shared<DefinedOp>(DefinedOp{std::move(definition), std::move(signature), {}}));
 }
 
 }  // namespace shardgrad

@@ -179,7 +179,7 @@ std::string first_difference(const std::vector<Sight>& got, const std::vector<Si
     story += '\n' + got[i].text;
     if (got[i].text != wanted[i].text) return story + "\nand not\n" + wanted[i].text;
     const std::string fault = disagreement(got[i].values, wanted[i].values, wanted[i].tolerance);
-    if (!fault.empty()) return story + ": " + fault;
+    if (!fault.empty()) return format("{}: {}", story, fault);
   }
   return got.size() == wanted.size() ? "" : story + "\nand then only one run ends";
 }
