@@ -172,8 +172,10 @@ void run_with_product(const Fused& kernel, const Registers& registers) {
   int64_t across = ceil_div(columns, kPartColumns);
   int64_t down = ceil_div(rows, kPartRows * std::max<int64_t>(kPartColumns / columns, 1));
   int64_t threads = available_threads();
-  // A product with few parts, or few rows, is better shared out in its own way.
-  if (2 * rows < kPartRows || (down * across % threads != 0 && down * across < 16 * threads)) {
+  // A product with few parts or few rows is better shared out in its own way, and a 16-bit one
+  // would convert its factors again for each part.
+  if (2 * rows < kPartRows || is_half(kernel.arrays[kernel.program[0].arrays[0]].dtype) ||
+      (down * across % threads != 0 && down * across < 16 * threads)) {
     down = across = threads = 1;
   }
   // It goes to the array that is to hold it, or else each thread has room for one part.
@@ -210,13 +212,14 @@ bool lies_across(const Strided& array) {
 
 }  // namespace
 
-// It refuses what the unfused kernels were measured to do faster.
+// It refuses what the unfused kernels do faster.
 bool CpuBackend::can_fuse(const Fused& kernel) const {
   using Kind = Instruction::Kind;
   const Shape& shape = kernel.shape;
   if (numel(shape) > kTaskElements) {
     if (shape[-2] * shape[-1] < kSmallMatrix) return false;
     for (const Instruction& step : kernel.program) {
+      if (step.kind == Kind::normalize && is_half(step.dtype)) return false;
       const bool moves_elements = step.kind == load || step.kind == store;
       if (moves_elements && lies_across(kernel.arrays[step.arrays[0]])) return false;
     }

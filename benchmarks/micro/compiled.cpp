@@ -8,19 +8,24 @@ namespace {
 
 using namespace shardgrad;
 
-Tensors chain_of_eight(const Tensors& in) {
+Tensors arithmetic(const Tensors& in) {
   const Tensor &x = in[0], &y = in[1];
   return {relu(abs(x * y + 1) * 0.5 - x) * y + 2};
 }
 
+Tensors activations(const Tensors& in) {
+  const Tensor &x = in[0], &y = in[1];
+  return {tanh(sigmoid(x * y + 1) * 0.5 - x) * y + 2};
+}
+
 // The counter x_eager is how many times as fast the compiled chain is.
-void chain(State& state) {
+void chain(State& state, Tensors (*eight_ops)(const Tensors&)) {
   const Tensors inputs{randn({8'000'000}), randn({8'000'000})};
-  Compiled compiled = compile(chain_of_eight);
+  Compiled compiled = compile(eight_ops);
   const Timed work = calls_of([&] { return compiled(inputs); });
   const double seconds = run_loop(state, work);
   state.counters["x_eager"] =
-      1 / time_ratio(work, seconds, calls_of([&] { return chain_of_eight(inputs); }));
+      1 / time_ratio(work, seconds, calls_of([&] { return eight_ops(inputs); }));
 }
 
 // The first call of a compiled step of `gpt` on meta, whose kernels do nothing. So besides
@@ -51,7 +56,13 @@ void plan_gpt(State& state) {
 }  // namespace
 
 void add_compiled(int threads) {
-  add_benchmark("compiled/chain_of_eight", threads, chain, benchmark::kMillisecond);
+  const auto add_chain = [&](const std::string& name, auto* eight_ops) {
+    add_benchmark(
+        "compiled/chain_of_eight/" + name, threads, [=](State& state) { chain(state, eight_ops); },
+        benchmark::kMillisecond);
+  };
+  add_chain("arithmetic", arithmetic);
+  add_chain("activations", activations);
   add_benchmark("compiled/plan_gpt", threads, plan_gpt, benchmark::kMillisecond);
 }
 

@@ -180,6 +180,17 @@ TEST_CASE("a norm fuses with the ops before and after it") {
   }
 }
 
+TEST_CASE("where a back end can, a norm's gradient fuses with the sums after it") {
+  const Tensor x = zeros({64, 32}, {.on = meta(), .requires_grad = true});
+  const Tensor y = x + layer_norm(x, {32}), upstream = zeros_like(y);
+  const Compiled backward = compile([&](const Tensors& /*none*/) {
+    const Tensor gradient = grad({y}, {x}, {upstream})[0];
+    return Tensors{gradient.to(DType::bfloat16), sum(gradient, 0)};
+  });
+  backward();
+  CHECK_EQ(backward.counts().launched, 1);
+}
+
 TEST_CASE("a product fuses with the ops after it") {
   for (const Shape& mnk : {Shape{1, 5000, 4}, Shape{67, 70, 20}, Shape{530, 300, 8}}) {
     for (const DType dtype : {DType::float32, DType::bfloat16}) {
@@ -209,19 +220,27 @@ TEST_CASE("the products of a query, a key and a value become one, and so do thei
   };
   Tensors inputs{noise({4, 128, 16}), noise({16, 16}) / 4, noise({16, 16}) / 4, noise({16, 16}),
                  noise({16}),         noise({16}),         noise({16})};
-  const auto count_products = [&](const Function& function) {
-    launches(function, inputs, 1e-4);
-    Compiled compiled = compile(function);
-    compiled(inputs);
-    return compiled.counts();
-  };
-  CHECK_EQ(count_products(attend).launched, 4);  // The weights, the biases, the product, attention.
+  CHECK_EQ(launches(attend, inputs, 1e-4), 4);  // The weights, the biases, the product, attention.
   for (Tensor& x : inputs) x = leaf(x);
-  const Compiled::Counts counts = count_products([&](const Tensors& in) {
+  const auto gradients = [&](const Tensors& in) {
     const Tensor out = attend(in)[0];
     return grad({out}, in, {out.detach()});
-  });
-  CHECK_LT(counts.launched, counts.queued);
+  };
+  // Then attention, one product for x, and one kernel for each weight and bias.
+  CHECK_EQ(launches(gradients, inputs, 1e-4), 4 + 1 + 1 + 6);
+
+  // A result that outlives the call keeps its own memory, so these are not merged.
+  const auto kept = [](const Tensors& in) {
+    return Tensors{linear(in[0], in[1]), linear(in[0], in[2])};
+  };
+  CHECK_EQ(launches(kept, inputs), 2);
+  const auto changed_between = [](const Tensors& in) {
+    const NoGradGuard no_grad;
+    const Tensor first = linear(in[0], in[1]);
+    in[1] += 1;
+    return Tensors{first * linear(in[0], in[1])};
+  };
+  launches(changed_between, inputs);
 }
 
 TEST_CASE("work that nothing reads is dropped") {
