@@ -16,7 +16,8 @@ constexpr size_t kLargestGroup = 32, kMostAttempts = 8;
 using Indices = SmallVector<uint32_t, 4>;
 
 struct Node {
-  std::optional<Walk> walk;
+  Walk walk;
+  int64_t elements = 0;   // Of the walk, or 0 if the command cannot be fused.
   Indices before, after;  // The commands that must run before this one, and after it.
   Indices siblings;       // For each operand, the last command that read it.
   size_t fallible = 0;    // How many of the commands before it may fail.
@@ -39,7 +40,7 @@ class Grouping {
 
   Commands run() {
     for (uint32_t i = 0; i < nodes_.size(); ++i) {
-      if (nodes_[i].walk && commands_[i].kind != CallKind::gemm) join_neighbours(i);
+      if (nodes_[i].elements > 0 && commands_[i].kind != CallKind::gemm) join_neighbours(i);
     }
     for (uint32_t i = 0; i < nodes_.size(); ++i) {
       if (nodes_[i].members.size() == 1 && writes_needless_norm(i)) nodes_[i].kernel = write({i});
@@ -59,7 +60,10 @@ class Grouping {
     size_t fallible = 0;
     for (uint32_t i = 0; i < nodes_.size(); ++i) {
       Node& node = nodes_[i];
-      node.walk = walk_of(commands_[i]);
+      if (std::optional<Walk> walk = walk_of(commands_[i])) {
+        node.walk = *std::move(walk);
+        node.elements = numel(node.walk.shape);
+      }
       node.group = i;
       node.members.push_back(i);
       node.fallible = std::exchange(fallible, fallible + (commands_[i].may_fail ? 1 : 0));
@@ -93,8 +97,7 @@ class Grouping {
     for (const uint32_t other : neighbours) {
       const uint32_t early = std::min(nodes_[other].group, nodes_[i].group);
       const uint32_t late = std::max(nodes_[other].group, nodes_[i].group);
-      if (early == late || late - early > reach_ || !nodes_[other].walk ||
-          numel(nodes_[other].walk->shape) != numel(nodes_[i].walk->shape)) {
+      if (early == late || late - early > reach_ || nodes_[other].elements != nodes_[i].elements) {
         continue;
       }
       join(early, late);
@@ -150,13 +153,13 @@ class Grouping {
 
   // Under autocast, often only the 16-bit copy of a norm's result is read.
   [[nodiscard]] bool writes_needless_norm(uint32_t i) const {
-    return commands_[i].kind == CallKind::normalize && nodes_[i].walk &&
+    return commands_[i].kind == CallKind::normalize && nodes_[i].elements > 0 &&
            !is_needed(buffer_of(commands_[i].arrays[0].data), i, {i});
   }
 
   [[nodiscard]] std::optional<Command> write(const Indices& members) const {
     SmallVector<Fusible, kLargestGroup> parts;
-    for (const uint32_t i : members) parts.push_back({&commands_[i], &nodes_[i].walk.value()});
+    for (const uint32_t i : members) parts.push_back({&commands_[i], &nodes_[i].walk});
     return write_kernel({parts.data(), parts.size()}, [&](uint32_t buffer, size_t part) {
       return is_needed(buffer, members[part], members);
     });

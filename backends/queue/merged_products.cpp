@@ -18,24 +18,25 @@ constexpr size_t kMostProducts = 4, kMostUses = 16;
 // The passes that are saved must move so many times the bytes that copying the weights does.
 constexpr int64_t kLeastGain = 3;
 
-// The array's elements, once the rows of `whole`, which it lies in, have moved to those of `to`.
-// Nothing if one of its dimensions runs on from one row into the next.
-std::optional<Strided> moved(Strided array, const Strided& whole, const Strided& to) {
-  if (array.dtype != whole.dtype) return std::nullopt;
+// Whether the array, which lies in `whole`, has no dimension that runs on from one row to the next.
+bool keeps_to_rows(const Strided& array, const Strided& whole) {
   const int64_t width = whole.shape[1];
+  int64_t last_column = offset_of(array.data) / element_size(array.dtype) % width;
+  for (int64_t dim = 0; dim < array.rank(); ++dim) {
+    if (array.strides[dim] < 0) return false;
+    last_column += (array.shape[dim] - 1) * (array.strides[dim] % width);
+  }
+  return array.dtype == whole.dtype && last_column < width;
+}
+
+// Points such an array at its elements, once the rows of its buffer have moved to those of `to`.
+void follow_rows(Strided& array, const Strided& to) {
+  const int64_t width = to.shape[1];
   const auto spread = [&](int64_t offset) {
     return offset / width * to.strides[0] + offset % width;
   };
-  const int64_t first = offset_of(array.data) / element_size(array.dtype);
-  int64_t last_column = first % width;
-  for (int64_t dim = 0; dim < array.rank(); ++dim) {
-    if (array.strides[dim] < 0) return std::nullopt;
-    last_column += (array.shape[dim] - 1) * (array.strides[dim] % width);
-    array.strides[dim] = spread(array.strides[dim]);
-  }
-  if (last_column >= width) return std::nullopt;
-  array.data = to.at(spread(first));
-  return array;
+  for (int64_t dim = 0; dim < array.rank(); ++dim) array.strides[dim] = spread(array.strides[dim]);
+  array.data = to.at(spread(offset_of(array.data) / element_size(array.dtype)));
 }
 
 bool is_product(const Command& command) {
@@ -70,8 +71,11 @@ class Merger {
     }
     Commands result;
     for (size_t i = 0; i < commands_.size(); ++i) {
-      if (replaced_[i]) std::ranges::move(*replaced_[i], std::back_inserter(result));
-      if (!replaced_[i]) result.push_back(std::move(commands_[i]));
+      if (std::optional<Commands>& others = replaced_[i]) {
+        std::ranges::move(*others, std::back_inserter(result));
+      } else {
+        result.push_back(std::move(commands_[i]));
+      }
     }
     return result;
   }
@@ -148,16 +152,15 @@ class Merger {
       return !replaced_[i] && takes_gaps(commands_[i]) &&
              std::ranges::all_of(commands_[i].arrays, [&](const Strided& array) {
                return array.data == nullptr || buffer_of(array.data) != buffer ||
-                      moved(array, whole, whole).has_value();
+                      keeps_to_rows(array, whole);
              });
     });
   }
 
-  void move(const Strided whole, const Strided& to) {  // `whole` is among the arrays that change.
-    for (const size_t i : uses_[buffer_of(whole.data)]) {
+  void move(uint32_t buffer, const Strided& to) {
+    for (const size_t i : uses_[buffer]) {
       for (Strided& array : commands_[i].arrays) {
-        if (array.data == nullptr || buffer_of(array.data) != buffer_of(whole.data)) continue;
-        array = moved(array, whole, to).value();
+        if (array.data != nullptr && buffer_of(array.data) == buffer) follow_rows(array, to);
       }
     }
   }
@@ -209,7 +212,7 @@ class Merger {
     }
     const Strided side_by_side = new_array(commands_[products[0]].arrays[joined], 1, width);
     for (size_t n = 0; n < products.size(); ++n) {
-      move(commands_[products[n]].arrays[joined], side_by_side.sliced(1, parts[n]));
+      move(buffer_of(commands_[products[n]].arrays[joined].data), side_by_side.sliced(1, parts[n]));
     }
 
     Command merged = commands_[products[0]];

@@ -23,7 +23,7 @@ bool conflict(const Command& a, const Command& b) {
 // Moves each command of this kind towards `begin`. Collectives keep their order among themselves,
 // which every member must agree on, and an error stays on its side of them.
 template <class Iterator>
-void move_forward(Iterator begin, Iterator end, CallKind kind) {
+void move_forward(const Iterator& begin, const Iterator& end, CallKind kind) {
   for (Iterator moved = begin; moved != end; ++moved) {
     if (moved->kind != kind) continue;
     Iterator place = moved;

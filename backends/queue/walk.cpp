@@ -15,7 +15,7 @@ Strided tidied(Strided array) {
   return array;
 }
 
-Shape with_two_dims(Shape shape) {
+Shape with_two_dims(const Shape& shape) {
   return rank(shape) >= 2 ? shape : concat(filled(2 - rank(shape), 1), shape);
 }
 

@@ -53,7 +53,8 @@ Tensor random_step(Dice& dice, const Tensors& pool) {
     const int64_t size = std::ssize(pool);
     return pool[dice.below(2) == 0 ? size - 1 : dice.below(size)];
   };
-  const Tensor a = pick(), b = pick(), c = pick();
+  Tensor a = pick();
+  const Tensor b = pick(), c = pick();
   constexpr std::array kDTypes{DType::float32, DType::float64, DType::bfloat16, DType::float16};
   switch (dice.below(10)) {
     case 0: return a + b;
