@@ -37,7 +37,8 @@ inline uint32_t buffer_of(const std::byte* address) {
   return reinterpret_cast<uintptr_t>(address) >> kOffsetBits & ((1U << kBufferBits) - 1);
 }
 inline int64_t offset_of(const std::byte* address) {
-  return address - address_in(buffer_of(address));
+  return static_cast<int64_t>(reinterpret_cast<uintptr_t>(address) % (2 * kLargestBuffer)) -
+         kLargestBuffer;
 }
 
 /// The method that is called. The arrays are listed in order, with `?` after one that may be

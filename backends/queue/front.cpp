@@ -244,7 +244,9 @@ class Front final : public Backend {
             const AdamStep& s) override {
     CallBuilder call(CallKind::adam);
     call.update(parameter).update(mean).update(variance).read(grad).write(narrow);
-    call.numbers(s.lr, s.beta1, s.beta2, s.eps, s.l2, s.decay, s.step).submit();
+    call.numbers(s.lr, s.beta1, s.beta2, s.eps, s.l2, s.decay, s.step);
+    // Nothing fuses with it, and the optimizer has run the queue. Only a GPU's graph gains from it.
+    is_host() ? run_now(call.call()) : call.submit();
   }
 
   // It is the user's code, which may read what it has captured, print or throw.

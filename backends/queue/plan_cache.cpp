@@ -38,18 +38,15 @@ CachedPlan::CachedPlan(const Structure& structure)
     launch.kernel.arrays = command.arrays;
     launch.kernel.numbers.assign(command.numbers.size(), 0);
     for (size_t i = 0; i < command.arrays.size(); ++i) {
-      const Strided& array = launch.kernel.arrays[i];
+      Strided& array = launch.kernel.arrays[i];
+      if (array.data != nullptr) launch.bindings.push_back({&array.data, array.data});
       launch.uses.push_back({array.device != nullptr ? &array : nullptr, command.access[i]});
     }
     if (command.kind == CallKind::wait) ++waits;
+    launch.op = command.covers.empty() ? std::string_view("compile") : ops[command.covers[0]];
     launch.device = &call(step).device();
     if (!launch.device->kernels().is_host()) accelerator = &launch.device->kernels();
   }
-}
-
-std::string_view CachedPlan::op_of(size_t step) const {
-  const std::vector<uint32_t>& covers = plan.steps[step].command.covers;
-  return covers.empty() ? std::string_view("compile") : ops[covers[0]];
 }
 
 // Keys that differ nearly always differ in length or early on, so comparing beats hashing.

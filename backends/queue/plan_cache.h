@@ -10,11 +10,18 @@ namespace shardgrad::detail {
 
 /// A plan, with room for the addresses and numbers of one run at a time.
 struct CachedPlan {
+  /// Where to put an array's address, and what `address_in` made it of.
+  struct Binding {
+    std::byte** data;
+    const std::byte* address;
+  };
   /// The arguments of one step's kernel.
   struct Launch {
     Fused kernel;  // A command of another kind uses only the arrays and the numbers.
     std::vector<ArrayUse> uses;
+    SmallVector<Binding, 4> bindings;
     LocalDevice* device;
+    std::string_view op;  // What its errors name.
   };
 
   explicit CachedPlan(const Structure& structure);
@@ -23,8 +30,6 @@ struct CachedPlan {
     const Command& command = plan.steps[step].command;
     return {command.kind, launches[step].uses, command.attributes, launches[step].kernel.numbers};
   }
-  /// The op that a step's errors name.
-  [[nodiscard]] std::string_view op_of(size_t step) const;
 
   uint64_t id;
   std::vector<int64_t> key;

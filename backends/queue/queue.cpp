@@ -93,26 +93,25 @@ void Queue::leave(QueuedBuffer& buffer) noexcept {
   }
 }
 
-void Queue::add(const FlatCall& call, std::span<Allocation* const> allocations) {
+// Flattened, since every queued kernel comes here.
+[[gnu::flatten]] void Queue::add(const FlatCall& call, std::span<Allocation* const> allocations) {
   const Hold hold(*this);
   if (error_) run_or_throw();
-  SmallVector<std::byte*, 10> addresses;
-  for (size_t i = 0; i < allocations.size(); ++i) {
-    std::byte*& address = addresses.emplace_back(nullptr);
-    if (allocations[i] == nullptr) continue;
+  const auto address_of = [&](size_t i) -> std::byte* {
+    if (allocations[i] == nullptr) return nullptr;
     const auto [array, access] = call.arrays[i];
     const uint32_t place = join(*allocations[i], array->data);
     QueuedBuffer& buffer = buffers_[place];
     (writes(access) ? buffer.is_written : buffer.is_read) = true;
     if (writes(access)) allocations[i]->writer.store(bit_, kRelaxed);
-    address = address_in(place, array->data - buffer.origin);
-  }
+    return address_in(place, array->data - buffer.origin);
+  };
   const size_t numbers = numbers_.size();
   try {
     for (const Scalar& number : call.numbers) numbers_.push_back(number);
     tags_.push_back(client_->tag());
     if (call.kept) kept_.push_back(call.kept);
-    structure_.add(call, current_op, addresses);
+    structure_.add(call, current_op, address_of);
   } catch (const std::bad_alloc&) {
     numbers_.resize(numbers, 0);
     tags_.resize(structure_.command_count());
@@ -161,7 +160,7 @@ void Queue::run_and_keep_error(bool is_own_thread) noexcept {
   }
 }
 
-void Queue::run_or_throw() {
+[[gnu::noinline]] void Queue::run_or_throw() {
   run_and_keep_error(true);
   if (!error_) return;
   try {

@@ -68,13 +68,11 @@ class Queue::Run {
   void bind(size_t index) {
     const PlanStep& step = plan_.steps[index];
     CachedPlan::Launch& arguments = cached_.launches[index];
-    current_op = cached_.op_of(index);
+    current_op = cached_.launches[index].op;
     for (const uint32_t buffer : step.allocated) allocate(buffer);
     for (const auto [from, to] : step.handovers) memory_[to] = memory_[from];
-    for (size_t i = 0; i < step.command.arrays.size(); ++i) {
-      if (const std::byte* const address = step.command.arrays[i].data) {
-        arguments.kernel.arrays[i].data = memory_[buffer_of(address)] + offset_of(address);
-      }
+    for (const auto [data, address] : arguments.bindings) {
+      *data = memory_[buffer_of(address)] + offset_of(address);
     }
     for (const auto [from, to] : step.handovers) memory_[from] = nullptr;
     fill_numbers(index);
@@ -97,7 +95,7 @@ class Queue::Run {
     } else {
       cached_.launches[done_].device->kernels().launch_each(
           static_cast<int64_t>(count), plan_.steps[done_].work, [&](int64_t i) {
-            const Scoped op(current_op, cached_.op_of(done_ + i));
+            const Scoped op(current_op, cached_.launches[done_ + i].op);
             launch_step(done_ + i);
           });
     }

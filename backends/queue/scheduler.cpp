@@ -111,18 +111,29 @@ bool may_wait(const Allocation* allocation, Access access) {
 }
 
 bool try_to_queue(Queue& queue, const FlatCall& call) {
-  SmallVector<Allocation*, 10> allocations;
+  SmallVector<Allocation*, 10> allocations(call.arrays.size());
+  Allocation** next = allocations.data();
   for (const ArrayUse& use : call.arrays) {
-    Allocation*& allocation = allocations.emplace_back(nullptr);
+    Allocation*& allocation = *next++;
     if (!use.touches_memory()) continue;
     allocation = allocation_at(*use.array->device, use.array->data);
     if (!may_wait(allocation, use.access)) return false;
+    if (allocation->users == queue.bit()) continue;  // It has passed the tests below before.
     follow_other_queues(*allocation, use.access, queue.bit());
     const bool is_own = (allocation->users & queue.bit()) != 0;
     if (allocation->is_lost || (!is_own && allocation->memory == nullptr)) return false;
   }
   queue.add(call, allocations);
   return true;
+}
+
+// The arrays are ready.
+void launch_now(const FlatCall& call) {
+  LocalDevice& device = call.device();
+  const auto launch_it = [&] { launch(device.kernels(), call); };
+  const bool is_compiled = kernel_timing == Timing::deferred;
+  const Scoped nested(kernel_timing, Timing::nested);
+  is_compiled ? own_queue->client()->run_unplanned(&call, device, launch_it) : launch_it();
 }
 
 class Scheduler final : public Deferral {
@@ -204,23 +215,23 @@ void submit(const FlatCall& call) {
 }
 
 void run_now(const FlatCall& call) {
-  SmallVector<Strided, 4> moved;
+  const auto is_real = [](ArrayUse use) {
+    return use.array == nullptr || !is_placeholder(use.array->data);
+  };
+  if (Queue::busy == 0 && std::ranges::all_of(call.arrays, is_real)) return launch_now(call);
+
+  SmallVector<Strided, 5> moved;
+  moved.reserve(call.arrays.size());  // So that they stay where they are.
   SmallVector<ArrayUse, 10> uses;
   for (const auto& [array, access] : call.arrays) {
     ArrayUse& use = uses.emplace_back(ArrayUse{array, access});
     if (array == nullptr) continue;
     std::byte* const address = ready_address(*array, access);
     if (address == array->data) continue;
-    moved.reserve(call.arrays.size());  // So that the earlier ones stay where they are.
     use.array = &moved.emplace_back(*array);
     moved.back().data = address;
   }
-  const FlatCall real{call.kind, uses, call.attributes, call.numbers};
-  LocalDevice& device = real.device();
-  const auto launch_it = [&] { launch(device.kernels(), real); };
-  const bool is_compiled = kernel_timing == Timing::deferred;
-  const Scoped nested(kernel_timing, Timing::nested);
-  is_compiled ? own_queue->client()->run_unplanned(&real, device, launch_it) : launch_it();
+  launch_now({call.kind, uses, call.attributes, call.numbers});
 }
 
 void run_as_one_kernel(LocalDevice& device, FunctionRef<void()> work) {

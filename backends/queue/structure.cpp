@@ -1,28 +1,7 @@
 #include "backends/queue/structure.h"
 
-#include <bit>
-
 namespace shardgrad::detail {
 namespace {
-
-// A command is this, its op's name, its attributes, and its arrays.
-struct CommandHeader {
-  CallKind kind;
-  bool may_fail;
-  uint16_t numbers;
-  uint32_t arrays, attributes, name_bytes;
-};
-
-// An array that is not absent is this, its device, its address, and each size and stride.
-struct ArrayHeader {
-  Access access;
-  bool is_present;
-  uint16_t rank;
-  DType dtype;
-};
-
-constexpr size_t words_for(size_t bytes) { return (bytes + 7) / 8; }
-static_assert(sizeof(CommandHeader) == 16 && sizeof(ArrayHeader) == 8, "Neither has padding.");
 
 template <class T>
 T* as_pointer(int64_t word) {
@@ -30,47 +9,6 @@ T* as_pointer(int64_t word) {
 }
 
 }  // namespace
-
-void Structure::add(const FlatCall& call, std::string_view op,
-                    std::span<std::byte* const> addresses) {
-  size_t count = 2 + words_for(op.size()) + call.attributes.size();
-  for (const ArrayUse& use : call.arrays) {
-    count += use.array == nullptr ? 1 : 3 + 2 * use.array->shape.size();
-  }
-  int64_t* to = extend(count);
-  ++commands_;
-
-  const CommandHeader header{call.kind,
-                             call.may_fail,
-                             static_cast<uint16_t>(call.numbers.size()),
-                             static_cast<uint32_t>(call.arrays.size()),
-                             static_cast<uint32_t>(call.attributes.size()),
-                             static_cast<uint32_t>(op.size())};
-  std::memcpy(to, &header, sizeof(header));
-  to += 2;
-  if (!op.empty()) {
-    to[words_for(op.size()) - 1] = 0;
-    std::memcpy(to, op.data(), op.size());
-    to += words_for(op.size());
-  }
-  for (const int64_t attribute : call.attributes) *to++ = attribute;
-  for (size_t i = 0; i < call.arrays.size(); ++i) {
-    const auto [array, access] = call.arrays[i];
-    if (array == nullptr) {
-      *to++ = std::bit_cast<int64_t>(ArrayHeader{});
-      continue;
-    }
-    const size_t rank = array->shape.size();
-    *to++ = std::bit_cast<int64_t>(ArrayHeader{addresses[i] != nullptr ? access : Access::none, true,
-                                               static_cast<uint16_t>(rank), array->dtype});
-    *to++ = reinterpret_cast<intptr_t>(array->device);
-    *to++ = reinterpret_cast<intptr_t>(addresses[i]);
-    for (size_t dim = 0; dim < rank; ++dim) {
-      *to++ = array->shape.begin()[dim];
-      *to++ = array->strides.begin()[dim];
-    }
-  }
-}
 
 Structure::Contents Structure::contents() const {
   Contents found;

@@ -63,7 +63,9 @@ void launch_and_tell(std::span<const CoveredOp> ops, LocalDevice& device, int64_
 class CompiledCall final : public QueueClient {
  public:
   explicit CompiledCall(CompiledFunction& function)
-      : QueueClient(function.plans), function_(function) {}
+      : QueueClient(function.plans), function_(function) {
+    account_.parts.reserve(8);
+  }
   CompiledCall(const CompiledCall&) = delete;
   CompiledCall& operator=(const CompiledCall&) = delete;
   ~CompiledCall() override {
