@@ -52,7 +52,7 @@ struct Trainer {
     manual_seed(3);
     const TensorOptions options{.on = on, .requires_grad = true};
     weights = {randn({64, 6}, options), randn({4, 64}, options)};
-    optimizer.emplace(weights);
+    optimizer = std::make_unique<optim::AdamW>(weights);
   }
 
   Tensors operator()(const Tensors& batch) {
@@ -65,7 +65,7 @@ struct Trainer {
   }
 
   Tensors weights;
-  std::optional<optim::AdamW> optimizer;
+  std::unique_ptr<optim::AdamW> optimizer;
 };
 
 Tensors batch_of(int64_t rows) { return {randn({rows, 6}), randint(0, 4, {rows})}; }
