@@ -29,6 +29,19 @@ void fill_row(std::byte* row, DType dtype, const std::byte* value, int64_t count
   });
 }
 
+bool reads_operands_once(const Instruction& step) {
+  return step.kind == formula && !scales_difference(step.formula);
+}
+
+bool can_hold_product(const Fused& kernel, const Instruction& reader, uint8_t array) {
+  if (array == kNone || !reads_operands_once(reader) || reader.dtype != kernel.program[0].dtype)
+    return false;
+  return std::ranges::none_of(kernel.program, [&](const Instruction& step) {
+    const uint8_t source = step.kind == load ? step.arrays[0] : step.arrays[2];  // Or the addend.
+    return source != kNone && kernel.arrays[source].data == kernel.arrays[array].data;
+  });
+}
+
 }  // namespace
 
 Registers::Registers(const Fused& kernel) {
@@ -51,7 +64,6 @@ Registers::Registers(const Fused& kernel) {
     if (program[i].kind != store) continue;
     const size_t value = program[i].operands[0];
     const Instruction& maker = program[value];
-    const bool reads_once = maker.kind == formula && !scales_difference(maker.formula);
     bool is_direct = maker.kind != load && maker.kind != number && homes[value].array == kNone;
     for (size_t j = 0; j < i; ++j) {
       if (program[j].kind != load ||
@@ -59,9 +71,15 @@ Registers::Registers(const Fused& kernel) {
         continue;
       }
       if (last_use[j] > i) homes[j].array = kNone;
-      if (last_use[j] >= value + (reads_once ? 1 : 0)) is_direct = false;
+      if (last_use[j] >= value + (reads_operands_once(maker) ? 1 : 0)) is_direct = false;
     }
     if (is_direct) homes[value].array = program[i].arrays[0];
+  }
+
+  // A product that is not stored may wait in the array of the last formula to read it.
+  if (program[0].kind == product && homes[0].array == kNone &&
+      can_hold_product(kernel, program[last_use[0]], homes[last_use[0]].array)) {
+    homes[0].array = homes[last_use[0]].array;
   }
 
   std::array<size_t, Fused::kMaxInstructions> busy_until;  // By slot.

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "backends/api/backend.h"
 #include "backends/queue/passes.h"
 
 namespace shardgrad::detail {
@@ -44,14 +43,9 @@ bool can_overwrite(const Command& command, size_t in, size_t out) {
     });
   };
   const auto store = place_of(Instruction::Kind::store, out);
-  if (store == command.kernel.program.end() || place_of(Instruction::Kind::load, in) > store) {
-    return false;
-  }
-  Fused in_place = command.kernel;
-  in_place.arrays = command.arrays;
-  in_place.arrays[out] = in_place.arrays[in];
-  in_place.numbers.assign(command.numbers.size(), 0);
-  return command.arrays[0].device->kernels().can_fuse(in_place);
+  // A product is made before its kernel loads anything, so it would need memory of its own instead.
+  return command.kernel.program[0].kind != Instruction::Kind::product &&
+         store != command.kernel.program.end() && place_of(Instruction::Kind::load, in) < store;
 }
 
 // The command's one array in this buffer, or nothing if it has several different ones.

@@ -207,6 +207,11 @@ TEST_CASE("a product fuses with the ops after it") {
         return Tensors{};
       };
       CHECK_EQ(launches(in_place, inputs), 1);
+      const auto twice = [](const Tensors& in) {
+        const Tensor hidden = linear(in[0], in[1], in[2]);
+        return Tensors{tanh(hidden), hidden * in[3]};
+      };
+      CHECK_EQ(launches(twice, inputs), 1);
     }
   }
 }
@@ -261,6 +266,9 @@ TEST_CASE(
   CHECK_EQ(peak_of([&] { chain({x}); }), bytes);
   Compiled total = compile([](const Tensors& in) { return Tensors{sum(sin(in[0]) * 2)}; });
   CHECK_LT(peak_of([&] { total({x}); }), bytes / 100);
+  const Tensor weight = noise({1000, 100});
+  Compiled layer = compile([](const Tensors& in) { return Tensors{relu(matmul(in[0], in[1]))}; });
+  CHECK_EQ(peak_of([&] { layer({x, weight}); }), 100 * 100 * 4);
   const auto after_scan = [](const Tensors& in) { return Tensors{exp(cumsum(in[0], 1) * 0.01)}; };
   CHECK_EQ(peak_of([&] { compile(after_scan)({x}); }), bytes);
   launches(after_scan, {x});
