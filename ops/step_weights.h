@@ -13,7 +13,8 @@ class StepWeights {
  public:
   /// `weights` is (..., in, out), and must outlive this.
   StepWeights(const Strided& weights, int64_t steps, int64_t rows)
-      : packs_(weights.backend().is_host() && steps > 4 && rows > 3),
+      : packs_(weights.backend().is_host() && steps > 4 &&
+               (rows > 3 || panel_columns(weights.dtype) >= kWidePanel)),
         panel_(packs_ ? panel_columns(weights.dtype) : 1),
         packed_(packs_ ? weights.shape[-1] / panel_ * panel_ : 0),
         panels_(*weights.device, weights.dtype, in_panels(weights).shape),
@@ -30,6 +31,8 @@ class StepWeights {
   }
 
  private:
+  static constexpr int64_t kWidePanel = 64;  // Even one row of it keeps the multipliers busy.
+
   static void add(const Strided& out, const Strided& x, const Strided& weights) {
     if (out.numel() == 0) return;
     const Shape shape = concat(sub_shape(out.shape, 0, out.rank() - 2), x.shape);

@@ -1,4 +1,5 @@
 // A convolution and each of its gradients, as a Correlation over padded images.
+#include <atomic>
 #include <bit>
 #include <numeric>
 
@@ -9,6 +10,7 @@
 #include "backends/cpu/overflow.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/cpu/windows.h"
+#include "backends/cpu/winograd_gradient.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -108,21 +110,36 @@ class Convolver {
     x.write_back();
   }
 
-  // A long sum with few results, so each task sums over bands of its own.
   void compute_weight() const {
+    if (!suits_winograd_gradient(job_) || !sum_over_pixels(true)) sum_over_pixels(false);
+  }
+
+ private:
+  static constexpr DType kType = dtype_of<T>();
+
+  // A long sum with few results, so each task sums over bands of its own. False if it must be done
+  // again, without Winograd.
+  bool sum_over_pixels(bool by_winograd) const {
     const Strided filters_last = job_.weight.permuted({1, 2, 3, 0});
     const int64_t most = std::min(kMostParts, kMostPartialElements / filters_last.numel());
     const Bands bands = bands_of(job_.y, job_.x, slide(0), most >= Bands::kFewestBands);
     const int64_t parts = std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, bands.count()));
     const Scratch sums(*job_.y.device, kType, concat({parts}, filters_last.shape));
     const Shape& w = sums->strides;
+    std::atomic<bool> is_finite = true;
     parallel_for(parts, [&](int64_t part) {
       const int64_t first = bands.count() * part / parts;
       for (int64_t band = first; band < bands.count() * (part + 1) / parts; ++band) {
         const Strided given = bands.of(job_.y, band);
-        const Staged y = Staged::input(given, kType, Staged::Layout::any);  // Packing turns it.
+        const Staged y =
+            Staged::input(given, kType, by_winograd ? kChannelsLast : Staged::Layout::any);
         const Windows x(bands.images_of(job_.x, band), kType, {bands.of(slide(0), band), slide(1)},
                         is_depthwise_);
+        if (by_winograd) {
+          const Strided sum = sums->sliced(0, part, 1).viewed(filters_last.shape);
+          if (!winograd_gradient<T>(sum, x, *y, band > first)) is_finite = false;
+          continue;
+        }
         correlate(by_lanes_if_depthwise(
             {.a = elements_of(x),
              .b = y->as<T>(),
@@ -142,10 +159,8 @@ class Convolver {
       total.backend().map(total, {Formula::add, kType, {total, sums->sliced(0, part, 1)}});
     }
     copy(filters_last, total.viewed(filters_last.shape));
+    return is_finite;
   }
-
- private:
-  static constexpr DType kType = dtype_of<T>();
 
   [[nodiscard]] int64_t taps(size_t side) const { return job_.window.kernel[side]; }
   static const T* elements_of(const Windows& windows) {

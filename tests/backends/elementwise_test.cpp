@@ -91,6 +91,7 @@ TEST_CASE("float64 maths is within a few ulp of libm in long double") {
       {Formula::cos, 0, std::cos},
       {Formula::tan, 0, std::tan},
       {Formula::tanh, 0, std::tanh},
+      {Formula::erf, 0, std::erf},
       {Formula::sinh, 0, std::sinh},
       {Formula::cosh, 0, std::cosh},
       {Formula::atan, 0, std::atan},

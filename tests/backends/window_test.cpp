@@ -88,6 +88,7 @@ TEST_CASE("any two arrays of a convolution give the third") {
   check_convolution({2, 8, 3, 4}, 17, 1, {{1, 1}, {1, 1}, {0, 0}});
   check_convolution({2, 64, 3, 4}, 65, 1, same);    // Several blocks of terms.
   check_convolution({1, 16, 11, 14}, 19, 1, same);  // By Winograd, with an odd side.
+  check_convolution({1, 65, 13, 14}, 33, 1, same);  // The weights' gradient too.
   check_convolution({2, 5, 9, 4}, 3, 1, {{3, 3}, {1, 7}, {6, 5}, {8, 2}});  // Taps far apart.
   check_convolution({3, 5, 4, 3}, 6, 1, {{4, 2}, {1, 2}, {0, 0}});          // One window.
   check_convolution({1, 32, 4, 4}, 32, 32, {{2, 2}, {1, 1}, {0, 0}});
@@ -101,6 +102,17 @@ TEST_CASE("any two arrays of a convolution give the third") {
   check_convolution({0, 2, 4, 4}, 3, 1, same);
   check_convolution({2, 0, 4, 4}, 3, 1, same);
   check_convolution({2, 2, 4, 4}, 0, 1, same);
+}
+
+TEST_CASE("an infinite pixel reaches only the gradients of the taps that read it") {
+  const Shape image{1, 32, 16, 16};
+  Values pixels(numel(image), 1);
+  pixels[0] = kInfinity;
+  const Array x(image, pixels), y(image, Values(pixels.size(), 1)), weight({32, 32, 3, 3});
+  backend().convolve(
+      {Convolution::Result::weight, x, weight, y, nullptr, {{3, 3}, {1, 1}, {1, 1}}, 1});
+  const Values first = values_of(weight.sliced(0, 0, 1).sliced(1, 0, 1));
+  CHECK(first == Values{kInfinity, kInfinity, 225, kInfinity, kInfinity, 240, 225, 240, 225});
 }
 
 TEST_CASE("max_pool finds each window's first maximum, and NaN wins") {

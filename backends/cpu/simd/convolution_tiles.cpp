@@ -152,6 +152,10 @@ struct Tiles {
   static HWY_INLINE std::array<V, 2> output_line(V a, V b, V c, V d) {
     return {a + b + c, b - c - d};
   }
+  static HWY_INLINE std::array<V, 4> gradient_line(V a, V b) { return {a, a + b, a - b, -b}; }
+  static HWY_INLINE std::array<V, 3> restored_line(V a, V b, V c, V d) {
+    return {a + (b + c) * 0.5, (b - c) * 0.5, (b + c) * 0.5 + d};
+  }
 
   static void transform_input(Rows<T> points, const T* const* pixels, int64_t channels) {
     for_each_place<V>(0, channels, [&](At at) SHARDGRAD_SIMD_LAMBDA {
@@ -215,9 +219,48 @@ struct Tiles {
     return zeros.sum() == 0;
   }
 
+  static void transform_gradient(Rows<T> points, const T* const* pixels, int64_t width) {
+    for_each_place<V>(0, width, [&](At at) SHARDGRAD_SIMD_LAMBDA {
+      const auto pixel = [&](int64_t i) SHARDGRAD_SIMD_LAMBDA {
+        return pixels[i] != nullptr ? at.load(pixels[i]) : V(0);
+      };
+      const std::array upper = gradient_line(pixel(0), pixel(1));
+      const std::array lower = gradient_line(pixel(2), pixel(3));
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < 4; ++j) {
+        const std::array column = gradient_line(upper[j], lower[j]);
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < 4; ++i) column[i].store(points[4 * i + j] + at.first);
+      }
+    });
+  }
+
+  static bool restore_weights(Rows<T> taps, Rows<const T> points, int64_t width, bool accumulates) {
+    V zeros = 0;
+    for_each_place<V>(0, width, [&](At at) SHARDGRAD_SIMD_LAMBDA {
+      std::array<std::array<V, 3>, 4> rows;
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < 4; ++i) {
+        rows[i] = restored_line(at.load(points[4 * i]), at.load(points[4 * i + 1]),
+                                at.load(points[4 * i + 2]), at.load(points[4 * i + 3]));
+      }
+#pragma GCC unroll 3
+      for (int64_t j = 0; j < 3; ++j) {
+        const std::array column = restored_line(rows[0][j], rows[1][j], rows[2][j], rows[3][j]);
+#pragma GCC unroll 3
+        for (int64_t i = 0; i < 3; ++i) {
+          zeros = zeros + column[i] * 0;
+          T* const tap = taps[3 * i + j];
+          at.store(tap, accumulates ? column[i] + at.load(tap) : column[i]);
+        }
+      }
+    });
+    return zeros.sum() == 0;
+  }
+
   static constexpr ConvolutionKernels<T> table() {
-    return {multiply<false>, multiply<true>,    pack_rows,
-            transform_input, transform_weights, transform_output};
+    return {multiply<false>,   multiply<true>,   pack_rows,          transform_input,
+            transform_weights, transform_output, transform_gradient, restore_weights};
   }
 };
 

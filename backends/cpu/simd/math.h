@@ -295,7 +295,24 @@ HWY_INLINE Vector<T> Vector<T>::erf() const {
     const Vector x = select(abs() > 4, 4, abs());  // erf(4) rounds to 1.
     return with_sign_of(expm1_in_range(x * polynomial(x, kFit)), *this);
   } else {
-    return lane_by_lane(*this, 0, [](T x, T) { return std::erf(x); });
+    // Chebyshev fits: of erf(x) / x up to 1, and from there of erfc(x) exp(x^2).
+    constexpr std::array kNear{
+        1.1283791670955126,      -0.37612638903183543,   0.11283791670945006,
+        -0.02686617064323777,    0.0052239776071164225,  -0.0008548325975389692,
+        0.00012055294904839707,  -1.492473690741966e-05, 1.6447424703317362e-06,
+        -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10};
+    constexpr std::array kFar{
+        0.2553956763105057,      -0.4271858474139585,    0.24165819424248763,
+        -0.07897858101571269,    0.0037328924016564484,  0.006997461739200575,
+        -0.0008471431229415333,  -0.0009819771114740715, 4.355265359817883e-05,
+        0.00017436477257256738,  2.7560352756678313e-05, -2.7640727821912852e-05,
+        -1.4166339069117108e-05, 1.859427387429402e-06,  4.146302183268488e-06,
+        -2.22812957637235e-07};
+    const Vector x = select(abs() > 6, 6, abs());  // erf(6) rounds to 1.
+    const Vector near = x * polynomial(x * x, kNear);
+    if (all(x < 1)) return with_sign_of(near, *this);
+    const Vector far = 1 - (-x * x).exp() * polynomial((x - 2) / (x + 2), kFar);
+    return with_sign_of(select(x < 1, near, far), *this);
   }
 }
 

@@ -200,6 +200,11 @@ struct ConvolutionKernels {
   /// From a row of `tile_columns` for each point, `width` channels of the 4 pixels that are not
   /// null. Returns whether all were finite.
   bool (*transform_output)(T* const* pixels, Rows<const T> points, const T* bias, int64_t width);
+
+  /// The transpose of `transform_output`, in whole vectors. A null pixel counts as zeros.
+  void (*transform_gradient)(Rows<T> points, const T* const* pixels, int64_t width);
+  /// The transpose of `transform_weights`, for one channel. Returns whether all were finite.
+  bool (*restore_weights)(Rows<T> taps, Rows<const T> points, int64_t width, bool accumulates);
 };
 
 template <class T>
