@@ -16,8 +16,12 @@ constexpr size_t kGates = 0, kH = 1, kC = 2, kWeight = 3, kBias = 4;
 
 // Element `index` of the first dimension.
 Strided row_of(const Strided& array, int64_t index) {
-  return {array.device, array.at(index * array.strides[0]), array.dtype,
-          sub_shape(array.shape, 1, array.rank()), sub_shape(array.strides, 1, array.rank())};
+  Strided row{array.device, array.at(index * array.strides[0]), array.dtype};
+  for (int64_t dim = 1; dim < array.rank(); ++dim) {
+    row.shape.push_back(array.shape[dim]);
+    row.strides.push_back(array.strides[dim]);
+  }
+  return row;
 }
 
 // (..., batch, count * hidden) as (..., count, batch, hidden).
@@ -225,8 +229,8 @@ struct Recur {
       if (keeps_steps) copy(row_of(saved, LstmStep::kCell), c);
       copy(gates, row_of(given, t));
       weights.add_product(gates, row_of(states, t));
-      for (const Strided* gate : {&step.in, &step.forget, &step.out})
-        set(*gate, Formula::sigmoid, *gate);
+      const Strided in_and_forget = saved.sliced(0, 0, 2);
+      for (const Strided* gate : {&in_and_forget, &step.out}) set(*gate, Formula::sigmoid, *gate);
       set(step.fresh, Formula::tanh, step.fresh);
       set(c, Formula::sum_of_products, step.forget, c, step.in, step.fresh);
       set(h, Formula::tanh, c);

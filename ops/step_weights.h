@@ -26,15 +26,14 @@ class StepWeights {
 
   /// Adds x, which is (rows, in), times the weights to `out`, which is (..., rows, out).
   void add_product(const Strided& out, const Strided& x) const {
-    add(in_panels(out), x, *panels_);
-    add(after_panels(out), x, *rest_);
+    if (packed_ > 0) add(in_panels(out), x, *panels_);
+    if (packed_ < out.shape[-1]) add(after_panels(out), x, *rest_);
   }
 
  private:
   static constexpr int64_t kWidePanel = 64;  // Even one row of it keeps the multipliers busy.
 
   static void add(const Strided& out, const Strided& x, const Strided& weights) {
-    if (out.numel() == 0) return;
     const Shape shape = concat(sub_shape(out.shape, 0, out.rank() - 2), x.shape);
     out.backend().gemm(out, x.broadcast_to(shape), weights, &out);
   }

@@ -31,13 +31,16 @@ struct Region {
       return stop - start > slides[side].windows - slides[side].windows / 8;
     });
   }
-  /// If it is mostly inside.
-  [[nodiscard]] std::vector<Region> borders_and_middle(const Strided& in) const {
+  /// These two cover it, if it is mostly inside.
+  [[nodiscard]] Region middle(const Strided& in) const {
+    return part(0, inside(in, 0)).part(1, inside(in, 1));
+  }
+  [[nodiscard]] std::vector<Region> borders(const Strided& in) const {
     const Range rows = inside(in, 0), columns = inside(in, 1);
     const Region belt = part(0, rows);
-    return {part(0, {0, rows.start}), part(0, {rows.stop, slides[0].windows}),
-            belt.part(1, {0, columns.start}), belt.part(1, {columns.stop, slides[1].windows}),
-            belt.part(1, columns)};
+    return {part(0, {0, rows.start}), belt.part(1, {0, columns.start}),
+            belt.part(1, {columns.stop, slides[1].windows}),
+            part(0, {rows.stop, slides[0].windows})};
   }
 };
 

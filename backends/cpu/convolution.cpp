@@ -219,22 +219,19 @@ class Convolver {
     const bool is_light =
         (std::min(channels_, filters_) < kFewChannels || taps(0) * taps(1) == 1) &&
         job_.weight.numel() <= kFewWeights;
-    // The middle of a large image needs no padded copy. Its four borders are tasks of their own.
     const Region whole{out, slides};
-    const bool reads_in_place = is_depthwise_ && in.dtype == kType && in.strides[1] == 1 &&
-                                in.shape[1] % kFewChannels == 0 && whole.is_mostly_inside(in);
-    std::vector<Region> parts;
-    if (reads_in_place) parts = whole.borders_and_middle(in);
-    const Region& middle = reads_in_place ? parts.back() : whole;
-    const Bands bands = bands_of(middle.out, in, slides[0], is_light);
-    const int64_t borders = reads_in_place ? 4 : 0;
-    parallel_for(bands.count() + borders, [&](int64_t task) {
-      if (task < borders) return slide_directly(in, parts[task], weights);
-      const int64_t band = task - borders;
-      slide_directly(
-          bands.images_of(in, band),
-          {bands.of(middle.out, band), {bands.of(middle.slides[0], band), middle.slides[1]}},
-          weights);
+    if (is_depthwise_ && in.dtype == kType && in.strides[1] == 1 &&
+        in.shape[1] % kFewChannels == 0 && whole.is_mostly_inside(in)) {
+      // Only the borders of a large image need a padded copy.
+      const std::vector<Region> borders = whole.borders(in);
+      parallel_for(std::ssize(borders),
+                   [&](int64_t i) { slide_directly(in, borders[i], weights); });
+      return slide_directly(in, whole.middle(in), weights);
+    }
+    const Bands bands = bands_of(out, in, slides[0], is_light);
+    parallel_for(bands.count(), [&](int64_t band) {
+      slide_directly(bands.images_of(in, band),
+                     {bands.of(out, band), {bands.of(slides[0], band), slides[1]}}, weights);
     });
   }
 

@@ -21,20 +21,13 @@ struct Tiles {
   using At = Place<V>;
   static constexpr int64_t kLanes = V::kCount, kColumns = kTileVectors * kLanes;
 
-  // A depthwise tile does so little with each element that it would wait for memory. Its last term
-  // is the first to meet new pixels, and later tiles lie a little further on.
-  template <int64_t kRows, int64_t kVectors>
-  static HWY_INLINE void prefetch_after(const IndirectProduct<T>& product, int64_t row,
-                                        int64_t column) {
+  // A depthwise tile does so little with each element that it would wait for memory. Later tiles
+  // lie a little further on.
+  template <int64_t kVectors>
+  static HWY_INLINE void prefetch_after(const T* row) {
     constexpr int64_t kAhead = 4096 / sizeof(T), kLine = 64 / sizeof(T);
-    const T* const a = product.a + product.a_terms[product.k - 1] + column + kAhead;
-    const T* const c = product.c + column + kAhead;
-    for (int64_t i = row; i < std::min(row + kRows, product.m); ++i) {
-      for (int64_t j = 0; j < kVectors * kLanes; j += kLine) {
-        __builtin_prefetch(a + product.a_rows[i] + j);
-        __builtin_prefetch(c + product.c_rows[i] + j, 1);
-      }
-    }
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kVectors * kLanes; j += kLine) __builtin_prefetch(row + kAhead + j);
   }
 
   // Rows past the product's last repeat it, and are not stored.
@@ -47,10 +40,11 @@ struct Tiles {
 #pragma GCC unroll 9
     for (int64_t i = 0; i < kRows; ++i) {
       a[i] = product.a + product.a_rows[row + std::min(i, rows - 1)] + (kByLanes ? column : 0);
+      // The last term is the first to meet new pixels.
+      if constexpr (kByLanes) prefetch_after<kVectors>(a[i] + product.a_terms[product.k - 1]);
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) sums[i][v] = 0;
     }
-    if constexpr (kByLanes) prefetch_after<kRows, kVectors>(product, row, column);
     const T* b = product.b + column * product.k;
     const int64_t b_step = kVectors == kTileVectors ? kColumns : product.panel_width;
     const int64_t* const end = product.a_terms + product.k;
@@ -80,6 +74,7 @@ struct Tiles {
     for (int64_t i = 0; i < kRows; ++i) {
       if (i >= rows) continue;
       T* const c = first + c_rows[i];
+      if constexpr (kByLanes) prefetch_after<kVectors>(c);
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v)
         place(v).store(c, sums[i][v] + (accumulates ? place(v).load(c) : bias[v]));

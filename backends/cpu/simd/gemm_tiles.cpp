@@ -355,6 +355,7 @@ struct Tiles {
   template <class B>
   static void multiply_tiles(const Product<T, B>& product) {
     const auto& [m, n, k, a, b, c, start] = product;
+    if (k <= kBlockDepth && n <= kBlockSize / kBlockDepth) return multiply_block(product);
     const int64_t depth = even_part(k, kBlockDepth);
     const int64_t width =
         kTileColumns * even_part(ceil_div(n, kTileColumns), kBlockSize / kTileColumns / depth);
