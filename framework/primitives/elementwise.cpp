@@ -127,10 +127,10 @@ DType result_type(OperandList operands) {
   for (const Operand* operand : operands) {
     if (const std::optional<Scalar>& number = operand->number()) {
       numbers = promote(numbers, std::min(number->dtype(), DType::float32));
+    } else if (const Layout& layout = layout_of(operand->tensor()); layout.shape.empty()) {
+      zero_d = promote(zero_d, layout.dtype);
     } else {
-      const Layout& layout = layout_of(operand->tensor());
-      DType& promoted = layout.shape.empty() ? zero_d : arrays;
-      promoted = promote(promoted, layout.dtype);
+      arrays = promote(arrays, layout.dtype);
     }
   }
   const DType tensors = category(zero_d) > category(arrays) ? zero_d : arrays;

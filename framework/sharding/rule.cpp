@@ -108,7 +108,7 @@ Rule::Output& Rule::element_by_element(DType dtype) {
   for (size_t i = inputs.size(); i-- > 0;) {
     if (!has(i)) continue;
     if (all_alike || shape(i) == output.shape) {
-      inputs[i].factors = output.factors;
+      inputs[i].factors.append(output.factors);
       output.laid_like = i;
     } else {
       broadcast_input(i, output.factors);

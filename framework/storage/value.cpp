@@ -66,11 +66,14 @@ std::shared_ptr<Value> with_new_storage(DType dtype, const Shape& shape, const M
   return value;
 }
 
-Shape dense_strides(const Shape& shape, const Shape& order) {
-  if (order.empty()) return row_major_strides(shape);
-  Strided array{.shape = shape};
-  array.set_dense_strides(order);
-  return array.strides;
+// Fills an empty `strides` as `Strided::set_dense_strides` would. It copies no Shape whole, since a
+// wide load of what narrow stores have just written stalls the processor.
+void lay_out(Shape& strides, const Shape& shape, const Shape& order) {
+  for (size_t dim = 0; dim < shape.size(); ++dim) strides.push_back(1);
+  for (int64_t inner = rank(shape) - 1, stride = 1; inner > 0; --inner) {
+    stride *= std::max<int64_t>(shape[order.empty() ? inner : order[inner]], 1);
+    strides[order.empty() ? inner - 1 : order[inner - 1]] = stride;
+  }
 }
 
 bool is_row_major(const Value& value) {
@@ -136,12 +139,11 @@ bool Value::repeats_elements() const {
     shard.dtype = dtype;
     shard.shape = shape;
     if (!is_whole) cut_to_shard(shard.shape, mapping, mesh.local_positions[i]);
-    shard.set_dense_strides(memory_order);
-    if (is_whole && i == 0) value->strides = shard.strides;
+    lay_out(shard.strides, shard.shape, memory_order);
     const int64_t bytes = pads ? pad_rows(shard, memory_order) : shard.bytes();
     shard.data = add_block(storage, *shard.device, bytes);
   }
-  if (!is_whole || value->shards.empty()) value->strides = dense_strides(shape, memory_order);
+  lay_out(value->strides, shape, memory_order);
   return value;
 }
 
