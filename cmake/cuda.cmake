@@ -74,3 +74,4 @@ else()
 endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/cudnn.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/nvrtc.cmake)

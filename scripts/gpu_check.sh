@@ -72,7 +72,10 @@ ours() { attempt "$@" || { failed=1 && return 1; }; }
 theirs() { attempt "$@" || { incomplete=1 && return 1; }; }
 
 check() { ours "$@" || true; }
-time_ours() { check "$1 in shardgrad" 45 "$step" "$1" --device gpu; }
+time_ours() {
+  check "$1 in shardgrad" 45 "$step" "$1" --device gpu
+  check "$1 in shardgrad (compiled)" 60 "$step" "$1" --device gpu --compile
+}
 # time_peer WORKLOAD PEER MOST_SECONDS FLAG...
 time_peer() { theirs "$1 in PyTorch ($2)" "$3" "${peer[@]}" "$1" --peer "$2" "${@:4}" || true; }
 
@@ -150,6 +153,8 @@ compare_gpt2_losses() {
   local file=$build/gpt2.safetensors
   if theirs "gpt2's losses in PyTorch" 60 "${peer[@]}" gpt2 --save "$file"; then
     shown=20 check "gpt2's losses in shardgrad" 45 "$step" gpt2 --device gpu --check "$file"
+    shown=20 check "gpt2's losses in shardgrad (compiled)" 45 \
+      "$step" gpt2 --device gpu --check "$file" --compile
   fi
   rm -f "$file"
 }
@@ -259,7 +264,7 @@ if ((has_pytorch)); then
 fi
 
 # Each suite has a process, so that one broken context does not hide the others' results.
-for suite in ops tuned cudnn memory training; do
+for suite in ops tuned cudnn memory training fused compiled; do
   check "GPU tests ($suite)" 90 "$gpu_tests" --test-suite=$suite
 done
 check train_gpt 60 tests/cuda/check_train_gpt.sh "$train_gpt"

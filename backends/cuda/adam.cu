@@ -63,10 +63,10 @@ __device__ void update(const Operands<Elements>& arrays, const Factors<T>& by,
 
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
-    update_strided(Operands<Floats> arrays, Factors<T> factors, Walk walk) {
+    update_strided(Operands<Floats> arrays, Numbers<Factors<T>> factors, Walk walk) {
   if (thread_number() >= walk.count()) return;
   const Walk::Place place = walk.place(thread_number());
-  update(arrays, factors, [&](size_t i) { return walk.run(place, i); });
+  update(arrays, factors.get(), [&](size_t i) { return walk.run(place, i); });
 }
 
 // Tensors with no gaps, each of which has the blocks from its `first_block` to the next one's.
@@ -75,12 +75,13 @@ struct Tensors {
   std::array<Operands<Elements>, kBatchSize> operands;
   std::array<int64_t, kBatchSize> lengths;
   std::array<uint32_t, kBatchSize + 1> first_block;
+  Padding<4> padding;
 };
-static_assert(sizeof(Tensors<Floats>) + sizeof(Factors<double>) <= 4096);
+static_assert(sizeof(Tensors<Floats>) + sizeof(Numbers<Factors<double>>) <= 4096);
 
 template <class T, class Elements>
 __global__ void __launch_bounds__(kBlockThreads)
-    update_many(Tensors<Elements> tensors, Factors<T> factors) {
+    update_many(Tensors<Elements> tensors, Numbers<Factors<T>> factors) {
   int tensor = 0;
   while (blockIdx.x >= tensors.first_block[tensor + 1]) ++tensor;
   const int64_t block = blockIdx.x - tensors.first_block[tensor];
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int64_t left = tensors.lengths[tensor] - first;
   if (left <= 0) return;
   const Run run{first, 1, left < kPackSize<T> ? static_cast<int>(left) : kPackSize<T>};
-  update(tensors.operands[tensor], factors, [&](size_t) { return run; });
+  update(tensors.operands[tensor], factors.get(), [&](size_t) { return run; });
 }
 
 template <class T, class Elements>
@@ -110,9 +111,9 @@ class Batch final : public Deferred {
     return true;
   }
 
-  void launch_on(cudaStream_t stream) override {
-    launch(update_many<T, Elements>, dim3(tensors_.first_block[count_]), dim3(kBlockThreads),
-           stream, tensors_, factors_);
+  Launch to_launch() override {
+    return launch_of(update_many<T, Elements>, dim3(tensors_.first_block[count_]),
+                     dim3(kBlockThreads), tensors_, {factors_});
   }
 
  private:
@@ -169,7 +170,7 @@ void adam_as(const Loop::Arrays& arrays, const Factors<T>& factors) {
   if (has_gaps) {
     const Walk walk(loop, kPackSize<T>);
     return run_threads(parameter, walk.count(), update_strided<T>, Operands<Floats>(arrays),
-                       factors, walk);
+                       Numbers<Factors<T>>{factors}, walk);
   }
   if constexpr (std::is_same_v<T, float>) {
     if (std::all_of(arrays.begin(), arrays.begin() + kCopy, [](const Strided* array) {

@@ -8,8 +8,6 @@
 
 namespace shardgrad::detail::cuda {
 
-inline constexpr int kPack = kPackSize<float>;
-
 /// Whether `Aligned` can stand for the array.
 inline bool is_aligned(const Strided& array) {
   return (array.dtype == DType::float32 || is_half(array.dtype)) && array.has_aligned_rows();

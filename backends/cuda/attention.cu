@@ -26,13 +26,13 @@ struct ScoreBlock {
   int64_t mask_step, keys;
   int64_t first_visible;  // How many keys the block's first query may see, before clamping.
   int64_t window;         // Of those it sees only the last so many, unless this is 0.
-  T scale;
-  bool drops;
-  Draw draw;
+  T scale, gain;
+  Numbers<Draw> numbers;
   uint64_t keep_below;
-  T gain;
   int64_t first_number, number_step;
   int team;
+  bool drops;
+  Padding<3> padding{};
 };
 
 template <class T>
@@ -78,7 +78,7 @@ class ScoreRow {
   [[nodiscard]] __device__ Pack<T> dropout(int64_t first) const {
     Pack<T> factors = pack_of(T{1});
     if (!block_.drops) return factors;
-    RandomBlocks random(block_.draw);
+    RandomBlocks random(block_.numbers.get());
     for_each_lane<T>([&](int i) {
       const int64_t number = block_.first_number + at_[kNumber] + (first + i) * block_.number_step;
       factors[i] = random.word(number) < block_.keep_below ? block_.gain : 0;
@@ -286,14 +286,14 @@ class Attender {
           .first_visible = visible_to(block.first) - block.first_key,
           .window = attention_.window,
           .scale = static_cast<T>(attention_.scale),
-          .drops = keep < 1,
-          .draw = attention_.keep.draw,
-          .keep_below = bernoulli_limit(keep),
           .gain = static_cast<T>(keep > 0 ? 1 / keep : 0),
+          .numbers = {attention_.keep.draw},
+          .keep_below = bernoulli_limit(keep),
           .first_number = attention_.score_index.first + block.first * numbers.strides[2] +
                           block.first_key * numbers.strides[3],
           .number_step = numbers.strides[3],
-          .team = Team::size_for(ceil_div(block.keys, kPackSize<T>))};
+          .team = Team::size_for(ceil_div(block.keys, kPackSize<T>)),
+          .drops = keep < 1};
       run_threads(scores, walk.count() * arguments.team, weigh_scores<T>, arguments);
     });
   }

@@ -7,7 +7,9 @@
 #include <shardgrad/backends/dtype.h>
 
 #include <cstddef>
-#include <memory>
+#include <mutex>
+
+#include "backends/cuda/context.h"
 
 namespace shardgrad::detail::cuda {
 
@@ -24,28 +26,39 @@ struct BlasProduct {
   int64_t m, n, k, batch;
 };
 
-/// One GPU's handles and workspace. That GPU must be current.
+/// What cuBLASLt does to a product as it stores it.
+struct BlasEpilogue {
+  cublasLtEpilogue_t kind;
+  void* bias = nullptr;     // Contiguous, and of c's dtype: (m) to add, or (n) for b's sums.
+  BlasMatrix gelu_input{};  // Like c. It is written, or else read for the gradient.
+};
+
+/// One GPU's handles and workspace. That GPU must be current while it is made.
 class Blas {
  public:
-  explicit Blas(cudaStream_t stream);
+  explicit Blas(Context& context);
 
   void multiply(const BlasProduct& product, bool accumulate);
-  /// Adds a contiguous (m) of c's dtype to each column, for a batch of 1. False, with nothing done,
-  /// if cuBLASLt has no kernel for the case.
-  [[nodiscard]] bool multiply_with_bias(const BlasProduct& product, const void* bias);
+  /// For a batch of 1. False, with nothing done, if cuBLASLt has no kernel for the case.
+  [[nodiscard]] bool multiply_with(const BlasProduct& product, const BlasEpilogue& epilogue);
+  /// Has the last product that was recorded also write the sums over k of its b, in float32. False
+  /// unless it is still held back, and its b is the transpose of `factor`, which is (n, k).
+  [[nodiscard]] static bool sum_last_factor(Context& context, std::byte* sums,
+                                            const BlasMatrix& factor, int64_t n, int64_t k);
 
  private:
-  template <auto kRelease>
-  struct Release {
-    void operator()(auto* resource) const { kRelease(resource); }
-  };
-  template <class Handle, auto kRelease>
-  using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<kRelease>>;
+  class HeldProduct;
 
-  cudaStream_t stream_;
+  std::optional<Launch> launch_with(const BlasProduct& product, const BlasEpilogue& epilogue,
+                                    bool accumulate);
+
+  Context& context_;
   Owned<void*, cudaFree> workspace_;
-  Owned<cublasHandle_t, cublasDestroy> handle_;
   cublasLtHandle_t light_handle_ = nullptr;
+
+  std::mutex mutex_;  // For the next two.
+  Owned<cublasHandle_t, cublasDestroy> handle_;
+  cudaStream_t stream_ = nullptr;
 };
 
 }  // namespace shardgrad::detail::cuda

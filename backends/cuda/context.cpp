@@ -9,7 +9,9 @@
 #include <thread>
 
 #include "backends/base/fail.h"
+#include "backends/base/scoped.h"
 #include "backends/cuda/blas.h"
+#include "backends/cuda/recorder.h"
 
 namespace shardgrad::detail::cuda {
 namespace {
@@ -18,6 +20,10 @@ constexpr int64_t kSlabBytes = int64_t{16} << 20;
 // A queue has ten marks, so the host may get 640 to 704 launches ahead. That leaves room for calls
 // that queue more than one thing, as cuBLAS may.
 constexpr int64_t kLaunchesPerMark = 64;
+constexpr size_t kMostFaults = 64;
+
+// While this thread is recording: the GPUs that it has recorded for.
+thread_local std::vector<Context*>* recorded_contexts = nullptr;
 
 // Whether anything in this process uses GPU 0. The runtime cannot tell, so it lends us the driver's
 // function. In doubt the answer is yes.
@@ -72,16 +78,20 @@ void Event::precede(Stream stream) const {
   check(cudaStreamWaitEvent(stream.handle, handle(), 0), "cudaStreamWaitEvent");
 }
 
-Context::Context(LocalDevice& device) : device_(device) {
+Context::Context(LocalDevice& device)
+    : device_(device), recorder_(std::make_unique<Recorder>(*this)) {
   const OnDevice on(index());
   for (cudaStream_t* stream : {&compute_.handle, &communication_.handle}) {
     check(cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
   }
   void* memory = nullptr;
-  check(cudaMalloc(&memory, sizeof(Fault)), "cudaMalloc");
-  fault_ = static_cast<Fault*>(memory);
-  check(cudaMemsetAsync(fault_, 0, sizeof(Fault), compute_.handle), "cudaMemsetAsync");
+  check(cudaMalloc(&memory, kMostFaults * sizeof(Fault)), "cudaMalloc");
+  faults_ = static_cast<Fault*>(memory);
+  check(cudaMemsetAsync(faults_, 0, kMostFaults * sizeof(Fault), compute_.handle),
+        "cudaMemsetAsync");
 }
+
+Context::~Context() = default;
 
 // Once about 1,000 launches are queued, the next one blocks inside CUDA, and behind a collective
 // with a dead peer it never returns. So the host waits earlier, where it can watch the peers.
@@ -95,17 +105,14 @@ Stream Context::pace(Queue& queue) {
   return stream;
 }
 
-void Context::launch_deferred() {
-  if (deferred_ == nullptr) return;
-  const OnDevice on(index());
-  const Stream compute = pace(compute_);
-  std::exchange(deferred_, nullptr)->launch_on(compute.handle);
-  check(cudaGetLastError(), "a kernel launch");
+void Context::take_deferred() {
+  if (deferred_ != nullptr) recorder_->add(std::exchange(deferred_, nullptr)->to_launch());
 }
 
 Stream Context::stream() {
   const std::lock_guard lock(queue_mutex_);
-  launch_deferred();
+  take_deferred();
+  recorder_->flush();
   return pace(compute_);
 }
 
@@ -117,14 +124,77 @@ Stream Context::communication_stream() {
 void Context::defer(FunctionRef<bool(Deferred&)> join,
                     FunctionRef<std::unique_ptr<Deferred>()> start) {
   const std::lock_guard lock(queue_mutex_);
+  if (is_recording()) join_recording();
   if (deferred_ != nullptr && join(*deferred_)) return;
-  launch_deferred();
+  take_deferred();
+  if (!is_recording()) recorder_->flush();
   deferred_ = start();
+}
+
+bool Context::join_deferred(FunctionRef<bool(Deferred&)> join) {
+  const std::lock_guard lock(queue_mutex_);
+  return deferred_ != nullptr && join(*deferred_);
+}
+
+void Context::join_recording() {
+  if (std::ranges::count(*recorded_contexts, this) > 0) return;
+  recorded_contexts->push_back(this);
+  recorder_->open();
+}
+
+void Context::submit(Launch launch) {
+  if (!is_recording()) {
+    const OnDevice on(index());
+    return launch.run({stream().handle});
+  }
+  const std::lock_guard lock(queue_mutex_);
+  join_recording();
+  take_deferred();
+  recorder_->add(std::move(launch));
+}
+
+void Context::end_recording() {
+  const std::lock_guard lock(queue_mutex_);
+  recorder_->close([&] { take_deferred(); });
+}
+
+bool is_recording() { return recorded_contexts != nullptr; }
+
+void record_and_run(FunctionRef<void()> work) {
+  if (is_recording()) return work();
+  std::exception_ptr first;
+  const auto attempt = [&](FunctionRef<void()> part) {
+    try {
+      part();
+    } catch (...) {
+      if (!first) first = std::current_exception();
+    }
+  };
+  std::vector<Context*> contexts;
+  attempt([&] {
+    const Scoped recording(recorded_contexts, &contexts);
+    work();
+  });
+  for (Context* context : contexts) attempt([&] { context->end_recording(); });
+  for (Context* context : contexts) attempt([&] { context->check_recorded_faults(); });
+  if (first) std::rethrow_exception(first);
 }
 
 Fault* Context::fault() {
   may_have_fault_ = true;
-  return fault_;
+  if (!is_recording()) return faults_;
+  const std::lock_guard lock(queue_mutex_);
+  const size_t place = std::ranges::find(fault_ops_, current_op) - fault_ops_.begin();
+  if (place + 1 == kMostFaults) return faults_;
+  if (place == fault_ops_.size()) fault_ops_.emplace_back(current_op);
+  return faults_ + 1 + place;
+}
+
+void Context::check_recorded_faults() {
+  std::unique_lock lock(queue_mutex_);
+  if (fault_ops_.empty()) return;
+  lock.unlock();
+  finish();
 }
 
 // A collective whose peer has died never ends, so a blocking wait would not either.
@@ -157,17 +227,27 @@ void Context::finish() {
   wait_for(Event(stream()));
   if (!may_have_fault_.exchange(false)) return;
   const OnDevice on(index());
-  Fault fault{};
-  check(cudaMemcpyAsync(&fault, fault_, sizeof(Fault), cudaMemcpyDeviceToHost, compute_.handle),
+  std::unique_lock lock(queue_mutex_);
+  const std::vector<std::string> ops = std::exchange(fault_ops_, {});
+  lock.unlock();
+  std::array<Fault, kMostFaults> faults{};
+  const size_t bytes = (1 + ops.size()) * sizeof(Fault);
+  check(cudaMemcpyAsync(faults.data(), faults_, bytes, cudaMemcpyDeviceToHost, compute_.handle),
         "cudaMemcpyAsync");
   check(cudaStreamSynchronize(compute_.handle), "cudaStreamSynchronize");
-  if (fault.kind == Fault::none) return;
-  check(cudaMemsetAsync(fault_, 0, sizeof(Fault), compute_.handle), "cudaMemsetAsync");
-  if (fault.kind == Fault::division_by_zero) {
-    fail<ValueError>("integer division by zero, in an earlier op on {}", device_.handle());
-  }
-  fail<IndexError>("index {} is out of range for a dimension of size {}, in an earlier op on {}",
-                   fault.index, fault.size, device_.handle());
+  size_t first = 0;
+  while (first <= ops.size() && faults[first].kind == Fault::none) ++first;
+  if (first > ops.size()) return;
+  check(cudaMemsetAsync(faults_, 0, bytes, compute_.handle), "cudaMemsetAsync");
+
+  const Scoped<std::string_view> name(current_op,
+                                      first == 0 ? current_op : std::string_view(ops[first - 1]));
+  const std::string when =
+      first == 0 ? detail::format(", in an earlier op on {}", device_.handle()) : "";
+  const Fault& fault = faults[first];
+  if (fault.kind == Fault::division_by_zero) fail<ValueError>("integer division by zero{}", when);
+  fail<IndexError>("index {} is out of range for a dimension of size {}{}", fault.index, fault.size,
+                   when);
 }
 
 // The host waits only if it is a whole ring of slabs ahead of the GPU.
@@ -184,8 +264,11 @@ Context::Slab& Context::slab_with_room(int64_t bytes) {
 }
 
 void Context::upload(std::byte* to, const std::byte* from, int64_t bytes) {
+  upload_on(stream(), to, from, bytes);
+}
+
+void Context::upload_on(Stream compute, std::byte* to, const std::byte* from, int64_t bytes) {
   const OnDevice on(index());
-  const Stream compute = stream();
   const std::lock_guard lock(upload_mutex_);
   for (int64_t done = 0; done < bytes; done += kSlabBytes) {
     const int64_t count = std::min(kSlabBytes, bytes - done);
@@ -216,17 +299,14 @@ void Context::start_library(FunctionRef<void()> start) {
   }
 }
 
-void Context::with_blas(FunctionRef<void(Blas&)> use) {
+Blas& Context::blas() {
+  if (blas_ != nullptr) return *blas_;
   const OnDevice on(index());
-  const Stream compute = stream();
-  if (blas_ == nullptr) {
-    start_library([&] {
-      const std::lock_guard lock(blas_mutex_);
-      if (blas_ == nullptr) blas_ = new Blas(compute.handle);
-    });
-  }
-  const std::lock_guard lock(blas_mutex_);
-  use(*blas_);
+  start_library([&] {
+    const std::lock_guard lock(blas_mutex_);
+    if (blas_ == nullptr) blas_ = new Blas(*this);
+  });
+  return *blas_;
 }
 
 }  // namespace shardgrad::detail::cuda

@@ -11,14 +11,24 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "backends/api/strided.h"
 #include "backends/base/function_ref.h"
+#include "backends/cuda/recording.h"
 
 namespace shardgrad::detail::cuda {
 
 /// OutOfMemory or DeviceError, unless the call succeeded.
 void check(cudaError_t status, const char* call);
+
+template <auto kRelease>
+struct Release {
+  void operator()(auto* resource) const { kRelease(resource); }
+};
+/// A library's handle, and the call that releases it.
+template <class Handle, auto kRelease>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<kRelease>>;
 
 /// Makes a GPU this thread's current one until the end of the scope.
 class OnDevice {
@@ -47,10 +57,7 @@ class Event {
   [[nodiscard]] cudaEvent_t handle() const { return handle_.get(); }
 
  private:
-  struct Destroy {
-    void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
-  };
-  std::unique_ptr<CUevent_st, Destroy> handle_;
+  Owned<cudaEvent_t, cudaEventDestroy> handle_;
 };
 
 /// The first bad input that a kernel has met, in device memory. The kernel skips it and goes on.
@@ -64,15 +71,17 @@ struct Fault {
 class Deferred {
  public:
   virtual ~Deferred() = default;
-  virtual void launch_on(cudaStream_t stream) = 0;
+  virtual Launch to_launch() = 0;
 };
 
 class Blas;
+class Recorder;
 
 /// Made when a GPU is first used, and never destroyed: at exit, CUDA may be gone before us.
 class Context {
  public:
   explicit Context(LocalDevice& device);
+  ~Context();
 
   static Context& of(int index);
   static Context& of(const Strided& array) { return of(array.device->index()); }
@@ -80,16 +89,26 @@ class Context {
   [[nodiscard]] LocalDevice& device() { return device_; }
   [[nodiscard]] int index() const { return device_.index(); }
 
-  /// The compute stream, with any deferred work already on it. Ask for a stream anew for each
-  /// launch: that is how the host is kept from filling its queue.
+  /// The compute stream, with any deferred or recorded work already on it. Ask for a stream anew
+  /// for each launch: that is how the host is kept from filling its queue.
   Stream stream();
   Stream communication_stream();
+
+  /// Queues the launch, with the device current: at once, or later if this thread is recording.
+  void submit(Launch launch);
+  /// The same, where `describe()` gives the key, and is called only for a recording.
+  template <class Describe, class Run>
+  void submit(const Describe& describe, const Run& run) {
+    submit(is_recording() ? Launch{describe(), {}, run} : Launch{.run = std::cref(run)});
+  }
 
   /// Offers the deferred work to `join`. If there is none, or `join` declines, that work is
   /// launched and `start()` takes its place.
   void defer(FunctionRef<bool(Deferred&)> join, FunctionRef<std::unique_ptr<Deferred>()> start);
+  /// Only offers it. False if there is none, or if `join` declines.
+  bool join_deferred(FunctionRef<bool(Deferred&)> join);
 
-  /// For a kernel that may meet bad input.
+  /// For a kernel that may meet bad input. In a recording, each op has its own.
   Fault* fault();
   [[nodiscard]] bool may_have_fault() const { return may_have_fault_; }
   /// Waits for both streams.
@@ -109,10 +128,12 @@ class Context {
   /// pool's cache emptied.
   void start_library(FunctionRef<void()> start);
 
-  /// Calls `use` with the device current, and with the device's cuBLAS state to itself.
-  void with_blas(FunctionRef<void(Blas&)> use);
+  Blas& blas();
 
  private:
+  friend class Recorder;
+  friend void record_and_run(FunctionRef<void()> work);
+
   // Pinned memory that uploads pass through. It is free again after `last_use`.
   struct Slab {
     void* memory = nullptr;
@@ -127,20 +148,28 @@ class Context {
     std::array<std::optional<Event>, 10> marks;
   };
 
+  // These three need `queue_mutex_`.
   Stream pace(Queue& queue);
-  void launch_deferred();
+  void take_deferred();
+  void join_recording();
+
+  void end_recording();
+  void check_recorded_faults();
+  void upload_on(Stream compute, std::byte* to, const std::byte* from, int64_t bytes);
   void wait_for(const Event& event);
   Slab& slab_with_room(int64_t bytes);
 
   LocalDevice& device_;
   Queue compute_, communication_;
-  Fault* fault_ = nullptr;
+  Fault* faults_ = nullptr;  // That of eager ops, and then one for each of `fault_ops_`.
+  std::vector<std::string> fault_ops_;
   std::atomic<bool> may_have_fault_ = false;
   std::atomic<void (*)(bool)> watch_ = nullptr;
 
   // No tensor memory is allocated under these locks, since the pool holds its own while it frees.
   std::mutex queue_mutex_, upload_mutex_, blas_mutex_;
   std::unique_ptr<Deferred> deferred_;
+  std::unique_ptr<Recorder> recorder_;
   std::array<Slab, 8> slabs_;
   size_t current_slab_ = 0;
   std::atomic<Blas*> blas_ = nullptr;

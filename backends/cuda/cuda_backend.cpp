@@ -195,11 +195,8 @@ void CudaBackend::call_user(UserKernel kernel, std::span<const Strided> outputs,
   check(cudaGetLastError(), "the op's own kernel");
 }
 
-bool CudaBackend::can_fuse(const Fused& /*kernel*/) const { return false; }
-
-void CudaBackend::run_fused(const Fused& /*kernel*/) {
-  fail<Error>("cannot run this fused kernel");
-}
+// The launches themselves show whether they repeat.
+void CudaBackend::run_plan(uint64_t /*plan*/, FunctionRef<void()> work) { record_and_run(work); }
 
 }  // namespace detail::cuda
 

@@ -23,8 +23,9 @@ class PlanCache {
     return (*caches)[device];
   }
 
-  // Calls `use`, with the handle to itself, unless cuDNN refuses the graph.
-  bool with_plan(Context& context, const Graph& graph, FunctionRef<void(const Plan&)> use) {
+  // Calls `use` with the plan and a number that no other has had, unless cuDNN refuses the graph.
+  bool with_plan(Context& context, const Graph& graph,
+                 FunctionRef<void(const Plan&, int64_t)> use) {
     const OnDevice on(context.index());
     const std::lock_guard lock(mutex_);
     if (handle_ == nullptr) {
@@ -33,18 +34,25 @@ class PlanCache {
     auto found = entries_.find(graph);
     if (found == entries_.end()) {
       if (entries_.size() == kMostPlans) forget_oldest(context);
-      found = entries_.emplace(graph, Entry{handle_->plan(graph)}).first;
+      const std::lock_guard using_handle(handle_mutex_);
+      found = entries_.emplace(graph, Entry{handle_->plan(graph), ++uses_}).first;
     }
     Entry& entry = found->second;
     entry.last_use = ++uses_;
-    if (entry.plan != nullptr) use(*entry.plan);
+    if (entry.plan != nullptr) use(*entry.plan, entry.number);
     return entry.plan != nullptr;
+  }
+
+  // A recorded launch runs later, perhaps while `mutex_` is held.
+  void execute(const Plan& plan, const Pointers& pointers, void* workspace, cudaStream_t stream) {
+    const std::lock_guard lock(handle_mutex_);
+    plan.execute(pointers, workspace, stream);
   }
 
  private:
   struct Entry {
     std::unique_ptr<Plan> plan;
-    int64_t last_use = 0;
+    int64_t number, last_use = 0;
   };
 
   void forget_oldest(Context& context) {
@@ -54,7 +62,7 @@ class PlanCache {
     entries_.erase(oldest);
   }
 
-  std::mutex mutex_;
+  std::mutex mutex_, handle_mutex_;
   std::unique_ptr<Handle> handle_;
   std::map<Graph, Entry> entries_;
   int64_t uses_ = 0;
@@ -114,10 +122,11 @@ void Call::add(Role role, const Strided& array, bool written) {
 bool Call::run() const {
   if (std::ranges::any_of(graph_.operands, is_too_large)) return false;
   return PlanCache::of(device_.index())
-      .with_plan(Context::of(device_.index()), graph_, [&](const Plan& plan) { execute(plan); });
+      .with_plan(Context::of(device_.index()), graph_,
+                 [&](const Plan& plan, int64_t number) { execute(plan, number); });
 }
 
-void Call::execute(const Plan& plan) const {
+void Call::execute(const Plan& plan, int64_t number) const {
   std::array<std::optional<Staged>, kRoles> copies;
   Pointers pointers{};
   for (size_t role = 0; role < kRoles; ++role) {
@@ -132,8 +141,10 @@ void Call::execute(const Plan& plan) const {
     pointers[role] = staged->data;
   }
   const Scratch workspace(device_, DType::uint8, {plan.workspace_bytes()});
-  Context::of(device_.index()).stream();  // Deferred work comes first.
-  plan.execute(pointers, workspace->data);
+  Context::of(device_.index())
+      .submit([&] { return "cuDNN" + key_of(number, pointers, workspace->data); },
+              [&cache = PlanCache::of(device_.index()), &plan, pointers, memory = workspace->data](
+                  Target target) { cache.execute(plan, pointers, memory, target.stream); });
   for (size_t role = 0; role < kRoles; ++role) {
     const std::optional<Argument>& argument = arguments_[role];
     const std::optional<Staged>& staged = copies[role];

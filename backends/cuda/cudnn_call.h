@@ -32,7 +32,7 @@ class Call {
   };
 
   void add(Role role, const Strided& array, bool written);
-  void execute(const Plan& plan) const;
+  void execute(const Plan& plan, int64_t number) const;
 
   LocalDevice& device_;
   Graph graph_;

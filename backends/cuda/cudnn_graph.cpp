@@ -175,7 +175,8 @@ int64_t workspace_of(const fe::graph::Graph& built) {
 struct FrontendPlan final : Plan {
   [[nodiscard]] int64_t workspace_bytes() const override { return bytes; }
 
-  void execute(const Pointers& pointers, void* workspace) const override {
+  void execute(const Pointers& pointers, void* workspace, cudaStream_t stream) const override {
+    check(cudnnSetStream(handle, stream), "cudnnSetStream");
     std::unordered_map<int64_t, void*> by_uid;
     for (size_t role = 0; role < pointers.size(); ++role) {
       if (pointers[role] != nullptr) by_uid[uid_of(role)] = pointers[role];

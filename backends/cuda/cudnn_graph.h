@@ -67,10 +67,10 @@ class Plan {
  public:
   virtual ~Plan() = default;
   [[nodiscard]] virtual int64_t workspace_bytes() const = 0;
-  virtual void execute(const Pointers& pointers, void* workspace) const = 0;
+  virtual void execute(const Pointers& pointers, void* workspace, cudaStream_t stream) const = 0;
 };
 
-/// cuDNN on one stream. It serves one thread at a time, whose current GPU must be the stream's.
+/// cuDNN on one GPU. It and its plans serve one thread at a time, on which that GPU is current.
 class Handle {
  public:
   virtual ~Handle() = default;

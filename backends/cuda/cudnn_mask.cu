@@ -22,9 +22,9 @@ struct MaskRows {
   int64_t* first_seen;
   const float* largest;  // The size of the largest element of q, and of k.
   float reach;           // No score is further from 0 than this times those two.
+  int team;
   int64_t mask_step, keys, padded_keys;
   int64_t last_visible;  // To the first row.
-  int team;
 };
 
 __global__ void __launch_bounds__(kBlockThreads) write_bias(MaskRows job) {
@@ -110,11 +110,11 @@ MaskBias::MaskBias(const Attention& attention, const Strided& mask)
       .first_seen = operand<int64_t>(*first_seen_),
       .largest = operand<float>(*largest),
       .reach = static_cast<float>(attention.scale * attention.q.shape[3]),
+      .team = Team::size_for(padded_->shape[3]),
       .mask_step = mask.strides[3],
       .keys = mask.shape[3],
       .padded_keys = padded_->shape[3],
-      .last_visible = is_causal ? *first_query : mask.shape[3],
-      .team = Team::size_for(padded_->shape[3])};
+      .last_visible = is_causal ? *first_query : mask.shape[3]};
   run_threads(mask, job.rows.count() * job.team, write_bias, job);
 }
 

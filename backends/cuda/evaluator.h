@@ -1,23 +1,11 @@
-// Evaluates formulas.inc, the CPU's own source, a pack at a time.
+// Evaluates a formula that is chosen at run time, a pack at a time.
 #pragma once
 
 #include "backends/api/kernel_args.h"
+#include "backends/cuda/formulas.h"
 #include "backends/cuda/threads.h"
 
 namespace shardgrad::detail::cuda {
-
-template <class V>
-struct Formulas {
-  static constexpr bool any = true, real = !V::kInteger;
-
-#define FORMULA(name, arity, domain, ...)                                        \
-  static __device__ V name([[maybe_unused]] V a, [[maybe_unused]] V b = 0,       \
-                           [[maybe_unused]] V c = 0, [[maybe_unused]] V d = 0) { \
-    __VA_ARGS__                                                                  \
-  }
-#include "backends/api/formulas.inc"
-#undef FORMULA
-};
 
 /// Whether it divides integers by its second operand.
 constexpr bool divides(Formula formula) {
@@ -32,7 +20,7 @@ class Evaluator {
     for (size_t i = 0; i < arity(formula_); ++i) {
       const Term& term = expression.terms[i];
       if (term.array != nullptr) arrays_[i] = *term.array;
-      numbers_[i] = rounded_to(dtype_of<T>(), term.number).template as<T>();
+      numbers.values[i] = rounded_to(dtype_of<T>(), term.number).template as<T>();
     }
     if (std::is_integral_v<T> && divides(formula_)) fault_ = context.fault();
   }
@@ -40,7 +28,7 @@ class Evaluator {
   /// The `count` values from `offsets` on, along the innermost dimension of `along`.
   __device__ Pack<T> operator()(const Loop::Offsets& offsets, const Walk& along, int count) const {
     const auto operand = [&](size_t i) {
-      if (!arrays_[i].exists()) return pack_of(numbers_[i]);
+      if (!arrays_[i].exists()) return pack_of(numbers.get()[i]);
       return arrays_[i].template load<T>(Run{offsets[i + 1], along.step(i + 1), count});
     };
     const Pack<T> a = operand(0);
@@ -54,6 +42,8 @@ class Evaluator {
     }
     return apply(a, b, operand(2), operand(3));
   }
+
+  Numbers<std::array<T, kMaxArity>> numbers{};
 
  private:
   using F = Formulas<Lane<T>>;
@@ -75,8 +65,8 @@ class Evaluator {
   }
 
   Formula formula_;
+  [[maybe_unused]] Padding<7> padding_{};
   std::array<Array, kMaxArity> arrays_{};
-  std::array<T, kMaxArity> numbers_{};
   Fault* fault_ = nullptr;
 };
 

@@ -63,7 +63,7 @@ void for_each_batch(const Strided& out, const Strided& a, const Strided& b,
     product.c.data = out.at(offsets[0]);
     product.b.data = a.at(offsets[1]);
     product.a.data = b.at(offsets[2]);
-    Context::of(out).with_blas([&](Blas& blas) { call(blas, product); });
+    call(Context::of(out).blas(), product);
   }
 }
 
@@ -90,7 +90,7 @@ bool run_with_epilogue(const Strided& out, const Strided& a, const Strided& b,
   const Staged row = Staged::input(bias, out.dtype, Staged::Layout::row_major);
   bool done = false;
   for_each_batch(out, *operand(a), *operand(b), [&](Blas& blas, const BlasProduct& product) {
-    done = blas.multiply_with_bias(product, row->data);
+    done = blas.multiply_with(product, {CUBLASLT_EPILOGUE_BIAS, row->data});
   });
   return done;
 }
@@ -137,6 +137,46 @@ void add_product(const Strided& out, const Strided& a, const Strided& b) {
 void multiply(const Product& product) {
   if (product.accumulate) return add_product(product.out, product.a, product.b);
   multiply(product.out, product.a, product.b, product.bias);
+}
+
+bool multiply_with_gelu(const Product& product, const Strided* input, bool backward) {
+  const auto is_whole = [](const Strided& matrix) {
+    return lies_in_rows(matrix) && matrix.has_aligned_rows() &&
+           matrix.shape[-1] * element_size(matrix.dtype) % kRowAlignment == 0;
+  };
+  const auto is_whole_either_way = [&](const Strided& matrix) {
+    return is_whole(lies_in_rows(matrix) ? matrix : transposed(matrix));
+  };
+  if (product.a.shape[-1] == 0 || !is_whole(product.out) ||
+      (input != nullptr && !is_whole(*input)) || !is_whole_either_way(product.a) ||
+      !is_whole_either_way(product.b)) {
+    return false;
+  }
+  BlasEpilogue epilogue{
+      backward ? CUBLASLT_EPILOGUE_DGELU
+               : (input != nullptr ? CUBLASLT_EPILOGUE_GELU_AUX : CUBLASLT_EPILOGUE_GELU)};
+  if (input != nullptr) epilogue.gelu_input = describe(*input);
+  std::optional<Staged> row;
+  if (product.bias != nullptr) {
+    epilogue.kind =
+        input != nullptr ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_BIAS;
+    epilogue.bias =
+        row.emplace(Staged::input(*product.bias, product.out.dtype, Staged::Layout::row_major))
+            ->data;
+  }
+  bool done = false;
+  for_each_batch(product.out, product.a, product.b, [&](Blas& blas, const BlasProduct& call) {
+    done = blas.multiply_with(call, epilogue);
+  });
+  return done;
+}
+
+bool sum_rows_in_last_product(const Strided& out, const Strided& in) {
+  if (!is_recording() || !is_half(in.dtype) || out.dtype != DType::float32 ||
+      !out.is_contiguous() || !lies_in_rows(in)) {
+    return false;
+  }
+  return Blas::sum_last_factor(Context::of(out), out.data, describe(in), in.shape[1], in.shape[0]);
 }
 
 void CudaBackend::gemm(const Strided& out, const Strided& a, const Strided& b,

@@ -36,4 +36,14 @@ struct Product {
 };
 void multiply(const Product& product);
 
+/// Of 16-bit matrices: out = gelu_tanh(a x b + bias), where `input`, unless null, gets GELU's
+/// argument. Or `backward`: out = gelu_tanh_backward(a x b, input). False, with nothing done, if
+/// the rows are not aligned, or if cuBLASLt has no kernel for the case.
+[[nodiscard]] bool multiply_with_gelu(const Product& product, const Strided* input, bool backward);
+
+/// out (columns) = the sum of the rows of in (rows, columns), as part of the product that has just
+/// been recorded. That is how a bias's gradient follows its weight's. False, with nothing done, if
+/// that product's first factor is not the transpose of `in`.
+[[nodiscard]] bool sum_rows_in_last_product(const Strided& out, const Strided& in);
+
 }  // namespace shardgrad::detail::cuda

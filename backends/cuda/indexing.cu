@@ -34,6 +34,7 @@ class Lookup {
   Range held_;
   int64_t stride_, size_, skipped_;
   bool skips_;
+  [[maybe_unused]] Padding<7> padding_{};
   Fault* fault_;
 };
 

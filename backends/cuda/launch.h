@@ -12,6 +12,8 @@ namespace shardgrad::detail::cuda {
 
 /// Says that the next launch reads or writes this much, for `make gpu-budget` to count.
 inline void note_operand(int64_t /*bytes*/) {}
+/// Takes back what has been noted, for a launch that is put off.
+inline int64_t take_noted_bytes() { return 0; }
 
 /// Queues a kernel. A failure is left for cudaGetLastError.
 template <class... Params, class... Args>

@@ -11,13 +11,13 @@ struct Side {
   void* rows;
   const float* column;
   int64_t stride;
-  float number;
 };
 
 struct Sides {
   std::array<Side, kMaxArity + 1> sides;
   int64_t length;
   uint32_t packs_in_row, packs;
+  Numbers<std::array<float, kMaxArity>> numbers{};
 };
 
 using Kernel = void (*)(Sides);
@@ -44,7 +44,8 @@ __device__ Pack<float> load(const Sides& all, uint32_t row, int64_t first) {
   } else {
     const Side& side = all.sides[i];
     if (side.rows == nullptr) {
-      return pack_of(side.column != nullptr ? side.column[row * side.stride] : side.number);
+      return pack_of(side.column != nullptr ? side.column[row * side.stride]
+                                            : all.numbers.get()[i - 1]);
     }
     return RowsOf<i, Stored, kWide>(side.rows).template load<float>(
         pack_at(row * side.stride, first, all.length));
@@ -178,7 +179,8 @@ bool map_aligned(const Strided& out, const Expression& expression, const Loop& l
     } else if (arrays[i] != nullptr) {
       side.column = operand<float>(*arrays[i]);
     } else {
-      side.number = rounded_to(DType::float32, expression.terms[i - 1].number).as<float>();
+      all.numbers.values[i - 1] =
+          rounded_to(DType::float32, expression.terms[i - 1].number).as<float>();
     }
   }
   run_threads(out, all.packs, kernel, all);

@@ -54,6 +54,7 @@ struct Norm {
   int64_t mean_step, rstd_step, rows, width;
   int team;
   bool centered;
+  Padding<3> padding{};
 };
 
 template <class T>

@@ -1,9 +1,9 @@
 // Layer norm and RMS norm of usual widths. A team holds a row in registers, and so reads it once.
 #include "backends/api/backend.h"
-#include "backends/api/row_scale.h"
 #include "backends/api/staged.h"
 #include "backends/cuda/aligned.h"
 #include "backends/cuda/common_case.h"
+#include "backends/cuda/held_rows.h"
 #include "backends/cuda/threads.h"
 
 namespace shardgrad::detail::cuda {
@@ -44,6 +44,7 @@ struct Norm {
   int64_t rows;
   int width, packs, team;
   bool centered;
+  Padding<3> padding{};
 };
 
 // One thread's share of a row. What lies past the row's end loads as zero.
@@ -96,38 +97,18 @@ __global__ void __launch_bounds__(kBlockThreads)
   typename Share<kPacks>::Values x;
   share.for_each([&](int p) { x[p] = share.load(in, row, p); });
   const float first = in.elements.template load<float>(pack_at(row * in.stride, 0, 1))[0];
-  float largest = 0;
-  share.for_each([&](int p) {
-    for_each_lane<float>([&](int i) { largest = std::fmax(largest, std::abs(x[p][i])); });
-  });
-  const RowScale<float> scale(team.combine(Combine::max, largest), first, eps);
-  float sum = 0;
-  share.for_each([&](int p) {
-    for_each_lane<float>([&](int i) {
-      x[p][i] *= scale.factor();
-      if (share.holds(p, i)) sum += x[p][i] - scale.origin();
-    });
-  });
-  const float mean =
-      norm.centered ? scale.origin() + team.combine(Combine::sum, sum) / norm.width : 0;
-  float squares = 0;
-  share.for_each([&](int p) {
-    for_each_lane<float>([&](int i) {
-      x[p][i] -= mean;
-      if (share.holds(p, i)) squares += x[p][i] * x[p][i];
-    });
-  });
-  const float rstd = scale.rstd(team.combine(Combine::sum, squares) / norm.width);
+  const RowStatistics found =
+      standardize_row(team, share, x, first, norm.width, eps, norm.centered);
   share.for_each([&](int p) {
     const Pack<float> gains = share.load_or(1, norm.weight, p);
     const Pack<float> shifts = share.load_or(0, bias, p);
-    for_each_lane<float>([&](int i) { x[p][i] = x[p][i] * rstd * gains[i] + shifts[i]; });
+    for_each_lane<float>([&](int i) { x[p][i] = x[p][i] * gains[i] + shifts[i]; });
     share.store(out, row, p, x[p]);
     if (narrow.elements.exists()) share.store(narrow, row, p, x[p]);
   });
   if (!team.active || team.member != 0) return;
-  norm.means[row] = mean / scale.factor();
-  norm.rstds[row] = rstd * scale.factor();
+  norm.means[row] = found.mean;
+  norm.rstds[row] = found.rstd;
 }
 
 // A team takes every `teams`-th row, and leaves their sums for the weight and the bias.
@@ -142,34 +123,16 @@ __global__ void __launch_bounds__(kBlockThreads)
     const bool has_row = team.active && first + team.task < norm.rows;
     const int64_t row = has_row ? first + team.task : 0;
     const Share<kPacks> share(team, has_row ? norm.width : 0);
-    // The gradient of the normalised row, and that row itself.
-    typename Share<kPacks>::Values grad, unit;
+    typename Share<kPacks>::Values grad, x;
     share.for_each([&](int p) {
       grad[p] = share.load(out_grad, row, p);
-      unit[p] = share.load(in, row, p);
+      x[p] = share.load(in, row, p);
     });
-    const float mean = norm.centered ? norm.means[row] : 0;
-    const float rstd = norm.rstds[row];
-    float shift = 0;
-    float slope = 0;
-    share.for_each([&](int p) {
-      const Pack<float> gains = share.load_or(1, norm.weight, p);
-      for_each_lane<float>([&](int i) {
-        unit[p][i] = share.holds(p, i) ? standardized(unit[p][i], mean, rstd) : 0;
-        weight_sum[p][i] += grad[p][i] * unit[p][i];
-        bias_sum[p][i] += grad[p][i];
-        grad[p][i] *= gains[i];
-        shift += grad[p][i];
-        slope += grad[p][i] * unit[p][i];
-      });
-    });
-    shift = norm.centered ? team.combine(Combine::sum, shift) / norm.width : 0;
-    slope = team.combine(Combine::sum, slope) / norm.width;
-    share.for_each([&](int p) {
-      for_each_lane<float>(
-          [&](int i) { grad[p][i] = (grad[p][i] - shift - unit[p][i] * slope) * rstd; });
-      share.store(x_grad, row, p, grad[p]);
-    });
+    standardize_row_backward(
+        team, share, grad, x, [&](int p) { return share.load_or(1, norm.weight, p); },
+        {norm.centered ? norm.means[row] : 0, norm.rstds[row]}, norm.width, norm.centered,
+        weight_sum, bias_sum);
+    share.for_each([&](int p) { share.store(x_grad, row, p, grad[p]); });
   }
   const Share<kPacks> share(team, team.active ? norm.width : 0);
   share.for_each([&](int p) {

@@ -20,8 +20,9 @@ struct Reach {
 // How the windows lie along the height or the width.
 struct Axis {
   int64_t image, pooled;  // The two sizes.
-  bool adapts;
   int64_t kernel, stride, padding, dilation;
+  bool adapts;
+  Padding<7> unused{};
 
   [[nodiscard]] __device__ Reach reach(int64_t position) const {
     if (adapts) {
@@ -69,11 +70,11 @@ Pooling plan_pooling(const Strided& out, const Strided& in, const Strided* index
   const auto axis = [&](size_t i) {
     return Axis{(backward ? out : in).shape[2 + i],
                 (backward ? in : out).shape[2 + i],
-                !window,
                 w.kernel[i],
                 w.stride[i],
                 w.padding[i],
-                w.dilation[i]};
+                w.dilation[i],
+                !window};
   };
   return {Walk(Loop(out.shape, {&out, &planes, &rows, &columns, index}, kOut)),
           in,

@@ -46,10 +46,10 @@ struct Bernoulli {
 
 template <class T, class Sampler>
 __global__ void __launch_bounds__(kBlockThreads)
-    draw_packs(Array out, Sampler sample, Draw draw, int64_t first, Walk walk) {
+    draw_packs(Array out, Sampler sample, Numbers<Draw> draw, int64_t first, Walk walk) {
   if (thread_number() >= walk.count()) return;
   const Walk::Place place = walk.place(thread_number());
-  RandomBlocks random(draw);
+  RandomBlocks random(draw.get());
   Pack<T> values{};
   for_each_lane<T>([&](int i) {
     if (i < place.count) values[i] = sample(random, first + place.offsets[1] + i * walk.step(1));
@@ -64,8 +64,8 @@ void CudaBackend::random(const Strided& out, const Distribution& distribution,
   const Strided numbering{.shape = out.shape, .strides = index.strides};
   const auto draw = [&]<class T, class Sampler>(T, Sampler sampler) {
     const Walk walk(Loop(out.shape, {&out, &numbering}, 1), kPackSize<T>);
-    run_threads(out, walk.count(), draw_packs<T, Sampler>, out, sampler, distribution.draw,
-                index.first, walk);
+    run_threads(out, walk.count(), draw_packs<T, Sampler>, out, sampler,
+                Numbers<Draw>{distribution.draw}, index.first, walk);
   };
   const auto low = static_cast<uint64_t>(distribution.low);
   const int bits = out.dtype == DType::bfloat16 ? 8 : (out.dtype == DType::float16 ? 11 : 24);

@@ -4,6 +4,7 @@
 #include "backends/cuda/common_case.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/evaluator.h"
+#include "backends/cuda/gemm.h"
 
 namespace shardgrad::detail::cuda {
 namespace {
@@ -15,9 +16,10 @@ constexpr int64_t kFewestSteps = 16, kMostSteps = 512;
 // A team has one place of `kept`, and one of `parts` interleaved shares of `folded`.
 struct Folding {
   Walk kept, folded;
-  bool by_columns;  // Whether packs run along the outputs, rather than along what is combined.
-  int team;
   int64_t parts, part_stride;
+  int team;
+  bool by_columns;  // Whether packs run along the outputs, rather than along what is combined.
+  Padding<3> padding{};
 
   [[nodiscard]] __host__ __device__ int64_t tasks() const { return kept.count() * parts; }
 };
@@ -78,10 +80,10 @@ Folding plan_folding(const Shape& shape, const Loop::Arrays& arrays, size_t lead
       (kept.count() > 1 && across != 0 && across < std::abs(folded.inner().strides[leader]));
   Folding plan{Walk(kept, by_columns ? width : 1),
                Walk(folded, by_columns ? 1 : width),
-               by_columns,
-               1,
                parts,
-               arrays[0]->numel()};
+               arrays[0]->numel(),
+               1,
+               by_columns};
   if (!by_columns) plan.team = Team::size_for(plan.folded.count());
   if (parts > 0) return plan;
   const int64_t steps = ceil_div(plan.folded.count(), plan.team);
@@ -111,12 +113,13 @@ bool sum_as_rows(const Strided& out, const Strided& in, const Shape& shape) {
   if (kept.dims().size() > 1 || folded.dims().size() > 1) return false;
   const Loop::Dim& columns = kept.inner();
   const Loop::Dim& rows = folded.inner();
-  return sum_aligned_rows({out.device, out.data, out.dtype, {columns.size}, {columns.strides[0]}},
-                          {in.device,
-                           in.data,
-                           in.dtype,
-                           {rows.size, columns.size},
-                           {rows.strides[1], columns.strides[1]}});
+  const Strided sums{out.device, out.data, out.dtype, {columns.size}, {columns.strides[0]}};
+  const Strided matrix{in.device,
+                       in.data,
+                       in.dtype,
+                       {rows.size, columns.size},
+                       {rows.strides[1], columns.strides[1]}};
+  return sum_rows_in_last_product(sums, matrix) || sum_aligned_rows(sums, matrix);
 }
 
 }  // namespace

@@ -40,8 +40,13 @@ class Queue::Run {
     const auto run_steps = [&] {
       while (done_ < plan_.steps.size()) run_team(is_watched_ ? 1 : plan_.steps[done_].team);
     };
-    cached_.accelerator != nullptr ? cached_.accelerator->run_plan(cached_.id, run_steps)
-                                   : run_steps();
+    try {
+      cached_.accelerator != nullptr ? cached_.accelerator->run_plan(cached_.id, run_steps)
+                                     : run_steps();
+    } catch (const DeviceError&) {
+      if (cached_.accelerator != nullptr) done_ = 0;  // It may have held back any step's launches.
+      throw;
+    }
     for (const uint32_t buffer : cached_.idle) {
       if (plan_.buffers[buffer].is_new && plan_.buffers[buffer].survives) allocate(buffer);
     }

@@ -1,6 +1,7 @@
 # The tests that any GPU can run. They are compiled once, and linked with each back end.
-add_library(gpu_tests OBJECT main.cpp cudnn_test.cpp memory_test.cpp ops_test.cpp paths_test.cpp
-            training_test.cpp tuned_test.cpp ../ops/op_cases.cpp ../ops/sweep.cpp)
+add_library(gpu_tests OBJECT main.cpp compiled_test.cpp cudnn_test.cpp fused_test.cpp
+            memory_test.cpp ops_test.cpp paths_test.cpp training_test.cpp tuned_test.cpp
+            ../ops/op_cases.cpp ../ops/sweep.cpp)
 shardgrad_configure(gpu_tests)
 shardgrad_use_internals(gpu_tests)
 target_link_libraries(gpu_tests PUBLIC test_support)
@@ -11,6 +12,15 @@ add_executable(test_gpu)
 target_link_libraries(test_gpu PRIVATE gpu_tests shardgrad::cuda)
 add_test(NAME gpu COMMAND test_gpu)
 set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE ${skipped})
+
+if(SHARDGRAD_CUDA)
+  add_executable(test_disk_cache disk_cache_test.cpp ../support/main.cpp)
+  shardgrad_configure(test_disk_cache)
+  shardgrad_use_internals(test_disk_cache)
+  target_sources(test_disk_cache PRIVATE ${PROJECT_SOURCE_DIR}/backends/cuda/disk_cache.cpp)
+  target_link_libraries(test_disk_cache PRIVATE shardgrad doctest::doctest)
+  add_test(NAME disk_cache COMMAND test_disk_cache)
+endif()
 
 if(shardgrad_has_cudnn AND CMAKE_SYSTEM_NAME STREQUAL Linux)
   add_subdirectory(cudnn_plans)
@@ -29,16 +39,18 @@ target_compile_options(test_stand_in PRIVATE -O0 -fsanitize=alignment
 target_link_libraries(test_stand_in PRIVATE stand_in doctest::doctest)
 add_test(NAME stand_in COMMAND test_stand_in)
 
-add_executable(test_cuda_on_stand_in costs_test.cpp cudnn_calls_test.cpp hooks_test.cpp
-               nccl_test.cpp)
+add_executable(test_cuda_on_stand_in costs_test.cpp cudnn_calls_test.cpp graphs_test.cpp
+               hooks_test.cpp nccl_test.cpp)
 shardgrad_configure(test_cuda_on_stand_in)
 shardgrad_use_internals(test_cuda_on_stand_in)
 target_link_libraries(test_cuda_on_stand_in PRIVATE gpu_tests shardgrad_cuda_stand_in)
-foreach(suite ops tuned cudnn training memory calls costs)
+foreach(suite ops tuned fused compiled graphs cudnn training memory calls costs)
   add_test(NAME stand_in_${suite} COMMAND test_cuda_on_stand_in --test-suite=${suite})
 endforeach()
 add_test(NAME stand_in_start COMMAND test_cuda_on_stand_in --no-skip --test-suite=start)
-set_tests_properties(stand_in_start PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+add_test(NAME stand_in_no_nvrtc COMMAND test_cuda_on_stand_in --no-skip "--test-case=without NVRTC*")
+set_tests_properties(stand_in_start stand_in_no_nvrtc PROPERTIES
+                     FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 foreach(peer crashed silent stuck stalled failing)
   add_test(NAME stand_in_${peer}_peer
            COMMAND test_cuda_on_stand_in --no-skip "--test-case=a ${peer} peer*")

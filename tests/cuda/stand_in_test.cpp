@@ -259,6 +259,23 @@ TEST_CASE("bad launches are caught") {
   CHECK(launching(1, 1, nullptr, 0) == Contains("default stream"));
 }
 
+TEST_CASE("a graph keeps its arguments, runs only when launched, and is captured with no wait") {
+  const Gpu gpu;
+  float* values = gpu.upload(counting(8));
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t instance = nullptr;
+  cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeThreadLocal);
+  launch(clear_four, 1, 1, gpu.stream, values + 4);
+  CHECK(last_words([&] { cudaStreamSynchronize(gpu.stream); }) == Contains("captures"));
+  cudaStreamEndCapture(gpu.stream, &graph);
+  cudaGraphInstantiate(&instance, graph, 0);
+  cudaGraphDestroy(graph);
+  CHECK(gpu.download(values, 8) == counting(8));
+  cudaGraphLaunch(instance, gpu.stream);
+  cudaGraphExecDestroy(instance);
+  CHECK(gpu.download(values, 8) == Floats{0, 1, 2, 3, 0, 5, 6, 7});
+}
+
 TEST_CASE("a failed allocation stays as the last error") {
   void* memory = nullptr;
   CHECK(cudaMalloc(&memory, stand_in::kDefaultCapacity + 1) == cudaErrorMemoryAllocation);

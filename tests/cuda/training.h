@@ -27,13 +27,18 @@ class Training {
   [[nodiscard]] Tensors parameters() const { return model_.parameters(); }
   void update() { optimizer_.step(); }
 
+  Tensor step() {
+    Tensor loss = find_gradients().detach();
+    update();
+    return loss;
+  }
+
   /// Reads none of them until the last step has been queued.
-  Tensor losses(int steps) {
-    Tensors each;
-    for (int step = 0; step < steps; ++step) {
-      each.push_back(find_gradients().detach());
-      update();
-    }
+  Tensor losses(int steps, bool compiled = false) {
+    std::function<Tensors(const Tensors&)> train = [&](const Tensors&) { return Tensors{step()}; };
+    if (compiled) train = compile(train);
+    Tensors each(steps);
+    for (Tensor& loss : each) loss = train({})[0];
     return stack(each).to(cpu());
   }
 

@@ -28,11 +28,12 @@ constexpr double kBytesPerSecond = 3.35e12, kTensorCoreFlops = 989e12, kFloat32F
 constexpr double kLaunchSeconds = 3e-6;
 
 struct Total {
-  int64_t launches = 0, bytes = 0, misaligned_flops = 0;
+  int64_t launches = 0, outside_graphs = 0, bytes = 0, misaligned_flops = 0;
   double seconds = 0;
 
   void add(const Cost& cost) {
     ++launches;
+    if (!cost.in_graph) ++outside_graphs;
     bytes += cost.bytes;
     if (!cost.aligned) misaligned_flops += cost.flops;
     const double speed = cost.half && cost.aligned ? kTensorCoreFlops : kFloat32Flops;
@@ -46,10 +47,10 @@ struct Step {
   int64_t peak_bytes;
 };
 
-// The second step, since the first makes Adam's state.
-Step count_step(const budget::Workload& workload, Device device) {
+// The first step makes Adam's state. Compiled, the next ones are planned and captured.
+Step count_step(const budget::Workload& workload, Device device, bool compiled) {
   optim::AdamW optimizer(workload.model->parameters());
-  const auto step = [&] {
+  std::function<Tensors(const Tensors&)> train = [&](const Tensors&) -> Tensors {
     optimizer.zero_grad();
     const Tensor loss = [&] {
       const AutocastGuard guard(DType::bfloat16);
@@ -57,9 +58,11 @@ Step count_step(const budget::Workload& workload, Device device) {
     }();
     loss.backward();
     optimizer.step();
-    static_cast<void>(loss.item<double>());
+    return {loss};
   };
-  step();
+  if (compiled) train = compile(train);
+  const auto step = [&] { static_cast<void>(train({})[0].item<double>()); };
+  for (int i = 0; i < (compiled ? 4 : 1); ++i) step();
   reset_peak_memory(device);
   std::vector<Cost> costs = stand_in::costs_of(step);
   return {std::move(costs), memory_stats(device).peak_bytes};
@@ -117,12 +120,13 @@ void print_kernels(const std::vector<Cost>& costs) {
   }
 }
 
-Json summary_of(const std::string& workload, const Step& step) {
+Json summary_of(const std::string& workload, const std::string& mode, const Step& step) {
   Total total;
   for (const Cost& cost : step.costs) total.add(cost);
   return {{"workload", workload},
-          {"mode", "eager"},
+          {"mode", mode},
           {"launches", total.launches},
+          {"outside_graphs", total.outside_graphs},
           {"bytes", total.bytes},
           {"peak_mib", step.peak_bytes >> 20},
           {"misaligned_flops", total.misaligned_flops},
@@ -136,14 +140,16 @@ void check_against(const std::string& path, const Json& counted) {
     if (limits.at("workload") != counted["workload"] || limits.at("mode") != counted["mode"]) {
       continue;
     }
-    for (const char* count : {"launches", "bytes", "peak_mib", "misaligned_flops"}) {
+    for (const char* count :
+         {"launches", "outside_graphs", "bytes", "peak_mib", "misaligned_flops"}) {
       if (counted[count] <= limits.at(count)) continue;
       throw Error(detail::format("{} has grown from the {} in {} to {}", count,
                                  limits[count].dump(), path, counted[count].dump()));
     }
     return;
   }
-  throw Error(detail::format("found no line for {} in {}", counted["workload"].dump(), path));
+  throw Error(detail::format("found no line for {}, {}, in {}", counted["workload"].dump(),
+                             counted["mode"].dump(), path));
 }
 
 }  // namespace
@@ -165,12 +171,14 @@ int main(int argc, char** argv) {
                                      {"llama1b", &budget::llama1b}}) {
       if (!only.empty() && only != name) continue;
       found = true;
-      Step step = count_step(make(gpu(0)), gpu(0));
-      step.peak_bytes += unpooled_bytes(gpu(0));
-      const Json summary = summary_of(name, step);
-      std::puts(summary.dump().c_str());
-      if (kernels) print_kernels(step.costs);
-      if (!limits.empty()) check_against(limits, summary);
+      for (const std::string mode : {"eager", "compiled"}) {
+        Step step = count_step(make(gpu(0)), gpu(0), mode == "compiled");
+        step.peak_bytes += unpooled_bytes(gpu(0));
+        const Json summary = summary_of(name, mode, step);
+        std::puts(summary.dump().c_str());
+        if (kernels) print_kernels(step.costs);
+        if (!limits.empty()) check_against(limits, summary);
+      }
     }
     if (!found) throw ValueError("the workloads are gpt2, resnet50 and llama1b, not " + only);
   });

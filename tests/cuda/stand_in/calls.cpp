@@ -15,6 +15,7 @@ struct Ledger {
   std::recursive_mutex mutex;
   std::unordered_map<std::string_view, int64_t> calls;
   std::string failing;
+  int spared = 0;
   int64_t host_waits = 0;
 };
 Ledger& ledger() {
@@ -40,7 +41,8 @@ std::pair<const char*, const char*> describe(cudaError_t error) {
 
 }  // namespace
 
-Call::Call(const char* function) : lock_(ledger().mutex), fails_(ledger().failing == function) {
+Call::Call(const char* function)
+    : lock_(ledger().mutex), fails_(ledger().failing == function && ledger().spared-- == 0) {
   culprit = function;
   ++ledger().calls[function];
   if (fails_) ledger().failing.clear();
@@ -57,11 +59,15 @@ int current_device() {
 }
 
 cudaError_t remember(cudaError_t error) { return last_error = error; }
-void count_host_wait() { ++ledger().host_waits; }
+void count_host_wait() {
+  require_no_capture();
+  ++ledger().host_waits;
+}
 
-void fail_next(std::string_view function) {
+void fail_next(std::string_view function, int spared) {
   const Call call(__func__);
   ledger().failing = function;
+  ledger().spared = spared;
 }
 
 int64_t calls(std::string_view function) {

@@ -15,7 +15,7 @@ void only_count() { counting_only = true; }
 bool only_counts() { return counting_only; }
 
 void count(const Cost& cost) {
-  if (listener != nullptr) listener->push_back(cost);
+  if (!capture_cost(cost) && listener != nullptr) listener->push_back(cost);
 }
 
 std::vector<Cost> costs_of(const std::function<void()>& queue) {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -101,7 +102,16 @@ Matrices operand(cudaDataType type, cublasOperation_t op, int64_t height, int64_
   return {type, width, height, ld, data, stride, true};
 }
 
-/// d = alpha a b + beta c + bias, where the bias has one value for each row.
+double gelu(double x) {
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+}
+
+double gelu_slope(double x) {
+  const double scale = std::sqrt(2 / M_PI), t = std::tanh(scale * (x + 0.044715 * x * x * x));
+  return (1 + t) / 2 + x / 2 * (1 - t * t) * scale * (1 + 3 * 0.044715 * x * x);
+}
+
+/// d = alpha a b + beta c + bias, where the bias has one value for each row; then the epilogue.
 struct Product {
   Matrices a, b, c, d;
   cublasComputeType_t compute;
@@ -109,7 +119,16 @@ struct Product {
   const void* bias = nullptr;
   double alpha = 0, beta = 0;
 
-  [[nodiscard]] Matrices bias_column() const { return {d.type, d.rows, 1, d.rows, bias}; }
+  uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  const void* aux = nullptr;
+  int64_t aux_ld = 0;
+
+  [[nodiscard]] bool sums_b() const { return epilogue == CUBLASLT_EPILOGUE_BGRADB; }
+  [[nodiscard]] Matrices bias_column() const {
+    const int64_t length = sums_b() ? d.columns : d.rows;
+    return {d.type, length, 1, length, bias};
+  }
+  [[nodiscard]] Matrices gelu_input() const { return {d.type, d.rows, d.columns, aux_ld, aux}; }
 
   void check_shapes_and_types() const {
     require(a.width() == b.height() && a.height() == d.rows && b.width() == d.columns &&
@@ -138,7 +157,8 @@ struct Product {
   [[nodiscard]] Cost cost() const {
     return {.name = "cuBLAS product",
             .bytes = a.bytes(batch) + b.bytes(batch) + (beta == 0 ? 0 : c.bytes(batch)) +
-                     d.bytes(batch) + (bias == nullptr ? 0 : bias_column().bytes(1)),
+                     d.bytes(batch) + (bias == nullptr ? 0 : bias_column().bytes(1)) +
+                     (aux == nullptr ? 0 : gelu_input().bytes(1)),
             .flops = 2 * batch * d.rows * d.columns * a.width(),
             .aligned = a.is_aligned(batch) && b.is_aligned(batch) && d.is_aligned(batch),
             .half = a.element_size() == 2,
@@ -150,7 +170,7 @@ struct Product {
     const std::vector<double> left = read_factor(a, index), right = read_factor(b, index);
     std::vector<double> out = beta == 0 ? std::vector<double>(m * n) : c.read(index);
     const std::vector<double> addend =
-        bias == nullptr ? std::vector<double>(m) : bias_column().read(0);
+        bias == nullptr || sums_b() ? std::vector<double>(m) : bias_column().read(0);
     for (int64_t j = 0; j < n; ++j) {
       double* column = &out[j * m];
       for (int64_t i = 0; i < m; ++i) column[i] = beta * column[i] + addend[i];
@@ -158,6 +178,17 @@ struct Product {
         const double factor = alpha * right[j * k + p];
         for (int64_t i = 0; i < m; ++i) column[i] += left[p * m + i] * factor;
       }
+    }
+    if (epilogue == CUBLASLT_EPILOGUE_DGELU) {
+      const std::vector<double> input = gelu_input().read(0);
+      for (size_t i = 0; i < out.size(); ++i) out[i] *= gelu_slope(input[i]);
+    } else if ((epilogue & CUBLASLT_EPILOGUE_GELU) != 0) {
+      if (aux != nullptr) gelu_input().write(0, out);
+      std::ranges::transform(out, out.begin(), gelu);
+    } else if (sums_b()) {
+      std::vector<double> sums(n);
+      for (int64_t i = 0; i < n * k; ++i) sums[i / k] += right[i];
+      bias_column().write(0, sums);
     }
     d.write(index, out);
   }
@@ -171,6 +202,7 @@ void enqueue_product(Product product, const void* alpha, const void* beta, cudaS
     matrices.check(device, product.batch);
   }
   if (product.bias != nullptr) product.bias_column().check(device, 1);
+  if (product.aux != nullptr) product.gelu_input().check(device, 1);
   const Matrices& d = product.d;
   const bool side_by_side = d.stride >= d.rows && (product.batch - 1) * d.stride + d.rows <= d.ld;
   require(product.batch == 1 || d.stride >= d.span() || side_by_side, "the outputs overlap");
@@ -191,7 +223,8 @@ struct Operation {
   cublasComputeType_t compute;
   int32_t op_a = CUBLAS_OP_N, op_b = CUBLAS_OP_N;
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
-  const void* bias = nullptr;
+  const void *bias = nullptr, *aux = nullptr;
+  int64_t aux_ld = 0;
 };
 
 /// An algorithm is a copy of the preferences, and needs all that they promised.
@@ -235,10 +268,21 @@ Product product_of(cublasLtMatmulDesc_t descriptor, std::array<cublasLtMatrixLay
                   operation.compute};
   product.a.transposed = operation.op_a != CUBLAS_OP_N;
   product.b.transposed = operation.op_b != CUBLAS_OP_N;
-  if (operation.epilogue != CUBLASLT_EPILOGUE_DEFAULT) {
-    require(operation.epilogue == CUBLASLT_EPILOGUE_BIAS, "the stand-in lacks this epilogue");
+  const uint32_t epilogue = product.epilogue = operation.epilogue;
+  constexpr uint32_t kAux = CUBLASLT_EPILOGUE_GELU_AUX & ~CUBLASLT_EPILOGUE_GELU;
+  require(epilogue == CUBLASLT_EPILOGUE_DEFAULT || epilogue == CUBLASLT_EPILOGUE_BIAS ||
+              epilogue == CUBLASLT_EPILOGUE_DGELU || product.sums_b() ||
+              (epilogue & ~(kAux | CUBLASLT_EPILOGUE_BIAS)) == CUBLASLT_EPILOGUE_GELU,
+          "the stand-in lacks this epilogue");
+  if ((epilogue & CUBLASLT_EPILOGUE_BIAS) != 0 || product.sums_b()) {
     require(operation.bias != nullptr, "the bias pointer is not set");
     product.bias = operation.bias;
+  }
+  if ((epilogue & kAux) != 0) {
+    require(operation.aux != nullptr && operation.aux_ld % 8 == 0,
+            "the auxiliary matrix is not set, or its leading dimension is no multiple of 8");
+    product.aux = operation.aux;
+    product.aux_ld = operation.aux_ld;
   }
   return product;
 }
@@ -325,6 +369,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
     case CUBLASLT_MATMUL_DESC_TRANSB: return set(operation.op_b, buf, sizeInBytes);
     case CUBLASLT_MATMUL_DESC_EPILOGUE: return set(operation.epilogue, buf, sizeInBytes);
     case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return set(operation.bias, buf, sizeInBytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return set(operation.aux, buf, sizeInBytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD: return set(operation.aux_ld, buf, sizeInBytes);
     default: misuse("the stand-in does not know this attribute");
   }
 }

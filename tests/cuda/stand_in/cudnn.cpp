@@ -91,17 +91,18 @@ const char* name_of(Op op) {
 
 class PretendPlan final : public Plan {
  public:
-  PretendPlan(const Graph& graph, cudaStream_t stream, int64_t workspace_bytes)
+  PretendPlan(const Graph& graph, int device, int64_t workspace_bytes)
       : graph_(std::make_shared<Graph>(graph)),
-        stream_(stream),
+        device_(device),
         workspace_bytes_(workspace_bytes) {}
 
   [[nodiscard]] int64_t workspace_bytes() const override { return workspace_bytes_; }
 
-  void execute(const Pointers& pointers, void* workspace) const override {
+  void execute(const Pointers& pointers, void* workspace, cudaStream_t stream) const override {
     const Call call(name_of(graph_->op));
     if (call.fails()) throw shardgrad::DeviceError("cudnnBackendExecute failed");
-    const int device = device_of_stream(stream_);
+    const int device = device_of_stream(stream);
+    require(device == device_, "the stream is another device's");
     require(device == current_device(), "the handle's device is not current");
     require_extent(device, workspace, workspace_bytes_, kAlignment);
     int64_t bytes = 2 * workspace_bytes_;  // Written once, and read once.
@@ -114,18 +115,18 @@ class PretendPlan final : public Plan {
       bytes += shape[0] * shape[1] * shape[2] * shape[3] * element_bytes(role);
     }
     count({.name = name_of(graph_->op), .bytes = bytes, .flops = flops_of(*graph_), .half = true});
-    enqueue(stream_, {only(device),
-                      [plan = std::weak_ptr(graph_), pointers, workspace, size = workspace_bytes_] {
-                        const std::shared_ptr<const Graph> graph = plan.lock();
-                        require(graph != nullptr, "a plan was destroyed before its work ran");
-                        std::memset(workspace, 0xFF, size);
-                        compute(*graph, pointers);
-                      }});
+    enqueue(stream, {only(device),
+                     [plan = std::weak_ptr(graph_), pointers, workspace, size = workspace_bytes_] {
+                       const std::shared_ptr<const Graph> graph = plan.lock();
+                       require(graph != nullptr, "a plan was destroyed before its work ran");
+                       std::memset(workspace, 0xFF, size);
+                       compute(*graph, pointers);
+                     }});
   }
 
  private:
   std::shared_ptr<const Graph> graph_;
-  cudaStream_t stream_;
+  int device_;
   int64_t workspace_bytes_;
 };
 
@@ -142,7 +143,7 @@ class PretendHandle final : public Handle {
     const std::optional<int64_t> workspace = cudnn_workspace(graph);
     if (call.fails() || !workspace) return nullptr;
     graph.operands[kQ].exists() ? check_attention(graph) : check_convolution(graph);
-    return std::make_unique<PretendPlan>(graph, stream_, *workspace);
+    return std::make_unique<PretendPlan>(graph, current_device(), *workspace);
   }
 
  private:

@@ -35,6 +35,16 @@ bool make_context(int device) {
 
 }  // namespace stand_in
 
+// An H100's.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int /*device*/) {
+  const Call call(__func__);
+  if (call.fails()) return remember(cudaErrorUnknown);
+  require(attr == cudaDevAttrComputeCapabilityMajor || attr == cudaDevAttrComputeCapabilityMinor,
+          "the stand-in does not know this attribute");
+  *value = attr == cudaDevAttrComputeCapabilityMajor ? 9 : 0;
+  return cudaSuccess;
+}
+
 cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int device, int peerDevice) {
   if (Call(__func__).fails()) return remember(cudaErrorUnknown);
   *canAccessPeer = are_neighbours(device, peerDevice) ? 1 : 0;

@@ -202,7 +202,7 @@ void launch(const char* name, const void* kernel, dim3 grid, dim3 block, cudaStr
   require(grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535, "the grid is too large");
   require(volume(block) <= kMostThreads && block.z <= 64, "the block is too large");
   require(device_of_stream(stream) == current_device(), "the stream's device is not current");
-  count({.kernel = kernel, .bytes = bytes});
+  count({.name = kernel == nullptr ? name : nullptr, .kernel = kernel, .bytes = bytes});
   enqueue(stream, {only(current_device()), [=, thread = std::move(thread)] {
                      gridDim = grid;
                      blockDim = block;
@@ -215,6 +215,11 @@ void require_reachable(const volatile void* pointer) {
   const void* address = const_cast<const void*>(pointer);
   require(address == nullptr || device_of(address) == current_device() || is_pinned(address),
           "a kernel was given a pointer that its device cannot use");
+}
+
+void refuse_padding(const char* name) {
+  culprit = name;
+  misuse("an argument has padding, so its launches would never seem to repeat");
 }
 
 int lane() { return the_grid().lane(); }

@@ -74,6 +74,12 @@ void enqueue(std::span<const cudaStream_t> streams, Work work);
 inline void enqueue(cudaStream_t stream, Work work) { enqueue({&stream, 1}, std::move(work)); }
 void wait_for(int device);
 
+/// These two give false, and do nothing, unless this thread is capturing a graph.
+bool capture_work(std::span<const cudaStream_t> streams, const Work& work);
+bool capture_cost(const Cost& cost);
+/// For a call that a thread may not make while it captures.
+void require_no_capture();
+
 /// Another process needs the stream's work so far, so it runs even if this host never waits.
 void await_elsewhere(cudaStream_t stream);
 /// Runs what it can of such work, for a call that holds the lock while it waits.

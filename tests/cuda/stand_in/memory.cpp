@@ -148,6 +148,7 @@ using namespace stand_in;
 
 cudaError_t cudaMalloc(void** devPtr, size_t size) {
   const Call call(__func__);
+  require_no_capture();
   const int device = current_device();
   Heap& heap = memory().heaps[device];
   const auto room = static_cast<size_t>(std::max<int64_t>(heap.capacity - heap.allocated, 0));

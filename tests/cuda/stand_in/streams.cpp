@@ -145,7 +145,7 @@ int device_of_stream(cudaStream_t stream) {
 }
 
 void enqueue(std::span<const cudaStream_t> streams, Work work) {
-  if (only_counts()) return;
+  if (capture_work(streams, work) || only_counts()) return;
   const auto entry = std::make_shared<Entry>(Entry{{}, std::move(work), culprit});
   for (cudaStream_t stream : streams) {
     device_of_stream(stream);
@@ -207,6 +207,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   if (call.fails()) return remember(cudaErrorUnknown);
   device_of_stream(stream);
   require(flags == cudaEventWaitDefault, "the stand-in does not know these flags");
+  require_no_capture();
   const Mark mark = live(event).mark;
   if (mark.stream != nullptr) push(stream, std::make_shared<Entry>(Entry{{mark}, {}, __func__}));
   shorten(stream);
@@ -233,6 +234,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (call.fails()) return remember(cudaErrorUnknown);
   require(live(event).device == device_of_stream(stream),
           "the event and the stream belong to different devices");
+  require_no_capture();
   event->mark = stream->end();
   return cudaSuccess;
 }
