@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "backends/api/deferral.h"
 #include "backends/base/fail.h"
 #include "backends/mpi/communicator.h"
 #include "backends/mpi/cores.h"
@@ -72,6 +73,7 @@ Job::Job(bool started_mpi) : started_mpi_(started_mpi), places_(traffic_.everyon
 }
 
 void Job::close(bool failed) noexcept {
+  flush_queue();  // A session may end inside a compiled function, whose collectives need it.
   const auto attempt = [&](FunctionRef<void()> step) {
     try {
       step();
