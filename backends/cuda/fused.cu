@@ -172,8 +172,8 @@ class FusedLaunch {
       std::string given = values + key_of(target.numbers);
       std::array<void*, 2> parameters{walk.data(), given.data()};
       note_operand(bytes);
-      check(cudaLaunchKernel(static_cast<const void*>(handle), dim3(blocks), dim3(kBlockThreads),
-                             parameters.data(), 0, target.stream),
+      check(cudaLaunchKernel(handle, dim3(blocks), dim3(kBlockThreads), parameters.data(), 0,
+                             target.stream),
             "a fused kernel's launch");
     };
     return launch;

@@ -1,5 +1,7 @@
 #include "backends/cuda/kernel_cache.h"
 
+#include <shardgrad/backends/error.h>
+
 #include <map>
 
 #include "backends/cuda/nvrtc.h"
@@ -26,8 +28,6 @@ KernelCache& KernelCache::of(int device) {
   return caches->try_emplace(device, device).first->second;
 }
 
-bool KernelCache::is_usable() const { return can_compile_for(architecture_); }
-
 void KernelCache::with_kernel(const FusedForm& form, FunctionRef<void(const Kernel&)> launch) {
   std::string key = form.key();
   const std::lock_guard lock(mutex_);
@@ -39,6 +39,18 @@ void KernelCache::with_kernel(const FusedForm& form, FunctionRef<void(const Kern
   launch(kernels_.add(std::move(key), load(form)));
 }
 
+// An older runtime cannot load a kernel.
+#if CUDART_VERSION < 12080
+
+bool KernelCache::is_usable() const { return false; }
+KernelCache::Kernel KernelCache::load(const FusedForm& /*form*/) {
+  throw DeviceError("fused kernels need CUDA 12.8");
+}
+
+#else
+
+bool KernelCache::is_usable() const { return can_compile_for(architecture_); }
+
 KernelCache::Kernel KernelCache::load(const FusedForm& form) {
   const KernelSource source = source_of(form);
   const std::string cubin = compile_to_cubin(source.text, architecture_);
@@ -46,9 +58,12 @@ KernelCache::Kernel KernelCache::load(const FusedForm& form) {
   cudaLibrary_t library = nullptr;
   check(cudaLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
         "cudaLibraryLoadData");
-  Kernel kernel{decltype(Kernel::library)(library), nullptr, ++loaded_};
-  check(cudaLibraryGetKernel(&kernel.handle, library, source.name.c_str()), "cudaLibraryGetKernel");
-  return kernel;
+  const std::shared_ptr<void> owned(library, cudaLibraryUnload);
+  cudaKernel_t kernel = nullptr;
+  check(cudaLibraryGetKernel(&kernel, library, source.name.c_str()), "cudaLibraryGetKernel");
+  return {owned, kernel, ++loaded_};
 }
+
+#endif
 
 }  // namespace shardgrad::detail::cuda

@@ -11,9 +11,9 @@ namespace shardgrad::detail::cuda {
 class KernelCache {
  public:
   struct Kernel {
-    Owned<cudaLibrary_t, cudaLibraryUnload> library;
-    cudaKernel_t handle;
-    int64_t number;  // No other kernel of this GPU has had it.
+    std::shared_ptr<void> library;
+    const void* handle;  // For cudaLaunchKernel.
+    int64_t number;      // No other kernel of this GPU has had it.
   };
 
   explicit KernelCache(int device);

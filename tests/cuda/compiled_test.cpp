@@ -1,8 +1,10 @@
 // Compiled functions on a GPU, called often enough to run as graphs.
 #include <algorithm>
+#include <cstdlib>
 #include <thread>
 
 #include "tests/cuda/training.h"
+#include "tests/ops/sweep.h"
 
 using namespace testing;
 
@@ -29,6 +31,30 @@ TEST_CASE("training has eager's losses") {
   };
   check(on_gpus("dp=1", "none"), DType::bfloat16);
   check(on_gpus("dp=2", "fsdp"), {});
+}
+
+// Each op needs kernels of its own, so one run takes one in 64: SHARDGRAD_OP_SAMPLE says which.
+TEST_CASE("ops give eager's answers between two others") {
+  constexpr size_t kSamples = 64;
+  const char* const sample = std::getenv("SHARDGRAD_OP_SAMPLE");
+  std::vector<OpCase> cases;
+  for (size_t i = sample == nullptr ? 0 : std::stoul(sample); i < op_cases().size();
+       i += kSamples) {
+    cases.push_back(op_cases()[i]);
+  }
+  const auto check = [](const Function& op, const Tensors& inputs, Dice& dice) {
+    const auto scaled = [](double by) {
+      return [by](const Tensor& x) { return is_float(x) ? x * by : x; };
+    };
+    const auto chain = [&](const Tensors& x) { return scaled(2)(op(changed(x, scaled(2)))); };
+    const auto both_ways = [&](const Tensors& x) { return evaluate(chain, x, std::identity()); };
+    const DType dtype = dice.below(2) == 0 ? DType::float32 : DType::bfloat16;
+    const Tensors x = changed(inputs, [&](const Tensor& input) {
+      return to_floats_of(dtype)(scaled(0.5)(input)).to(gpu());
+    });
+    check_same(compile(both_ways)(x), both_ways(x), dtype == DType::float32 ? 1e-5 : 0x1p-7);
+  };
+  for_each_op(check, cases);
 }
 
 TEST_CASE("numbers, draws and inputs may change, while the host runs ahead") {
