@@ -1,5 +1,7 @@
 #include "framework/io/stored_array.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -138,6 +140,17 @@ bool takes_file_bytes(std::span<const HeldBox> boxes, const StoredArray& array) 
          out.dtype == array.type->dtype;
 }
 
+// Weights are read from end to end, so huge pages gain them little. They round each one up, and a
+// virtual machine that has given its free memory back takes several times as long to supply them.
+void ask_for_small_pages([[maybe_unused]] const Strided& array) {
+#ifdef MADV_NOHUGEPAGE
+  if (!array.backend().is_host() || array.bytes() < kBufferBytes) return;
+  if (const Allocation* block = array.device->find(address_for_host(array, Access::write))) {
+    madvise(block->memory, block->bytes, MADV_NOHUGEPAGE);  // A refusal does not matter.
+  }
+#endif
+}
+
 void plan_blocks(const ArrayRead& read, std::vector<BlockRead>& blocks) {
   const StoredArray& array = *read.array;
   const auto add = [&](std::span<const HeldBox> boxes, const Shape& start, const Shape& size) {
@@ -219,6 +232,9 @@ void read_arrays(const InputFile& file, std::span<const ArrayRead> reads) {
   if (blocks.empty()) return;
   run_queue();
   const Immediately now;  // So that several threads can read.
+  for (const ArrayRead& read : reads) {
+    for (const HeldBox& box : read.boxes) ask_for_small_pages(box.array);
+  }
   const auto count = std::ssize(blocks);
   int64_t work = 0;
   for (const BlockRead& block : blocks) work += numel(block.size);
