@@ -5,6 +5,7 @@
 #include "backends/api/lane.h"
 #include "backends/cpu/evaluator.h"
 #include "backends/cpu/overflow.h"
+#include "backends/cpu/simd/conversions.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/cpu/tiling.h"
 
@@ -181,6 +182,10 @@ bool can_rescue(const Strided& out, const Expression& expression) {
 }  // namespace
 
 void CpuBackend::copy(const Strided& out, const Strided& in) {
+  if (const int64_t size = out.numel(); size > 0 && size <= kTaskElements && size == in.numel() &&
+                                        out.is_contiguous() && in.is_contiguous()) {
+    return row_converter(out.dtype, in.dtype)(out.data, 1, in.data, 1, size);  // It needs no walk.
+  }
   const Loop loop(out.shape, {&out, &in}, 0);
   if (loop.count() == 0) return;
   if (const size_t across = densest_dim(loop, 1); across != 0) {
