@@ -175,14 +175,7 @@ Tensor index_add(const Tensor& x, int64_t dim, const Tensor& index, const Tensor
     fail<ValueError>("{} indices into dimension {} of shape {} need a source of shape {}, not {}",
                      list.size(0), dim, x.shape(), expected, source.shape());
   }
-  const Lookup lookup = Lookup::slices(at, list);
-  // Shards add up their own terms. Without any, the sums need no tensor of their own.
-  if (std::ranges::all_of(std::array{&base, &list, &values},
-                          [](const Tensor* t) { return layout_of(*t).mapping.is_replicated(); })) {
-    return shaped_like(lookup.with_put(base, list, values, true), x);
-  }
-  const Tensor sums = lookup.add_up(values, list, base.size(at), layout_of(base).mapping.reduced());
-  return shaped_like((base + sums).to(x.dtype()), x);
+  return shaped_like(Lookup::slices(at, list).added_to(base, list, values), x);
 }
 
 Tensor gather(const Tensor& x, int64_t dim, const Tensor& index) {

@@ -1,5 +1,7 @@
 #include "ops/lookup.h"
 
+#include <shardgrad/framework/autograd.h>
+
 #include "backends/api/reduction.h"
 #include "framework/primitives/creation.h"
 
@@ -146,6 +148,27 @@ Tensor Lookup::add_up(const Tensor& values, const Tensor& index, int64_t size,
                       std::optional<Mapping> preferred) const {
   require_indices(index);
   return compute(AddUp{*this, size, preferred}, widened(values), index);
+}
+
+Tensor Lookup::added_to(const Tensor& table, const Tensor& index, const Tensor& values) const {
+  const Mapping mapping = layout_of(table).mapping.reduced();
+  const auto sums = [&] { return add_up(values, index, table.size(dim), mapping); };
+  const auto is_plain = [&](const Tensor* x) {
+    return layout_of(*x).mapping == Mapping{mapping.mesh} && value_of(*x)->is_contiguous();
+  };
+  if (is_half(table.dtype()) || !is_floating_point(table.dtype()) ||
+      !std::ranges::all_of(std::array{&table, &index, &values}, is_plain)) {
+    return (table + sums()).to(table.dtype());
+  }
+  // The sums lie as the result would, so it can take their place.
+  Tensor result;
+  {
+    const NoGradGuard unrecorded;
+    result = sums();
+    result += table;
+  }
+  record_as_one(Put{*this, Combine::sum}, {bit(1)}, {table, index, values}, {result});
+  return result;
 }
 
 Tensor Lookup::reduce(const Tensor& values, const Tensor& index, int64_t size,

@@ -29,6 +29,9 @@ struct Lookup {
   /// come out as float32.
   [[nodiscard]] Tensor add_up(const Tensor& values, const Tensor& index, int64_t size,
                               std::optional<Mapping> preferred = {}) const;
+  /// The table plus those sums. They are made first, so that a large entry swallows no small terms.
+  [[nodiscard]] Tensor added_to(const Tensor& table, const Tensor& index,
+                                const Tensor& values) const;
 
   /// The same for any way of combining, with no gradient.
   [[nodiscard]] Tensor reduce(const Tensor& values, const Tensor& index, int64_t size,

@@ -149,6 +149,11 @@ TEST_CASE("a second derivative of a float16 product refuses a changed operand on
   }
 }
 
+TEST_CASE("index_add sums its terms before they meet a large entry") {
+  const Tensor index = zeros({1000}, {.dtype = DType::int64});
+  CHECK(index_add(full({1}, 16777216.0), 0, index, ones({1000})).item<double>() == 16778216);
+}
+
 TEST_CASE("a channels-last image is resized and normalised as a row-major one is") {
   const Tensor image = permute(randn({2, 3, 4, 8}), {0, 3, 1, 2});
   const Tensor weight = randn({8, 3, 4}), bias = randn({8, 3, 4});
