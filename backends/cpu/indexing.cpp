@@ -71,7 +71,7 @@ void with_element_bytes(DType dtype, const Function& function) {
 template <class T, class Index, class Use, class Skip>
 [[gnu::flatten]] void for_each_pick(const Tile& tile, T* values, T* entries, const Index* indices,
                                     const IndexedTable& table, const Use& use, const Skip& skip) {
-  constexpr int64_t kRowsAhead = 8;  // No processor foresees where an index points.
+  constexpr int64_t kRowsAhead = 16;  // No processor foresees where an index points.
   const Lookup lookup(table);
   const int64_t rows = tile.rows.size, columns = tile.columns.size;
   const Loop::Offsets down = tile.rows.strides, along = tile.columns.strides;
@@ -90,17 +90,17 @@ template <class T, class Index, class Use, class Skip>
       return skip(run, count);
     use(run, entries + start + lookup.offset(index), count);
   };
-  const auto prefetch = [&](int64_t index, int64_t start) {
-    if (lookup.is_within(index)) __builtin_prefetch(entries + start + lookup.offset(index));
-  };
   constexpr int64_t kLine = 64 / sizeof(T);
   if (picks_rows && columns == 3) {  // Points, and colours.
     for_each_row([&](int64_t) { pick(values, *indices, base, 3); });
   } else if (picks_rows) {
     const int64_t fetched = columns <= 4 ? 0 : std::min(columns, 4 * kLine);
     for_each_row([&](int64_t left) {
-      for (int64_t i = 0; left > kRowsAhead && i < fetched; i += kLine) {
-        prefetch(indices[kRowsAhead * down[kIndex]], base + kRowsAhead * down[kTable] + i);
+      const int64_t ahead = left > kRowsAhead ? indices[kRowsAhead * down[kIndex]] : -1;
+      // The values too, since a thread that has a share of the entries skips most of them.
+      for (int64_t i = 0; lookup.is_within(ahead) && i < fetched; i += kLine) {
+        __builtin_prefetch(entries + base + kRowsAhead * down[kTable] + lookup.offset(ahead) + i);
+        __builtin_prefetch(values + kRowsAhead * down[kValues] + i);
       }
       pick(values, *indices, base, columns);
     });
