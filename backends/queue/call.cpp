@@ -1,6 +1,7 @@
 #include "backends/queue/call.h"
 
 #include "backends/api/backend.h"
+#include "backends/queue/arguments.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -41,8 +42,8 @@ class Arguments {
 
   Expression expression() {
     Expression found{attribute<Formula>(), attribute<DType>(), {}};
-    for (size_t i = 1; i < call_.arrays.size(); ++i) {
-      found.terms[i - 1] = optional(i) != nullptr ? Term((*this)[i]) : Term(scalar());
+    for (size_t i = kFirstTerm; i < call_.arrays.size(); ++i) {
+      found.terms[i - kFirstTerm] = optional(i) != nullptr ? Term((*this)[i]) : Term(scalar());
     }
     return found;
   }
@@ -63,13 +64,14 @@ class Arguments {
   }
 
   Attention attention() {
+    using A = AttentionArray;
     const Arguments& a = *this;
-    return {.q = a[2],
-            .k = a[3],
-            .v = a[4],
-            .out = a[0],
-            .log_sum = a[1],
-            .mask = optional(5),
+    return {.q = a[A::q],
+            .k = a[A::k],
+            .v = a[A::v],
+            .out = a[A::out],
+            .log_sum = a[A::log_sum],
+            .mask = optional(A::mask),
             .scale = real(),
             .first_query = attribute<bool>() ? std::optional(integer()) : std::nullopt,
             .keep = distribution(),
@@ -88,7 +90,8 @@ LocalDevice& FlatCall::device() const {
   const ArrayUse* use = arrays.data();
   while (use->array == nullptr) ++use;
   LocalDevice& first = *use->array->device;
-  return kind == CallKind::copy && first.kernels().is_host() ? *arrays[1].array->device : first;
+  return kind == CallKind::copy && first.kernels().is_host() ? *arrays[kFirstTerm].array->device
+                                                             : first;
 }
 
 int64_t FlatCall::bytes() const {
@@ -102,25 +105,34 @@ int64_t FlatCall::bytes() const {
 void launch(Backend& backend, const FlatCall& call) {
   Arguments a(call);
   switch (call.kind) {
-    case CallKind::copy: return backend.copy(a[0], a[1]);
-    case CallKind::map: return backend.map(a[0], a.expression());
+    case CallKind::copy: return backend.copy(a[kResult], a[kFirstTerm]);
+    case CallKind::map: return backend.map(a[kResult], a.expression());
     case CallKind::reduce: {
       const Expression expression = a.expression();
       const auto combine = a.attribute<Combine>();
-      return backend.reduce(a[0], combine, expression, a.shape());
+      return backend.reduce(a[kResult], combine, expression, a.shape());
     }
     case CallKind::gemm: {
+      using A = ProductArray;
       // A back end knows by its address that the addend is `out` itself, and not a bias.
-      const bool accumulates = a.optional(3) != nullptr && a[3].rank() > 1;
-      return backend.gemm(a[0], a[1], a[2], accumulates ? &a[0] : a.optional(3));
+      const Strided* const addend = a.optional(A::addend);
+      const bool accumulates = addend != nullptr && addend->rank() > 1;
+      return backend.gemm(a[A::out], a[A::left], a[A::right], accumulates ? &a[A::out] : addend);
     }
-    case CallKind::normalize:
-      return backend.normalize(a[0], a.optional(1),
-                               {a[2], a.optional(3), a[5], a[6], a.attribute<bool>()},
-                               a.optional(4), a.real());
-    case CallKind::normalize_backward:
-      return backend.normalize_backward(
-          a[0], a[1], a[2], {a[3], a.optional(4), a[5], a[6], a.attribute<bool>()}, a[7]);
+    case CallKind::normalize: {
+      using A = NormArray;
+      const Normalization norm{a[A::x], a.optional(A::weight), a[A::mean], a[A::rstd],
+                               a.attribute<bool>()};
+      return backend.normalize(a[A::out], a.optional(A::narrow), norm, a.optional(A::bias),
+                               a.real());
+    }
+    case CallKind::normalize_backward: {
+      using A = NormBackwardArray;
+      const Normalization norm{a[A::x], a.optional(A::weight), a[A::mean], a[A::rstd],
+                               a.attribute<bool>()};
+      return backend.normalize_backward(a[A::x_grad], a[A::weight_grad], a[A::bias_grad], norm,
+                                        a[A::out_grad]);
+    }
     case CallKind::gather: return backend.gather(a[0], a.table(1), a[2]);
     case CallKind::scatter: {
       const IndexedTable table = a.table(0);
@@ -129,8 +141,11 @@ void launch(Backend& backend, const FlatCall& call) {
           a.attribute<bool>() ? std::optional(a.attribute<Combine>()) : std::nullopt);
     }
     case CallKind::attend: return backend.attend(a.attention());
-    case CallKind::attend_backward:
-      return backend.attend_backward(a[6], a[7], a[8], a.attention(), a[9]);
+    case CallKind::attend_backward: {
+      using A = AttentionArray;
+      return backend.attend_backward(a[A::q_grad], a[A::k_grad], a[A::v_grad], a.attention(),
+                                     a[A::out_grad]);
+    }
     case CallKind::adam:
       return backend.adam(
           a[0], a[1], a[2], a[3], a.optional(4),
@@ -154,9 +169,11 @@ void launch(Backend& backend, const FlatCall& call) {
       }
       return backend.factorize(a.attribute<Factorization>(), outputs, inputs);
     }
-    case CallKind::convolve:
-      return backend.convolve({a.attribute<Convolution::Result>(), a[0], a[1], a[2], a.optional(3),
-                               a.window(), a.attribute()});
+    case CallKind::convolve: {
+      using A = ConvolutionArray;
+      return backend.convolve({a.attribute<Convolution::Result>(), a[A::x], a[A::weight], a[A::y],
+                               a.optional(A::bias), a.window(), a.attribute()});
+    }
     case CallKind::max_pool: return backend.max_pool(a[0], a[1], a[2], a.window());
     case CallKind::average_pool: {
       const auto backward = a.attribute<bool>();

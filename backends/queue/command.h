@@ -41,20 +41,19 @@ inline int64_t offset_of(const std::byte* address) {
          kLargestBuffer;
 }
 
-/// The method that is called. The arrays are listed in order, with `?` after one that may be
-/// absent. front.cpp has those that are not listed here.
+/// The method that is called. arguments.h has the order of its arrays.
 enum class CallKind : uint8_t {
-  copy,    // out, in. They may be on two devices.
-  map,     // out, and then term? for each operand. A number stands for each absent term, in order.
-  reduce,  // The same. Its attributes end with the shape of the walk.
-  gemm,    // out, a, b, addend?
-  normalize,           // out, narrow?, x, weight?, bias?, mean, rstd. Its number is eps.
-  normalize_backward,  // x_grad, weight_grad, bias_grad, x, weight?, mean, rstd, out_grad
-  gather,              // out, table, index. The table has one more dimension, for its entries.
-  scatter,             // table, index, in
-  attend,              // out, log_sum, q, k, v, mask?
-  attend_backward,     // out, log_sum, q, k, v, mask?, q_grad, k_grad, v_grad, out_grad
-  adam,                // parameter, mean, variance, grad, narrow?
+  copy,
+  map,
+  reduce,  // Its attributes end with the shape of the walk.
+  gemm,
+  normalize,  // Its number is eps.
+  normalize_backward,
+  gather,  // The table has one more dimension, for its entries.
+  scatter,
+  attend,
+  attend_backward,
+  adam,
   iota,
   random,
   find_first,
@@ -91,6 +90,8 @@ struct Command {
   /// The places in the queue of the commands that it does the work of: at first, just its own. The
   /// first one's op is named in errors.
   std::vector<uint32_t> covers = {};
+  /// The places of the same commands in the list that `fuse` was given.
+  std::vector<uint32_t> parts = {};
   /// It may find a bad index or a divisor of 0, so it is neither dropped nor fused.
   bool may_fail = false;
   /// Of a fused command: the shape and the program. Its arrays and numbers are filled in to run it.

@@ -4,6 +4,7 @@
 
 #include "backends/api/fusion.h"
 #include "backends/api/loop.h"
+#include "backends/queue/arguments.h"
 #include "backends/queue/scheduler.h"
 
 namespace shardgrad::detail {
@@ -14,8 +15,14 @@ class CallBuilder {
  public:
   explicit CallBuilder(CallKind kind) : kind_(kind) {}
 
+  // Says where the next array stands.
+  CallBuilder& at(size_t place) {
+    next_ = place;
+    return *this;
+  }
   CallBuilder& use(const Strided* array, Access access) {
-    arrays_.emplace_back(ArrayUse{array, access});
+    while (arrays_.size() <= next_) arrays_.emplace_back(ArrayUse{});
+    arrays_.data()[next_++] = {array, access};
     return *this;
   }
   CallBuilder& read(const Strided* array) { return use(array, Access::read); }
@@ -61,7 +68,9 @@ class CallBuilder {
     return table.skipped ? numbers(*table.skipped) : *this;
   }
   CallBuilder& add(const Attention& a, Access results) {
-    use(&a.out, results).use(&a.log_sum, results).read(a.q).read(a.k).read(a.v).read(a.mask);
+    using A = AttentionArray;
+    at(A::out).use(&a.out, results).at(A::log_sum).use(&a.log_sum, results);
+    at(A::q).read(a.q).at(A::k).read(a.k).at(A::v).read(a.v).at(A::mask).read(a.mask);
     numbers(a.scale).attributes(a.first_query.has_value());
     if (a.first_query) numbers(*a.first_query);
     return add(a.keep).add(a.score_index).numbers(a.window);
@@ -74,6 +83,7 @@ class CallBuilder {
 
  private:
   CallKind kind_;
+  size_t next_ = 0;
   SmallVector<ArrayUse, 10> arrays_;
   SmallVector<int64_t, 12> attributes_;
   SmallVector<Scalar, 10> numbers_;
@@ -192,7 +202,10 @@ class Front final : public Backend {
   }
 
   void gemm(Array out, Array a, Array b, const Strided* addend) override {
-    CallBuilder(CallKind::gemm).write(out).read(a).read(b).read(addend).submit();
+    using A = ProductArray;
+    CallBuilder call(CallKind::gemm);
+    call.at(A::out).write(out).at(A::left).read(a).at(A::right).read(b);
+    call.at(A::addend).read(addend).submit();
   }
   // On any device, the host finds out whether a matrix is singular.
   void factorize(Factorization kind, std::span<const Strided> outputs,
@@ -206,7 +219,9 @@ class Front final : public Backend {
     using enum Convolution::Result;
     const auto access = [&](auto role) { return c.result == role ? Access::write : Access::read; };
     CallBuilder call(CallKind::convolve);
-    call.use(&c.x, access(x)).use(&c.weight, access(weight)).use(&c.y, access(y)).read(c.bias);
+    using A = ConvolutionArray;
+    call.at(A::x).use(&c.x, access(x)).at(A::weight).use(&c.weight, access(weight));
+    call.at(A::y).use(&c.y, access(y)).at(A::bias).read(c.bias);
     call.attributes(c.result).add(c.window).attributes(c.groups).submit();
   }
   void max_pool(Array out, Array index, Array in, const Window& window) override {
@@ -222,14 +237,20 @@ class Front final : public Backend {
   void normalize(Array out, const Strided* narrow, const Normalization& norm, const Strided* bias,
                  double eps) override {
     CallBuilder call(CallKind::normalize);
-    call.write(out).write(narrow).read(norm.x).read(norm.weight).read(bias);
-    call.write(norm.mean).write(norm.rstd).attributes(norm.centered).numbers(eps).submit();
+    using A = NormArray;
+    call.at(A::out).write(out).at(A::narrow).write(narrow).at(A::x).read(norm.x);
+    call.at(A::weight).read(norm.weight).at(A::bias).read(bias);
+    call.at(A::mean).write(norm.mean).at(A::rstd).write(norm.rstd);
+    call.attributes(norm.centered).numbers(eps).submit();
   }
   void normalize_backward(Array x_grad, Array weight_grad, Array bias_grad,
                           const Normalization& norm, Array out_grad) override {
     CallBuilder call(CallKind::normalize_backward);
-    call.write(x_grad).write(weight_grad).write(bias_grad).read(norm.x).read(norm.weight);
-    call.read(norm.mean).read(norm.rstd).read(out_grad).attributes(norm.centered).submit();
+    using A = NormBackwardArray;
+    call.at(A::x_grad).write(x_grad).at(A::weight_grad).write(weight_grad);
+    call.at(A::bias_grad).write(bias_grad).at(A::x).read(norm.x).at(A::weight).read(norm.weight);
+    call.at(A::mean).read(norm.mean).at(A::rstd).read(norm.rstd).at(A::out_grad).read(out_grad);
+    call.attributes(norm.centered).submit();
   }
   void attend(const Attention& attention) override {
     CallBuilder(CallKind::attend).add(attention, Access::write).submit();
@@ -237,8 +258,9 @@ class Front final : public Backend {
   void attend_backward(Array q_grad, Array k_grad, Array v_grad, const Attention& attention,
                        Array out_grad) override {
     CallBuilder call(CallKind::attend_backward);
-    call.add(attention, Access::read).write(q_grad).write(k_grad).write(v_grad);
-    call.read(out_grad).submit();
+    using A = AttentionArray;
+    call.add(attention, Access::read).at(A::q_grad).write(q_grad).at(A::k_grad).write(k_grad);
+    call.at(A::v_grad).write(v_grad).at(A::out_grad).read(out_grad).submit();
   }
   void adam(Array parameter, Array mean, Array variance, Array grad, const Strided* narrow,
             const AdamStep& s) override {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "backends/queue/kernel_writer.h"
-#include "backends/queue/passes.h"
+#include "backends/queue/memory_profile.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -21,6 +21,7 @@ struct Node {
   Indices before, after;  // The commands that must run before this one, and after it.
   Indices siblings;       // For each operand, the last command that read it.
   size_t fallible = 0;    // How many of the commands before it may fail.
+  size_t effects = 0;     // How many of them write to a tensor that was there before.
 
   // Its group is named by the member at whose place the group runs. The rest is kept there.
   uint32_t group = 0;
@@ -31,7 +32,11 @@ struct Node {
 class Grouping {
  public:
   Grouping(const std::vector<Buffer>& buffers, Commands& commands)
-      : buffers_(buffers), commands_(commands), nodes_(commands.size()), readers_(buffers.size()) {
+      : buffers_(buffers),
+        commands_(commands),
+        nodes_(commands.size()),
+        readers_(buffers.size()),
+        memory_(buffers, commands) {
     std::set<const LocalDevice*> devices;
     for (const Buffer& buffer : buffers) devices.insert(buffer.device);
     reach_ = kReach * devices.size();
@@ -48,16 +53,30 @@ class Grouping {
     Commands result;
     for (uint32_t i = 0; i < nodes_.size(); ++i) {
       Node& node = nodes_[i];
-      if (node.group == i) result.push_back(std::move(node.kernel ? *node.kernel : commands_[i]));
+      if (node.group != i) continue;
+      result.push_back(std::move(node.kernel ? *node.kernel : commands_[i]));
+      result.back().parts.assign(node.members.begin(), node.members.end());
     }
     return result;
   }
 
  private:
+  enum class Age : uint8_t { old, fresh };
+
+  // Whether the command writes to a buffer of this age that a tensor still holds.
+  [[nodiscard]] bool writes_tensor(uint32_t i, Age age) const {
+    bool found = false;
+    for_each_buffer(commands_[i], [&](uint32_t buffer, Access access) {
+      found |= writes(access) && buffers_[buffer].survives &&
+               buffers_[buffer].is_new == (age == Age::fresh);
+    });
+    return found;
+  }
+
   void link() {
     std::vector<std::optional<uint32_t>> writer(buffers_.size());
     std::vector<size_t> old_readers(buffers_.size());  // How many came before the last write.
-    size_t fallible = 0;
+    size_t fallible = 0, effects = 0;
     for (uint32_t i = 0; i < nodes_.size(); ++i) {
       Node& node = nodes_[i];
       if (std::optional<Walk> walk = walk_of(commands_[i])) {
@@ -67,6 +86,7 @@ class Grouping {
       node.group = i;
       node.members.push_back(i);
       node.fallible = std::exchange(fallible, fallible + (commands_[i].may_fail ? 1 : 0));
+      node.effects = std::exchange(effects, effects + (writes_tensor(i, Age::old) ? 1 : 0));
       const auto follow = [&](uint32_t earlier) {
         Indices& after = nodes_[earlier].after;
         if (earlier == i || (!after.empty() && after.back() == i)) return;
@@ -113,8 +133,8 @@ class Grouping {
     if (!sinks && !can_move(late, early)) return;
     std::ranges::sort(members);
     std::optional<Command> kernel = write(members);
-    if (!kernel) return;
     const uint32_t place = sinks ? late : early;
+    if (!kernel || !finds_room(*kernel, members, place, sinks ? early : late)) return;
     for (const uint32_t member : members) nodes_[member].group = place;
     nodes_[sinks ? early : late].members.clear();
     nodes_[sinks ? early : late].kernel.reset();
@@ -122,17 +142,38 @@ class Grouping {
     nodes_[place].kernel = std::move(kernel);
   }
 
+  // Whether memory allows the kernel to run at `place`, and nothing at `left`. If so, it is noted.
+  bool finds_room(const Command& kernel, const Indices& members, uint32_t place, uint32_t left) {
+    Indices moved;
+    for (const uint32_t member : members) {
+      for_each_buffer(commands_[member], [&](uint32_t buffer, Access /*access*/) {
+        if (MemoryProfile::counts(buffers_[buffer]) && std::ranges::count(moved, buffer) == 0) {
+          moved.push_back(buffer);
+        }
+      });
+    }
+    if (moved.empty()) return true;
+    const uint32_t first = std::min(place, left);
+    std::vector<const Command*> between(std::max(place, left) - first + 1);
+    for (uint32_t i = first; i < first + between.size(); ++i) {
+      const Node& node = nodes_[i];
+      if (node.group != i || i == left) continue;
+      between[i - first] = node.kernel ? &*node.kernel : &commands_[i];
+    }
+    between[place - first] = &kernel;
+    return memory_.try_to_change({moved.data(), moved.size()}, first, between);
+  }
+
   // Whether the group `from` can run together with the group `to`, at its place.
   [[nodiscard]] bool can_move(uint32_t from, uint32_t to) const {
     // A call that fails leaves the tensors that it was given as eager code would. Any command may
-    // find the device full, so a write to one of those never runs early.
+    // find the device full, so a write to one of those never runs early, nor before an earlier
+    // result. It may run late, since `plan_rest` then makes up for it.
     const bool keeps_effects = to > from && nodes_[to].fallible == nodes_[from].fallible;
+    const bool passes_effect = to > from && nodes_[to].effects > nodes_[from + 1].effects;
     for (const uint32_t member : nodes_[from].members) {
-      bool has_effect = false;
-      for_each_buffer(commands_[member], [&](uint32_t buffer, Access access) {
-        has_effect |= writes(access) && !buffers_[buffer].is_new && buffers_[buffer].survives;
-      });
-      if (has_effect && !keeps_effects) return false;
+      if (!keeps_effects && writes_tensor(member, Age::old)) return false;
+      if (passes_effect && writes_tensor(member, Age::fresh)) return false;
       for (const uint32_t other : to > from ? nodes_[member].after : nodes_[member].before) {
         const uint32_t place = nodes_[other].group;
         if (place > std::min(from, to) && place < std::max(from, to)) return false;
@@ -154,7 +195,7 @@ class Grouping {
   // Under autocast, often only the 16-bit copy of a norm's result is read.
   [[nodiscard]] bool writes_needless_norm(uint32_t i) const {
     return commands_[i].kind == CallKind::normalize && nodes_[i].elements > 0 &&
-           !is_needed(buffer_of(commands_[i].arrays[0].data), i, {i});
+           !is_needed(buffer_of(commands_[i].arrays[NormArray::out].data), i, {i});
   }
 
   [[nodiscard]] std::optional<Command> write(const Indices& members) const {
@@ -169,6 +210,7 @@ class Grouping {
   Commands& commands_;
   std::vector<Node> nodes_;                     // For each command.
   std::vector<std::vector<uint32_t>> readers_;  // For each buffer, in order.
+  MemoryProfile memory_;
   size_t reach_;
 };
 

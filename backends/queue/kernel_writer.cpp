@@ -23,8 +23,10 @@ class KernelWriter {
     part_ = index;
     fused_.covers.insert(fused_.covers.end(), command_->covers.begin(), command_->covers.end());
     switch (command_->kind) {
-      case CallKind::copy: write(0, cast(read(1), array(0).dtype)); break;
-      case CallKind::map: write(0, emit(expression(Kind::formula, array(0).dtype))); break;
+      case CallKind::copy: write(kResult, cast(read(kFirstTerm), array(kResult).dtype)); break;
+      case CallKind::map:
+        write(kResult, emit(expression(Kind::formula, array(kResult).dtype)));
+        break;
       case CallKind::reduce: add_reduction(); break;
       case CallKind::gemm: add_product(); break;
       case CallKind::normalize: add_norm(); break;
@@ -153,16 +155,17 @@ class KernelWriter {
   Instruction expression(Kind kind, DType dtype) {
     Instruction step{kind, dtype, command_->compute(), command_->formula()};
     for (size_t k = 0, numbers = 0; k < arity(step.formula); ++k) {
-      step.operands[k] = has(k + 1) ? read(k + 1) : number(numbers++, step.compute);
+      step.operands[k] =
+          has(kFirstTerm + k) ? read(kFirstTerm + k) : number(numbers++, step.compute);
     }
     return step;
   }
 
   void add_reduction() {
     require(rank(shape()) == 2);
-    Instruction step = expression(Kind::reduce, array(0).dtype);
+    Instruction step = expression(Kind::reduce, array(kResult).dtype);
     step.combine = command_->combine();
-    step.arrays[0] = argument(0, Access::write);
+    step.arrays[0] = argument(kResult, Access::write);
     emit(step);
   }
 
@@ -170,39 +173,42 @@ class KernelWriter {
   Instruction core(Kind kind) {
     require(!std::exchange(has_core_, true) && shape() == walk_->shape);
     return {.kind = kind,
-            .dtype = array(0).dtype,
-            .compute = compute_type(array(0).dtype),
+            .dtype = array(kResult).dtype,
+            .compute = compute_type(array(kResult).dtype),
             .centered = kind != Kind::product && command_->centered()};
   }
 
   void add_product() {
-    require(program().empty() && is_floating_point(array(0).dtype));
+    using A = ProductArray;
+    require(program().empty() && is_floating_point(array(A::out).dtype));
     Instruction step = core(Kind::product);
-    for (const size_t k : {0, 1}) {
-      step.arrays[k] = place_of(entry_for(array(k + 1), false, false), Access::read);
-    }
+    step.arrays[0] = place_of(entry_for(array(A::left), false, false), Access::read);
+    step.arrays[1] = place_of(entry_for(array(A::right), false, false), Access::read);
     step.arrays[2] = accumulates(*command_)
-                         ? place_of(entry_for(in_walk(0), true, false), Access::read)
-                         : argument(3, Access::read);
-    write(0, emit(step));
+                         ? place_of(entry_for(in_walk(A::out), true, false), Access::read)
+                         : argument(A::addend, Access::read);
+    write(A::out, emit(step));
   }
 
   void add_norm() {
+    using A = NormArray;
     Instruction step = core(Kind::normalize);
-    step.operands = {read(2), number(0, DType::float64), kNone, kNone};
-    step.arrays = {argument(3, Access::read), argument(4, Access::read), argument(5, Access::write),
-                   argument(6, Access::write), kNone};
+    step.operands = {read(A::x), number(0, DType::float64), kNone, kNone};
+    step.arrays = {argument(A::weight, Access::read), argument(A::bias, Access::read),
+                   argument(A::mean, Access::write), argument(A::rstd, Access::write), kNone};
     const uint8_t result = emit(step);
-    write(0, result);
-    if (has(1)) write(1, cast(result, array(1).dtype));
+    write(A::out, result);
+    if (has(A::narrow)) write(A::narrow, cast(result, array(A::narrow).dtype));
   }
 
   void add_norm_backward() {
+    using A = NormBackwardArray;
     Instruction step = core(Kind::normalize_backward);
-    step.operands = {read(3), read(7), kNone, kNone};
-    step.arrays = {argument(4, Access::read), argument(1, Access::write), argument(5, Access::read),
-                   argument(6, Access::read), argument(2, Access::write)};
-    write(0, emit(step));
+    step.operands = {read(A::x), read(A::out_grad), kNone, kNone};
+    step.arrays = {argument(A::weight, Access::read), argument(A::weight_grad, Access::write),
+                   argument(A::mean, Access::read), argument(A::rstd, Access::read),
+                   argument(A::bias_grad, Access::write)};
+    write(A::x_grad, emit(step));
   }
 
   bool suits_back_end() {
@@ -232,7 +238,8 @@ std::optional<Command> write_kernel(std::span<const Fusible> parts,
   std::optional<Shape> shape = parts[0].walk->shape;
   for (const Fusible& part : parts) {
     shape = common_shape(*shape, part.walk->shape);
-    if (!shape || part.command->arrays[0].device != parts[0].command->arrays[0].device) return {};
+    if (!shape || part.command->arrays[kResult].device != parts[0].command->arrays[kResult].device)
+      return {};
   }
   KernelWriter writer(*shape);
   for (size_t i = 0; i < parts.size(); ++i) {

@@ -13,7 +13,8 @@
 namespace shardgrad::detail {
 namespace {
 
-constexpr size_t kOut = 0, kLeft = 1, kRight = 2, kAddend = 3;
+constexpr size_t kOut = ProductArray::out, kLeft = ProductArray::left, kRight = ProductArray::right,
+                 kAddend = ProductArray::addend;
 constexpr size_t kMostProducts = 4, kMostUses = 16;
 // The passes that are saved must move so many times the bytes that copying the weights does.
 constexpr int64_t kLeastGain = 3;

@@ -1,6 +1,7 @@
 // The passes of `make_plan`, in their order. Each keeps the commands in an order that can be run.
 #pragma once
 
+#include "backends/queue/arguments.h"
 #include "backends/queue/plan.h"
 
 namespace shardgrad::detail {
@@ -23,7 +24,7 @@ inline bool is_same_array(const Strided& a, const Strided& b) {
 
 /// Whether a product's addend is its own result.
 inline bool accumulates(const Command& product) {
-  return is_same_array(product.arrays[3], product.arrays[0]);
+  return is_same_array(product.arrays[ProductArray::addend], product.arrays[ProductArray::out]);
 }
 
 /// Whether the array is every byte of a new buffer, in row-major order.
@@ -40,15 +41,17 @@ void drop_dead_work(const std::vector<Buffer>& buffers, Commands& commands);
 void merge_products(std::vector<Buffer>& buffers, Commands& commands);
 
 /// Joins element-wise commands to each other, and to the reductions, norms and products beside
-/// them, as far as their back end can run the result.
+/// them, as far as their back end can run the result and memory allows.
 void fuse(const std::vector<Buffer>& buffers, Commands& commands);
 
 /// Starts each all-reduce as early as it can be, and waits for it as late.
 void overlap_collectives(Commands& commands);
 
-/// Gives each buffer memory from its first use to its last, and lets a result overwrite an operand
-/// that dies in its kernel.
+/// Gives each buffer memory from its first use to its last.
 KernelPlan place_memory(std::vector<Buffer> buffers, Commands commands);
+
+/// Lets a result overwrite an operand that dies in its kernel.
+void reuse_operands(KernelPlan& plan);
 
 /// Finds the steps that the host's threads can share out whole, as they do an eager op's shards.
 void form_teams(std::vector<PlanStep>& steps);

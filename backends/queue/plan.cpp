@@ -144,8 +144,11 @@ KernelPlan place_memory(std::vector<Buffer> buffers, Commands commands) {
     if (last_use[buffer] == kUnused || plan.buffers[buffer].survives) continue;
     plan.steps[last_use[buffer]].freed.push_back(buffer);
   }
-  for (PlanStep& step : plan.steps) find_handovers(step, plan.buffers);
   return plan;
+}
+
+void reuse_operands(KernelPlan& plan) {
+  for (PlanStep& step : plan.steps) find_handovers(step, plan.buffers);
 }
 
 KernelPlan make_plan(std::vector<Buffer> buffers, Commands commands) {
@@ -154,8 +157,23 @@ KernelPlan make_plan(std::vector<Buffer> buffers, Commands commands) {
   fuse(buffers, commands);
   overlap_collectives(commands);
   KernelPlan plan = place_memory(std::move(buffers), std::move(commands));
+  reuse_operands(plan);
   form_teams(plan.steps);
   return plan;
+}
+
+KernelPlan plan_rest(std::vector<Buffer> buffers, Commands commands,
+                     std::span<const PlanStep> undone) {
+  drop_dead_work(buffers, commands);
+  merge_products(buffers, commands);
+  std::vector<uint32_t> parts;
+  for (const PlanStep& step : undone) {
+    parts.insert(parts.end(), step.command.parts.begin(), step.command.parts.end());
+  }
+  std::ranges::sort(parts);
+  Commands rest;
+  for (const uint32_t part : parts) rest.push_back(std::move(commands[part]));
+  return place_memory(std::move(buffers), std::move(rest));
 }
 
 }  // namespace shardgrad::detail

@@ -2,6 +2,8 @@
 // buffer gets its memory and gives it back.
 #pragma once
 
+#include <span>
+
 #include "backends/queue/command.h"
 
 namespace shardgrad::detail {
@@ -33,5 +35,11 @@ struct KernelPlan {
 
 /// A pure function of the structure. Whatever survives ends up as if the commands had run in order.
 KernelPlan make_plan(std::vector<Buffer> buffers, std::vector<Command> commands);
+
+/// For a plan of the same commands that found its device full: the work of its `undone` steps, one
+/// command at a time and in the program's order. So it either fits, or stops where eager code
+/// would.
+KernelPlan plan_rest(std::vector<Buffer> buffers, std::vector<Command> commands,
+                     std::span<const PlanStep> undone);
 
 }  // namespace shardgrad::detail

@@ -24,11 +24,13 @@ std::vector<uint32_t> idle_buffers(const KernelPlan& plan) {
 
 }  // namespace
 
-CachedPlan::CachedPlan(const Structure& structure)
+CachedPlan::CachedPlan(const Structure& structure, std::span<const PlanStep> undone)
     : id(++last_id), key(structure.words().begin(), structure.words().end()) {
   Structure::Contents contents = structure.contents();
   ops = std::move(contents.ops);
-  plan = make_plan(std::move(contents.buffers), std::move(contents.commands));
+  plan = undone.empty()
+             ? make_plan(std::move(contents.buffers), std::move(contents.commands))
+             : plan_rest(std::move(contents.buffers), std::move(contents.commands), undone);
   idle = idle_buffers(plan);
   launches.resize(plan.steps.size());
   for (size_t step = 0; step < launches.size(); ++step) {
@@ -46,6 +48,16 @@ CachedPlan::CachedPlan(const Structure& structure)
     launch.op = command.covers.empty() ? std::string_view("compile") : ops[command.covers[0]];
     launch.device = &call(step).device();
     if (!launch.device->kernels().is_host()) accelerator = &launch.device->kernels();
+  }
+}
+
+void PlansOfCall::add(const CachedPlan& plan) {
+  if (is_full() || std::ranges::count(ids_, plan.id) > 0) return;
+  ids_.push_back(plan.id);
+  commands_ += plan.ops.size();
+  if (ids_.size() == PlanCache::kMostPlans ||
+      commands_ + kLongestQueue > PlanCache::kMostKeptCommands) {
+    is_full_ = true;
   }
 }
 
@@ -71,7 +83,7 @@ std::shared_ptr<CachedPlan> PlanCache::take(const Structure& structure) {
   const SpinLock::Hold hold(lock_);
   plans_.push_front(made);
   commands_ += made->ops.size();
-  while (plans_.size() > kMostPlans || commands_ > kMostCommands) {
+  while (plans_.size() > kMostPlans || commands_ > kMostKeptCommands) {
     commands_ -= plans_.back()->ops.size();
     plans_.pop_back();
   }

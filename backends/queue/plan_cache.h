@@ -8,6 +8,9 @@
 
 namespace shardgrad::detail {
 
+/// A longer queue runs in pieces, which bounds its memory and the time that one plan takes.
+inline constexpr size_t kLongestQueue = 16384;
+
 /// A plan, with room for the addresses and numbers of one run at a time.
 struct CachedPlan {
   /// Where to put an array's address, and what `address_in` made it of.
@@ -24,7 +27,8 @@ struct CachedPlan {
     std::string_view op;  // What its errors name.
   };
 
-  explicit CachedPlan(const Structure& structure);
+  /// With `undone` steps of an earlier plan, it is that of `plan_rest`.
+  explicit CachedPlan(const Structure& structure, std::span<const PlanStep> undone = {});
 
   [[nodiscard]] FlatCall call(size_t step) const {
     const Command& command = plan.steps[step].command;
@@ -42,10 +46,24 @@ struct CachedPlan {
   std::atomic<bool> is_taken = true;
 };
 
+/// The plans that one call has run. It must be able to keep them all: if it pushed out its own,
+/// each later call would make every one anew.
+class PlansOfCall {
+ public:
+  void add(const CachedPlan& plan);
+  /// Whether the cache might have no room for one more. The rest of the call is then eager.
+  [[nodiscard]] bool is_full() const { return is_full_.load(std::memory_order_relaxed); }
+
+ private:
+  SmallVector<uint64_t, 8> ids_;
+  size_t commands_ = 0;
+  std::atomic<bool> is_full_ = false;  // Another thread may run the call's queue.
+};
+
 /// The plans of one compiled function. When it is full, the one that was used longest ago goes.
 class PlanCache {
  public:
-  static constexpr size_t kMostPlans = 256, kMostCommands = 65536;
+  static constexpr size_t kMostPlans = 256, kMostKeptCommands = 65536;
 
   /// Finds a plan or makes one. No other thread gets it until the caller clears `is_taken`.
   std::shared_ptr<CachedPlan> take(const Structure& structure);

@@ -7,6 +7,7 @@ namespace shardgrad::detail {
 namespace {
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
+constexpr int64_t kMostHeldBytes = int64_t{4} << 20;
 
 }  // namespace
 
@@ -117,7 +118,7 @@ void Queue::leave(QueuedBuffer& buffer) noexcept {
     tags_.resize(structure_.command_count());
     throw;
   }
-  if (tags_.size() >= kMostCommands || buffers_.size() >= kMostBuffers) run_or_throw();
+  if (tags_.size() >= kLongestQueue || buffers_.size() >= kMostBuffers) run_or_throw();
 }
 
 void Queue::make_ready(Allocation& allocation, Access access) {
@@ -130,7 +131,30 @@ void Queue::make_ready(Allocation& allocation, Access access) {
   }
   if (allocation.memory != nullptr) return;
   const Scoped nested(kernel_timing, Timing::nested);
-  allocation.memory = real_memory(*allocation.device, allocation.bytes);
+  allocation.memory = memory_without_running(*allocation.device, allocation.bytes);
+  if (allocation.memory == nullptr) run_or_throw();  // Which gives it some.
+}
+
+// Null if the queue should run first.
+std::byte* Queue::memory_without_running(LocalDevice& device, int64_t bytes) {
+  if (tags_.empty()) return real_memory(device, bytes);
+  if (held_bytes_.load(kRelaxed) >= kMostHeldBytes) return nullptr;
+  try {
+    return device.allocate(bytes);
+  } catch (const OutOfMemory&) {
+    return nullptr;
+  }
+}
+
+// The caller may have another way if the device is full, so it must not be handed the queue's
+// error.
+std::byte* Queue::allocate_now(LocalDevice& device, int64_t bytes) {
+  if (const Hold hold(*this); !tags_.empty()) {
+    const Scoped nested(kernel_timing, Timing::nested);
+    if (std::byte* const memory = memory_without_running(device, bytes)) return memory;
+    run_and_keep_error(true);
+  }
+  return device.allocate(bytes);
 }
 
 std::byte* Queue::real_memory(LocalDevice& device, int64_t bytes) {
@@ -179,6 +203,7 @@ void Queue::clear() noexcept {
   structure_.clear();
   numbers_.clear();
   tags_.clear();
+  held_bytes_.store(0, kRelaxed);
 }
 
 }  // namespace shardgrad::detail

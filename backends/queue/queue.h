@@ -16,8 +16,8 @@ struct QueuedBuffer {
 /// Only its thread adds to it, but any thread that needs its results may run it.
 class Queue {
  public:
-  /// A longer queue runs in pieces, which bounds its memory and the time that one plan takes.
-  static constexpr size_t kMostCommands = 16384, kMostBuffers = 65536;
+  /// With so many it runs, as it does with `kLongestQueue` commands.
+  static constexpr size_t kMostBuffers = 4 * kLongestQueue;
 
   /// The bits of the queues that have buffers.
   static constinit inline std::atomic<uint64_t> busy = 0;
@@ -29,6 +29,15 @@ class Queue {
   [[nodiscard]] QueueClient* client() const { return client_; }
   /// The queue must be empty.
   void set_client(QueueClient* client) noexcept;
+
+  /// False once its call has as many plans as can be kept.
+  [[nodiscard]] bool is_open() const { return !client_->plans_run.is_full(); }
+
+  /// Notes memory that no tensor holds any more, but that its commands keep in use.
+  void note_held(int64_t bytes) { held_bytes_.fetch_add(bytes, std::memory_order_relaxed); }
+  /// Memory that cannot wait for a plan. It runs the queue if that gives back much, or if the
+  /// device is full. For the queue's own thread.
+  std::byte* allocate_now(LocalDevice& device, int64_t bytes);
 
   /// A placeholder, or null if there can be no more.
   std::byte* allocate(LocalDevice& device, int64_t bytes);
@@ -60,6 +69,7 @@ class Queue {
   };
 
   // The rest need the lock.
+  std::byte* memory_without_running(LocalDevice& device, int64_t bytes);
   uint32_t place_of(Allocation& allocation);
   uint32_t join(Allocation& allocation, std::byte* origin);
   void leave(QueuedBuffer& buffer) noexcept;
@@ -71,6 +81,8 @@ class Queue {
 
   const uint64_t bit_;
   std::array<Found, 256> found_;
+
+  std::atomic<int64_t> held_bytes_ = 0;
 
   SpinLock lock_;
   std::atomic<bool> is_changing_ = false;

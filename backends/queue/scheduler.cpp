@@ -111,6 +111,7 @@ bool may_wait(const Allocation* allocation, Access access) {
 }
 
 bool try_to_queue(Queue& queue, const FlatCall& call) {
+  if (!queue.is_open()) return false;
   SmallVector<Allocation*, 10> allocations(call.arrays.size());
   Allocation** next = allocations.data();
   for (const ArrayUse& use : call.arrays) {
@@ -146,10 +147,11 @@ class Scheduler final : public Deferral {
   }
 
   std::byte* allocate(LocalDevice& device, int64_t bytes) override {
-    if (kernel_timing == Timing::deferred && bytes <= kLargestBuffer) {
+    if (own_queue == nullptr || kernel_timing == Timing::nested) return device.allocate(bytes);
+    if (kernel_timing == Timing::deferred && bytes <= kLargestBuffer && own_queue->is_open()) {
       if (std::byte* const placeholder = own_queue->allocate(device, bytes)) return placeholder;
     }
-    return device.allocate(bytes);
+    return own_queue->allocate_now(device, bytes);
   }
 
   void free(LocalDevice& device, std::byte* memory, int64_t bytes) noexcept override {
@@ -160,7 +162,11 @@ class Scheduler final : public Deferral {
       if (allocation.users == 0) return device.free(memory, bytes);
       allocation.bytes = bytes;  // A pool's block serves many sizes.
     }
-    if (allocation.users.fetch_or(Allocation::kFreed) == 0) destroy(allocation, memory, nullptr);
+    const bool has_memory = allocation.memory.load(std::memory_order_relaxed) != nullptr;
+    const uint64_t users = allocation.users.fetch_or(Allocation::kFreed);
+    if (users == 0) return destroy(allocation, memory, nullptr);
+    if (has_memory && own_queue != nullptr && (users & own_queue->bit()) != 0)
+      own_queue->note_held(bytes);
   }
 
   Allocation& allocation_of(const std::byte* placeholder) override {

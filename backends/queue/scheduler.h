@@ -32,6 +32,7 @@ class QueueClient {
                              FunctionRef<void()> launch) = 0;
 
   PlanCache& plans;
+  PlansOfCall plans_run;
   QueueClient* outer = nullptr;  // The compiled call that this one is inside.
 };
 

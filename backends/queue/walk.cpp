@@ -4,6 +4,8 @@
 #include <functional>
 #include <ranges>
 
+#include "backends/queue/arguments.h"
+
 namespace shardgrad::detail {
 namespace {
 
@@ -49,23 +51,25 @@ std::optional<Walk> elementwise_walk(const Command& command, const Shape& shape,
 std::optional<Walk> reduction_walk(const Command& command) {
   const Shape shape = command.walk();
   // A product of many values may need its exponent kept apart, which takes a second pass.
-  if (command.combine() == Combine::prod || command.arrays[0].numel() >= numel(shape)) return {};
+  if (command.combine() == Combine::prod || command.arrays[kResult].numel() >= numel(shape))
+    return {};
   const auto largest = std::ranges::max_element(
-      command.arrays.begin() + 1, command.arrays.end(), {},
+      command.arrays.begin() + kFirstTerm, command.arrays.end(), {},
       [](const Strided& array) { return is_absent(array) ? 0 : array.numel(); });
   if (is_absent(*largest)) return std::nullopt;
   return elementwise_walk(command, shape, largest - command.arrays.begin());
 }
 
-// Each letter of `roles` is for an array: a Matrix or a row that is broadcast to one, a Column, or
-// a Factor.
-std::optional<Walk> matrix_walk(const Command& command, std::string_view roles) {
-  Walk walk{command.arrays[0].shape, command.arrays};
+// An array is a matrix, or a row that is broadcast to one, unless it is one of `columns` or
+// `factors`.
+std::optional<Walk> matrix_walk(const Command& command, std::initializer_list<size_t> columns,
+                                std::initializer_list<size_t> factors = {}) {
+  Walk walk{command.arrays[kResult].shape, command.arrays};
   if (rank(walk.shape) != 2 || walk.shape[1] == 1) return std::nullopt;
-  for (size_t i = 0; i < roles.size(); ++i) {
+  for (size_t i = 0; i < walk.arrays.size(); ++i) {
     Strided& array = walk.arrays[i];
-    if (is_absent(array) || roles[i] == 'F') continue;
-    if (roles[i] == 'C') array = array.viewed({walk.shape[0], 1});
+    if (is_absent(array) || std::ranges::count(factors, i) > 0) continue;
+    if (std::ranges::count(columns, i) > 0) array = array.viewed({walk.shape[0], 1});
     array = tidied(array.broadcast_to(walk.shape));
   }
   return walk;
@@ -75,16 +79,18 @@ std::optional<Walk> matrix_walk(const Command& command, std::string_view roles) 
 
 std::optional<Walk> walk_of(const Command& command) {
   const auto is_unsuitable = [&](const Strided& array) {
-    return !is_absent(array) && (array.data == nullptr || array.device != command.arrays[0].device);
+    return !is_absent(array) &&
+           (array.data == nullptr || array.device != command.arrays[kResult].device);
   };
   if (command.may_fail || std::ranges::any_of(command.arrays, is_unsuitable)) return std::nullopt;
   switch (command.kind) {
     case CallKind::copy:
-    case CallKind::map: return elementwise_walk(command, command.arrays[0].shape, 0);
+    case CallKind::map: return elementwise_walk(command, command.arrays[kResult].shape, kResult);
     case CallKind::reduce: return reduction_walk(command);
-    case CallKind::gemm: return matrix_walk(command, "MFFM");
-    case CallKind::normalize: return matrix_walk(command, "MMMMMCC");
-    case CallKind::normalize_backward: return matrix_walk(command, "MMMMMCCM");
+    case CallKind::gemm: return matrix_walk(command, {}, {ProductArray::left, ProductArray::right});
+    case CallKind::normalize: return matrix_walk(command, {NormArray::mean, NormArray::rstd});
+    case CallKind::normalize_backward:
+      return matrix_walk(command, {NormBackwardArray::mean, NormBackwardArray::rstd});
     default: return std::nullopt;
   }
 }

@@ -6,7 +6,7 @@ namespace shardgrad::detail {
 void PlanNotes::add(const std::shared_ptr<const CachedPlan>& plan,
                     std::span<const uint64_t> calls) {
   const SpinLock::Hold hold(lock_);
-  if (commands_ >= PlanCache::kMostCommands) return;
+  if (commands_ >= PlanCache::kMostKeptCommands) return;
   runs_.push_back({plan, {calls.begin(), calls.end()}});
   commands_ += calls.size();
 }

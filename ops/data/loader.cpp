@@ -9,6 +9,7 @@
 #include "backends/api/shapes.h"
 #include "backends/base/hash.h"
 #include "backends/base/on_host.h"
+#include "backends/queue/scheduler.h"
 #include "framework/communication/agreement.h"
 #include "framework/communication/processes.h"
 #include "framework/context/background_job.h"
@@ -230,6 +231,7 @@ Tensors Loader::batch_at(Position position, uint64_t seed, FetchAhead* ahead) {
 }
 
 Loader::iterator Loader::begin() {
+  run_queue();  // An earlier error must come before a new epoch starts.
   iterator first;
   if (size() == 0 || (!resumes_ && position_.batch > 0)) {
     position_ = {checked_add(position_.epoch, 1), 0};
@@ -255,8 +257,11 @@ Loader::iterator& Loader::iterator::operator++() {
     loader_ = nullptr;
     return *this;
   }
+  run_queue();
   loader.seek(next_);  // If the fetch fails, the next loop tries it again.
-  batch_ = loader.batch_at(next_, seed_, ahead.get());
+  Tensors batch = loader.batch_at(next_, seed_, ahead.get());
+  run_queue();
+  batch_ = std::move(batch);
   ++next_.batch;
   loader.position_ = normalized(next_, loader.size());
   loader.resumes_ = false;

@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "backends/queue/scheduler.h"
 #include "ops/common.h"
 #include "ops/nn/members.h"
 
@@ -73,6 +74,7 @@ void nn::make_like(Module& copy, const Module& original) {
     if (pair.other->role == Role::parameter && is_floating_point(clone.dtype()))
       clone.set_requires_grad(!pair.other->is_frozen());
   }
+  run_queue();  // The old tensors must stay if the new cannot be made.
   for (const auto& [owner, own, other] : twins) {
     own->tensor = clones[other->tensor.id()];
     if (own->role == Role::parameter) owner->register_parameter(*own);

@@ -1,6 +1,7 @@
 #include <shardgrad/framework/creation.h>
 #include <shardgrad/ops/attention.h>
 
+#include "backends/queue/scheduler.h"
 #include "ops/common.h"
 
 namespace shardgrad::nn {
@@ -57,7 +58,9 @@ KeyValueCache::KeyValueCache(const KeyValueCache& other)
     : keys_(copy_of(other.keys_)),
       values_(copy_of(other.values_)),
       capacity_(other.capacity_),
-      length_(other.length_) {}
+      length_(other.length_) {
+  run_queue();  // It may be about to replace another.
+}
 
 KeyValueCache::KeyValueCache(KeyValueCache&& other) noexcept
     : keys_(std::move(other.keys_)),
@@ -99,6 +102,7 @@ std::pair<Tensor, Tensor> KeyValueCache::append(const Tensor& keys, const Tensor
   Tensor all_values = written(values_, values);
   std::pair views{narrow(all_keys, kPositions, 0, length),
                   narrow(all_values, kPositions, 0, length)};
+  run_queue();
   keys_ = std::move(all_keys);
   values_ = std::move(all_values);
   capacity_ = capacity;

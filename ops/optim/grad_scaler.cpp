@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "backends/base/scoped.h"
+#include "backends/queue/scheduler.h"
 #include "framework/dispatch/dispatch.h"
 #include "ops/optim/saved_state.h"
 
@@ -81,6 +82,7 @@ GradScaler::Visit* GradScaler::find(const Optimizer& optimizer) {
 }
 
 GradScaler::Visit& GradScaler::unscale_gradients(Optimizer& optimizer, bool leaves_float16) {
+  run_queue();  // A failed backward pass must leave no mark here.
   const NoGradGuard no_grad;
   Tensors grads, scaled;
   std::unordered_set<const TensorImpl*> seen;
@@ -131,6 +133,7 @@ bool GradScaler::step(Optimizer& optimizer) {
     const Scoped scaled(state.float16_scale, scale_);
     try {
       optimizer.step();
+      run_queue();
     } catch (...) {
       // The next try comes with new gradients.
       std::erase_if(visits_, [&](const Visit& other) { return other.optimizer == &optimizer; });
@@ -144,6 +147,7 @@ bool GradScaler::step(Optimizer& optimizer) {
 void GradScaler::update() {
   const OpScope scope("GradScaler");
   if (visits_.empty()) fail<ValueError>("update() needs a step() before it");
+  run_queue();  // A step that failed must not count as a calm one.
   if (!std::ranges::all_of(visits_, &Visit::is_finite)) {
     scale_ = std::max(scale_ * options_.backoff_factor, kSmallestScale);
     calm_steps_ = 0;

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "backends/queue/scheduler.h"
 #include "framework/primitives/creation.h"
 #include "framework/primitives/reduce.h"
 #include "ops/common.h"
@@ -65,6 +66,7 @@ class Objective {
       point.gradient.push_back(
           widened(parameter.grad().defined() ? parameter.grad() : zeros_like(parameter)));
     }
+    run_queue();  // A later failure goes back to this point.
     return point;
   }
 

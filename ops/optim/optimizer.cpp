@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backends/queue/scheduler.h"
 #include "framework/graph/graph.h"
 #include "ops/optim/state.h"
 
@@ -53,6 +54,7 @@ Optimizer& Optimizer::operator=(const Optimizer& other) {
     for (auto& [name, tensor] : state.named) duplicate(tensor);
     duplicate(state.master.tensor);
   }
+  run_queue();  // The old state must stay if the new cannot be made.
   groups_ = other.groups_;
   state_ = std::move(copy);
   return *this;

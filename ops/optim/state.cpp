@@ -106,6 +106,7 @@ void ParameterState::finish_step(const Tensor& next_weights, const Tensors& next
   weights().copy_(next_weights);
   for (size_t i = 0; i < next_state.size(); ++i) built_in[i].copy_(next_state[i]);
   if (master.tensor.defined()) master.round_into(parameter);
+  run_queue();  // It is about to count as done.
   ++steps;
 }
 

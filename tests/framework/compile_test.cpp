@@ -379,6 +379,125 @@ TEST_CASE("a failed call leaves no gradient, and moves no parameter") {
   CHECK_VALUES(x.grad(), Numbers(64, 2));
 }
 
+TEST_CASE("a full device stops the call at the op whose result finds no room") {
+  const Device device = cpu(5);
+  const Tensor small = zeros({1000}, {.on = device}), large = ones({1 << 16}, {.on = device});
+  const auto fails_in = [&](const char* op, const std::function<Tensors()>& body) {
+    const MemoryLimit limit(device, 100'000);
+    CHECK_ERROR(OutOfMemory, compile([&](const Tensors& /*in*/) { return body(); })(), op);
+  };
+  fails_in("cumsum: ", [&] {
+    small += 1;
+    return Tensors{cumsum(large, 0), small * 2};
+  });
+  CHECK_VALUES(small, Numbers(1000, 1));
+  fails_in("exp: ", [&] {
+    large += 1;
+    return Tensors{exp(large)};
+  });
+  CHECK_VALUES(large, Numbers(1 << 16, 2));
+  fails_in("sin: ", [&] {
+    const Tensor first = sin(large);
+    small += 1;
+    return Tensors{first, first * 2};
+  });
+  CHECK_VALUES(small, Numbers(1000, 1));
+
+  Tensor fits;
+  fails_in("cos: ", [&] {
+    const Tensor part = large(Slice{0, 20'000});
+    fits = part * 2;
+    small += 1;
+    return Tensors{cos(part)};
+  });
+  CHECK_VALUES(fits, Numbers(20'000, 4));
+  CHECK_VALUES(small, Numbers(1000, 2));
+}
+
+TEST_CASE("a failed call leaves a cache, a loader, a scaler and a copied module as they were") {
+  const Device device = cpu(5);
+  const Tensor large = ones({1 << 16}, {.on = device});
+  const auto fails_before = [&](const std::function<void(const Tensor&)>& body) {
+    const Compiled function = compile([&](const Tensors& /*in*/) {
+      const Tensor sums = cumsum(large, 0);
+      body(sums(0));
+      return Tensors{sums};
+    });
+    const MemoryLimit limit(device, 10'000);
+    CHECK_ERROR(OutOfMemory, function(), "cumsum: ");
+  };
+
+  const Tensor x = ones({1, 1, 1, 1}, {.on = device});
+  for (const int64_t capacity : {1, 8}) {
+    nn::KeyValueCache cache(capacity), other;
+    cache.append(x * 5, x * 5);
+    other.append(x, x);
+    fails_before([&](const Tensor& one) { cache.append(x * one, x * one); });
+    fails_before([&](const Tensor& /*one*/) { cache = other; });
+    CHECK_VALUES(cache.append(x * 6, x * 6).first, {5, 6});
+  }
+
+  const Tensor rows = ones({4, 1 << 14});
+  data::Loader loader({rows}, {.batch_size = 2, .on = device});
+  {
+    const MemoryLimit limit(device, 10'000);
+    CHECK_THROWS_AS(compile([&](const Tensors& /*in*/) { return *loader.begin(); })(), OutOfMemory);
+  }
+  CHECK(loader.position() == data::Loader::Position{0, 0});
+
+  nn::Linear layer(4, 4), twin(4, 4);
+  const Tensor weight = twin.weight.detach().clone();
+  fails_before([&](const Tensor& /*one*/) { nn::make_like(twin, layer); });
+  CHECK_VALUES(twin.weight, weight, 0);
+
+  optim::SGD optimizer(layer.parameters(), {.lr = 0.1, .momentum = 0.9});
+  optim::SGD copy(layer.parameters(), {.lr = 0.2, .momentum = 0.9});
+  optim::GradScaler scaler;
+  const std::string state = scaler.state();
+  scaler.scale(sum(layer.weight)).backward();
+  scaler.step(optimizer);
+  fails_before([&](const Tensor& /*one*/) { scaler.update(); });
+  CHECK(scaler.state() == state);
+  fails_before([&](const Tensor& /*one*/) { copy = optimizer; });
+  CHECK(copy.lr() == 0.2);
+}
+
+TEST_CASE("tensors that are made of the program's data do not pile up in the queue") {
+  const Device device = cpu(5);
+  const std::vector<float> batch(1 << 18, 1);  // 1 MiB.
+  const Compiled function = compile([&](const Tensors& /*in*/) {
+    Tensor total = zeros({}, {.on = device});
+    for (int i = 0; i < 32; ++i) total = total + mean(tensor(batch, {1 << 18}, {.on = device}));
+    return Tensors{total};
+  });
+  const int64_t before = memory_stats(device).live_bytes;
+  reset_peak_memory(device);
+  CHECK_VALUES(function()[0], Numbers{32});
+  CHECK(memory_stats(device).peak_bytes - before < 6 << 20);
+  const MemoryLimit limit(device, 3 << 19);
+  CHECK_VALUES(function()[0], Numbers{32});
+}
+
+TEST_CASE("a call that has more plans than can be kept does not make them again") {
+  for (const bool reads : {false, true}) {
+    // Either the commands or the plans are too many.
+    const int64_t count = reads ? 300 : 70'000;
+    const Tensor x = zeros({count + 1});
+    const Compiled function = compile([&](const Tensors& /*in*/) {
+      for (int64_t i = 1; i <= count; ++i) {
+        x(Slice{reads ? 0 : count - 1 - i / 1000, reads ? i : count}) += 1;
+        if (reads) std::ignore = x(0).item<float>();
+      }
+      return Tensors{};
+    });
+    function();
+    const int64_t plans = function.counts().plans;
+    function();
+    CHECK(function.counts().plans == plans);
+    CHECK(x(reads ? 0 : count - 1).item<int64_t>() == 2 * count);
+  }
+}
+
 TEST_CASE("a destructor may restore a limit, though that runs a queue that fails") {
   const Compiled function = compile([](const Tensors& /*in*/) {
     const MemoryLimit limit(cpu(5), 0);

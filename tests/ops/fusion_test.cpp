@@ -274,6 +274,25 @@ TEST_CASE(
   launches(after_scan, {x});
 }
 
+TEST_CASE("ops that share an operand do not fuse if their results would pile up") {
+  const Tensor x = noise({400, 250}), weight = noise({250, 2});
+  const Function scans = [](const Tensors& in) {
+    Tensor total = zeros({});
+    for (int i = 0; i < 20; ++i) total = total + amax(cumsum(in[0] * i, 1));
+    return Tensors{total};
+  };
+  const Function products = [](const Tensors& in) {
+    Tensors results;
+    for (int i = 0; i < 20; ++i) results.push_back(matmul(in[0] * (i + 0.5), in[1]));
+    return results;
+  };
+  for (const Function& function : {scans, products}) {
+    const int64_t eager = peak_of([&] { function({x, weight}); });
+    CHECK_LE(peak_of([&] { compile(function)({x, weight}); }), eager + eager / 8);
+    launches(function, {x, weight}, 1e-5);
+  }
+}
+
 TEST_CASE("shards that run side by side give eager's answers") {
   const auto function = [](const Tensors& in) {
     const Tensor hidden = gelu(matmul(in[0], in[1])) + 1;
