@@ -2,6 +2,7 @@
 // enough to be cut into several blocks and tasks.
 #include <shardgrad/shardgrad.h>
 
+#include "backends/api/local_device.h"
 #include "tests/support/tensors.h"
 
 using namespace testing;
@@ -291,6 +292,38 @@ TEST_CASE("ops that share an operand do not fuse if their results would pile up"
     CHECK_LE(peak_of([&] { compile(function)({x, weight}); }), eager + eager / 8);
     launches(function, {x, weight}, 1e-5);
   }
+}
+
+TEST_CASE("a plan that is refused memory at any step finishes unfused, with the same answers") {
+  const Function function = [](const Tensors& in) {
+    in[0] += 1;
+    const Tensor x = tanh(in[0] * 0.5);
+    const Tensor q = matmul(x, in[1]), k = matmul(x, in[2]);
+    in[0] *= 0.5;
+    return Tensors{sum(exp(cumsum(q * k, 1) * 0.001), 0) + 1, relu(q) + in[0], in[0]};
+  };
+  const DeviceMesh mesh = cpu_mesh({{"rows", 2}});
+  const Tensors inputs{noise({512, 16}).to(DeviceMapping(mesh, {Sharded{0}})),
+                       noise({16, 16}).to(mesh), noise({16, 16}).to(mesh)};
+  const Tensors wanted = function(clones(inputs));
+  const Compiled compiled = compile(function);
+  static std::atomic<int64_t> allocations_left;
+  int64_t finished = 0;
+  for (int64_t allowed = 0; allowed == 0 || allocations_left < 0; ++allowed) {
+    CAPTURE(allowed);
+    const Tensors given = clones(inputs);
+    Tensors got;
+    allocations_left = allowed;
+    detail::refuses_allocation = [] { return allocations_left-- == 0; };
+    try {
+      got = compiled(given);
+      ++finished;
+    } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): a kernel's own working space.
+    }
+    detail::refuses_allocation = nullptr;
+    for (size_t i = 0; i < got.size(); ++i) CHECK_VALUES(got[i], wanted[i], 1e-4);
+  }
+  CHECK_GT(finished, 10);
 }
 
 TEST_CASE("shards that run side by side give eager's answers") {
