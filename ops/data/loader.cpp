@@ -83,7 +83,12 @@ int64_t count_rows(const Tensors& columns) {
 Tensors select_rows(const Tensors& columns, std::span<const int64_t> rows) {
   const Tensor index = tensor(rows, {std::ssize(rows)}, {.on = cpu()});
   Tensors batch;
-  for (const Tensor& column : columns) batch.push_back(index_select(column, 0, index));
+  for (const Tensor& column : columns) {
+    // An op takes a tensor from a CPU to any mesh or GPU, but not to another lone CPU.
+    const Mesh& mesh = *layout_of(column).mapping.mesh;
+    batch.push_back(
+        index_select(column, 0, mesh.is_bare_cpu() ? index.to(mesh.devices[0]) : index));
+  }
   return batch;
 }
 

@@ -37,6 +37,11 @@ TEST_CASE("a loader gives rows in order, with or without the short last batch") 
   CHECK(empty.position() == Position{1, 0});
 }
 
+TEST_CASE("a loader takes tensors from any CPU device") {
+  data::Loader loader({arange(3).to(cpu(5)), arange(3)}, {.batch_size = 2});
+  CHECK(rest_of_epoch(loader) == Rows{0, 1, 2});
+}
+
 TEST_CASE("seed and epoch alone decide the order, and no number is drawn for it") {
   const auto order = [](uint64_t seed, int64_t epoch, int64_t batch_size) {
     data::Loader loader({arange(50)}, {.batch_size = batch_size, .shuffle = true, .seed = seed});
