@@ -193,10 +193,13 @@ void scatter_in_parts(const IndexedTable& table, const Strided& index, const Str
                       std::optional<Combine> combine) {
   const Strided& first = table.first;
   const int64_t wanted = std::min(available_threads(), in.numel() / kTaskElements);
+  const bool picks_rows = in.numel() >= 16 * index.without_repeats().numel();
+  // Threads should share few cache lines. If entries fill whole ones, even narrow parts share none.
+  const int64_t narrowest = !picks_rows && table.stride % 32 == 0 ? 32 : 256;
   for (int64_t i = 0; wanted > 1 && i < in.rank(); ++i) {
     const int64_t dim = in.memory_order()[i];
     if (first.strides[dim] == 0) continue;
-    const int64_t apart = ceil_div(256, std::abs(first.strides[dim]));  // Share few cache lines.
+    const int64_t apart = ceil_div(narrowest, std::abs(first.strides[dim]));
     const int64_t grain = round_up(ceil_div(in.shape[dim], wanted), apart);
     if (grain >= in.shape[dim]) continue;
     return parallel_ranges(in.shape[dim], grain, [&](int64_t begin, int64_t end) {
@@ -207,7 +210,7 @@ void scatter_in_parts(const IndexedTable& table, const Strided& index, const Str
   }
   // Or each takes a share of the entries, and passes over the rows that go to the others.
   const int64_t held = table.held.stop - table.held.start;
-  if (wanted <= 1 || held < wanted || in.numel() < 16 * index.without_repeats().numel())
+  if (wanted <= 1 || held < wanted || !picks_rows)
     return scatter_part(table, first, index, in, combine);
   parallel_ranges(held, ceil_div(held, wanted), [&](int64_t begin, int64_t end) {
     IndexedTable share = table;

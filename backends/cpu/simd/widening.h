@@ -63,7 +63,7 @@ HWY_INLINE V load_wide(const B* row, Place<V> at) {
   if constexpr (std::is_floating_point_v<B>) {
     return at.load(row);
   } else {
-    if (at.count == V::kCount) return load_wide(row + at.first);
+    if (V::kCount == 1 || at.count == V::kCount) return load_wide(row + at.first);
     std::array<B, V::kCount> padded{};
     std::copy_n(row + at.first, at.count, padded.data());
     return load_wide(padded.data());
