@@ -2,8 +2,12 @@
 #ifndef SHARDGRAD_NVRTC_HALVES
 #define SHARDGRAD_NVRTC_HALVES
 
-struct __half { unsigned short bits; };
-struct __nv_bfloat16 { unsigned short bits; };
+struct __half {
+  unsigned short bits;
+};
+struct __nv_bfloat16 {
+  unsigned short bits;
+};
 
 inline float __half2float(__half x) {
   float wide;

@@ -1,5 +1,5 @@
-// A call of any kernel or collective, in one form: lists of arrays, attributes and numbers. front.cpp
-// and communicator.cpp put calls in this form, and `launch` turns one back.
+// A call of any kernel or collective, in one form: lists of arrays, attributes and numbers.
+// front.cpp and communicator.cpp put calls in this form, and `launch` turns one back.
 #pragma once
 
 #include <span>

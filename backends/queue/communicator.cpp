@@ -29,7 +29,8 @@ void add_uses(std::vector<ArrayUse>& uses, const Exchange& value, Access to_outp
 
 Exchange exchange_of(std::span<const Strided> arrays) {
   Exchange value;
-  for (size_t i = 0; i < arrays.size(); ++i) (i % 2 == 0 ? value.in : value.out).push_back(&arrays[i]);
+  for (size_t i = 0; i < arrays.size(); ++i)
+    (i % 2 == 0 ? value.in : value.out).push_back(&arrays[i]);
   return value;
 }
 
@@ -50,7 +51,9 @@ class QueuedReduction final : public InFlight {
  public:
   QueuedReduction(const FlatCall& start, std::shared_ptr<StartedReduction> started,
                   bool spans_processes)
-      : arrays_(arrays_in(start)), started_(std::move(started)), spans_processes_(spans_processes) {}
+      : arrays_(arrays_in(start)),
+        started_(std::move(started)),
+        spans_processes_(spans_processes) {}
 
   // The arrays may be freed next, so the collective must end before a plan uses their memory again.
   ~QueuedReduction() override {
@@ -114,7 +117,8 @@ class FrontCommunicator final : public Communicator {
     std::vector<int64_t> attributes{as_integer(real_.get())};
     for (const Cut& cut : cuts) {
       attributes.insert(attributes.end(), {cut.dim, std::ssize(cut.ranges)});
-      for (const auto [start, stop] : cut.ranges) attributes.insert(attributes.end(), {start, stop});
+      for (const auto [start, stop] : cut.ranges)
+        attributes.insert(attributes.end(), {start, stop});
     }
     send({kind, uses, attributes}, spans_processes_);
   }

@@ -1,4 +1,5 @@
-// What stands in front of back ends and communicators once a program has called a compiled function.
+// What stands in front of back ends and communicators once a program has called a compiled
+// function.
 #pragma once
 
 #include "backends/api/backend.h"

@@ -159,9 +159,10 @@ class OpCheck {
     const Tensors again = run_over(is_floating_point(inputs_[0].dtype()) ? std::nan("") : 1);
     for (size_t i = 0; i < again.size(); ++i) {
       if (const auto where = difference(again[i], wanted_.outputs[i], tolerance_for(i))) {
-        reject(format("on a second run, output {} {}; the kernel must write every element, and "
-                      "its outputs start uninitialised",
-                      i, *where));
+        reject(
+            format("on a second run, output {} {}; the kernel must write every element, and "
+                   "its outputs start uninitialised",
+                   i, *where));
       }
     }
   }
@@ -288,9 +289,10 @@ class OpCheck {
       const double tolerance =
           std::sqrt(epsilon_) * largest(wanted.to_vector<double>()) + 8 * epsilon_ * scale;
       if (const auto where = difference(got.gradients[i], wanted, tolerance)) {
-        reject(format("{}, the gradient of input {} {} as on one device; check the ops that "
-                      "backward calls",
-                      when, differentiated_[i], *where));
+        reject(
+            format("{}, the gradient of input {} {} as on one device; check the ops that "
+                   "backward calls",
+                   when, differentiated_[i], *where));
       }
     }
   }

@@ -17,8 +17,8 @@ struct WrongSlope {
 
 /// Compares `gradient` with the slopes of sum(weights * function(x)), at up to 256 elements of x.
 /// `function` gives all of its results in one list, and `epsilon` is that of their precision.
-std::optional<WrongSlope> find_wrong_slope(
-    FunctionRef<std::vector<double>(const Tensor&)> function, const Tensor& x,
-    const std::vector<double>& weights, const std::vector<double>& gradient, double epsilon);
+std::optional<WrongSlope> find_wrong_slope(FunctionRef<std::vector<double>(const Tensor&)> function,
+                                           const Tensor& x, const std::vector<double>& weights,
+                                           const std::vector<double>& gradient, double epsilon);
 
 }  // namespace shardgrad::detail

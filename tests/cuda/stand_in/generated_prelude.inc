@@ -13,11 +13,21 @@
 
 static const stand_in::Services* services;
 
-#define UNARY(name) extern "C" { float name##f(float); double name(double); }
-#define BINARY(name) extern "C" { float name##f(float, float); double name(double, double); }
+#define UNARY(name)     \
+  extern "C" {          \
+  float name##f(float); \
+  double name(double);  \
+  }
+#define BINARY(name)           \
+  extern "C" {                 \
+  float name##f(float, float); \
+  double name(double, double); \
+  }
+// clang-format off
 UNARY(fabs) UNARY(floor) UNARY(nearbyint) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
 UNARY(log2) UNARY(log10) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf)
-BINARY(atan2) BINARY(fmax) BINARY(fmod) BINARY(pow)
+BINARY(atan2) BINARY(fmax) BINARY(fmod) BINARY(pow);
+// clang-format on
 #undef UNARY
 #undef BINARY
 
@@ -36,11 +46,17 @@ T __shfl_xor_sync(unsigned mask, T value, int flip) {
 
 // In place of nvrtc_halves.inc, which is PTX.
 #define SHARDGRAD_NVRTC_HALVES
-struct __half { unsigned short bits; };
-struct __nv_bfloat16 { unsigned short bits; };
+struct __half {
+  unsigned short bits;
+};
+struct __nv_bfloat16 {
+  unsigned short bits;
+};
 inline float __half2float(__half x) { return services->widen(x.bits); }
 inline __half __float2half_rn(float x) { return {services->to_half(x)}; }
-inline float __bfloat162float(__nv_bfloat16 x) { return __builtin_bit_cast(float, unsigned{x.bits} << 16); }
+inline float __bfloat162float(__nv_bfloat16 x) {
+  return __builtin_bit_cast(float, unsigned{x.bits} << 16);
+}
 inline __nv_bfloat16 __float2bfloat16_rn(float x) { return {services->to_bfloat16(x)}; }
 
 template <auto kKernel, class First, class Second>
