@@ -166,12 +166,12 @@ class Pool {
     int64_t left = unclaimed_;
     while (left > 0) {
       // Several at a time while many are left, since each claim takes a cache line from the others.
-      const int64_t count = std::max<int64_t>(left / (4 * (workers_ + 1)), 1);
+      const int64_t count = std::max<int64_t>(left / 4 / (workers_ + 1), 1);
       if (!unclaimed_.compare_exchange_weak(left, left - count)) continue;
       Job& job = *job_;
       const auto [first, step] = take(count);
       for (int64_t i = 0; i < count; ++i) run_task(job, first + i * step);
-      if ((unfinished_ -= count) == 0) caller_.wake(1);
+      if (unfinished_.fetch_sub(count) == count) caller_.wake(1);
       left = unclaimed_;
     }
   }
