@@ -39,10 +39,6 @@ constexpr int64_t kLargestBlock = int64_t{1} << 56;
 // free ones and the slack at the end of each are out of bounds.
 bool is_watched(const Backend& backend) { return kAddressSanitizer && backend.is_host(); }
 
-// The host reuses the block that was freed last, which may still be in a cache. A GPU picks by
-// address, so a step that repeats gets the same blocks each time, as its graphs need.
-bool keeps_heaps(const Backend& backend) { return !backend.is_host(); }
-
 void forbid([[maybe_unused]] const std::byte* memory, [[maybe_unused]] int64_t bytes) {
 #ifdef SHARDGRAD_ASAN
   __asan_poison_memory_region(memory, bytes);
@@ -56,11 +52,16 @@ struct LocalDevice::Allocations {
     int64_t capacity;
     Allocation allocation;
   };
-  std::map<const std::byte*, Entry, std::greater<>> by_address;
+  // The host reuses the block that was freed last, which may still be in a cache. A GPU picks by
+  // address, so a step that repeats gets the same blocks each time, as its graphs need.
+  bool keeps_heaps;
+  std::map<const std::byte*, Entry, std::greater<>> by_address = {};
 };
 
 LocalDevice::LocalDevice(Backend& backend, int index)
-    : backend_(backend), index_(index), allocations_(std::make_unique<Allocations>()) {}
+    : backend_(backend),
+      index_(index),
+      allocations_(std::make_unique<Allocations>(Allocations{!backend.is_host()})) {}
 LocalDevice::~LocalDevice() = default;
 
 Backend& LocalDevice::front() const {
@@ -99,7 +100,7 @@ std::byte* LocalDevice::allocate(int64_t bytes) {
     if (size.index >= free_lists_.size()) free_lists_.resize(size.index + 1);
     stats_.live_bytes += bytes;
     if (std::vector<std::byte*>& list = free_lists_[size.index]; !list.empty()) {
-      if (keeps_heaps(backend_)) std::ranges::pop_heap(list);
+      if (allocations_->keeps_heaps) std::ranges::pop_heap(list);
       std::byte* memory = list.back();
       list.pop_back();
       stats_.cached_bytes -= size.capacity;
@@ -158,7 +159,7 @@ void LocalDevice::free(std::byte* memory, int64_t bytes) noexcept {
   stats_.live_bytes -= bytes;
   try {
     free_lists_[size.index].push_back(memory);
-    if (keeps_heaps(backend_)) std::ranges::push_heap(free_lists_[size.index]);
+    if (allocations_->keeps_heaps) std::ranges::push_heap(free_lists_[size.index]);
     stats_.cached_bytes += size.capacity;
   } catch (const std::bad_alloc&) {
     give_back(memory);
