@@ -18,6 +18,8 @@ const std::shared_ptr<Vertex>& attach(const Tensor& output, const std::shared_pt
   TensorImpl& impl = *TensorImpl::of(output);
   impl.requires_grad = true;
   std::shared_ptr<Vertex> vertex = make_recycled<Vertex>(impl);
+  // One counter numbers both nodes and vertices, so this spares an atomic step.
+  if (node->sequence == 0) node->sequence = vertex->id;
   if (impl.vertex) std::swap(vertex->id, impl.vertex->id);  // An observer may have seen it.
   impl.set_vertex(std::move(vertex));
   impl.vertex->producer = node;
@@ -32,10 +34,7 @@ SmallVector<const Tensor*, 4> pointers_to(std::span<const Tensor> tensors) {
   return pointers;
 }
 
-uint64_t next_sequence() {
-  static constinit std::atomic<uint64_t> next = 1;
-  return next.fetch_add(1, std::memory_order_relaxed);
-}
+uint64_t next_sequence() { return next_id.fetch_add(1, std::memory_order_relaxed); }
 
 Vertex::Vertex(Layout of_value, ShardingHints of_tensor)
     : id(next_id.fetch_add(1, std::memory_order_relaxed)),
@@ -127,7 +126,7 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
     const ValuePtr& value = input.hints.fully_sharded_axes != 0 ? input.value : operand(i);
     node->saved.push_back({false, i, WriteWatch(*input.value), SavedValue(value), nullptr});
   }
-  node->sequence = next_sequence();  // Only now, since a view's vertex may just have been renewed.
+  node->sequence = 0;  // It is set only now, since a view's vertex may just have been renewed.
   for (size_t i = 0; i < outputs.size(); ++i) {
     std::weak_ptr<Vertex>& link = node->outputs.emplace_back();
     if (differentiable[i]) link = attach(outputs[i], node);
@@ -135,6 +134,7 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
     const ValuePtr& value = TensorImpl::of(outputs[i])->value;
     node->saved.push_back({true, i, WriteWatch(*value), SavedValue(value), nullptr});
   }
+  if (node->sequence == 0) node->sequence = next_sequence();
   for_each_observer([&](Observer& each) { each.on_record(*node, inputs, outputs); });
 }
 
