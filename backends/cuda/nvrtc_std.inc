@@ -79,16 +79,16 @@ struct numeric_limits {
 #define BINARY(name)                                              \
   inline float name(float x, float y) { return ::name##f(x, y); } \
   inline double name(double x, double y) { return ::name(x, y); }
-UNARY(fabs)
-UNARY(floor)
-UNARY(nearbyint) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2)
-    UNARY(log10) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) BINARY(atan2) BINARY(fmax)
-        BINARY(fmod) BINARY(pow)
+// clang-format off
+UNARY(fabs) UNARY(floor) UNARY(nearbyint) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
+UNARY(log2) UNARY(log10) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf)
+BINARY(atan2) BINARY(fmax) BINARY(fmod) BINARY(pow);
+// clang-format on
 #undef UNARY
 #undef BINARY
 
-            template <class T>
-            T abs(T x) {
+template <class T>
+T abs(T x) {
   return std::fabs(x);
 }
 template <class T>
