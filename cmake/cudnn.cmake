@@ -40,7 +40,8 @@ target_sources(shardgrad_cuda PRIVATE backends/cuda/cudnn_graph.cpp)
 # Most of the frontend runs once for each shape, so it is compiled for build time.
 set_source_files_properties(backends/cuda/cudnn_graph.cpp PROPERTIES
   COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB COMPILE_OPTIONS -O0)
-target_include_directories(shardgrad_cuda SYSTEM PRIVATE
-  ${SHARDGRAD_CUDNN_INCLUDE_DIR} ${SHARDGRAD_CUDNN_FRONTEND_INCLUDE_DIR})
+# Not for nvcc: ccache cannot make the path in its -isystem= relative, so each clone would start cold.
+target_include_directories(shardgrad_cuda SYSTEM PRIVATE ${SHARDGRAD_CUDNN_INCLUDE_DIR}
+  $<$<COMPILE_LANGUAGE:CXX>:${SHARDGRAD_CUDNN_FRONTEND_INCLUDE_DIR}>)
 # The frontend calls NVRTC. CMake's target for that would bring the driver's library.
 target_link_libraries(shardgrad_cuda PRIVATE ${SHARDGRAD_CUDNN_LIBRARY} ${CUDA_nvrtc_LIBRARY})
