@@ -46,7 +46,7 @@ test-large:
 # For a part: make sanitize SANITIZERS=asan SUITES="backends ops". See docs/safety.md.
 SANITIZERS ?= asan tsan
 sanitize:
-	scripts/install_packages.sh build test
+	scripts/install_packages.sh build test sanitize
 	set -e; for preset in $(SANITIZERS); do \
 	  cmake --preset $$preset $(CMAKE_ARGS); \
 	  cmake --build --preset $$preset $(if $(SUITES),--target $(SUITES:%=test_%)); \
