@@ -1,4 +1,8 @@
 // Every formula and every reduction, as a loop over rows.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("schedule-insns", "sched-pressure")  // Or g++ would interleave nothing.
+#endif
+
 #include <cstring>
 
 #include "backends/cpu/simd/tables.h"
@@ -28,18 +32,37 @@ struct Formulas {
 
 template <class V, class T = typename V::Element>
 struct Loops {
-  template <auto formula, size_t... Operand>
+  static constexpr int64_t kChains = 4;
+
+  // These are one long chain with no branch, and the processor looks too little ahead to overlap
+  // those of several vectors.
+  static constexpr bool is_interleaved(Formula formula) {
+    using enum Formula;
+    return std::is_same_v<T, float> && V::kCount > 1 &&
+           (formula == tanh || formula == erf || formula == gelu || formula == log);
+  }
+
+  template <auto formula, bool kInterleaved, size_t... Operand>
   static HWY_INLINE void map_operands(T* out, const T* const* operands, int64_t count,
                                       std::index_sequence<Operand...> /*unused*/) {
     const std::array in{operands[Operand]...};
-    for_each_place<V>(0, count, [&](Place<V> at) SHARDGRAD_SIMD_LAMBDA {
+    int64_t i = 0;
+    for (; kInterleaved && i + kChains * V::kCount <= count; i += kChains * V::kCount) {
+      std::array<V, kChains> results;
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kChains; ++v)
+        results[v] = formula(V::load(in[Operand] + i + v * V::kCount)...);
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kChains; ++v) results[v].store(out + i + v * V::kCount);
+    }
+    for_each_place<V>(i, count, [&](Place<V> at) SHARDGRAD_SIMD_LAMBDA {
       at.store(out, formula(at.load(in[Operand], 1)...));
     });
   }
 
-  template <auto formula, size_t kArity>
+  template <auto formula, size_t kArity, bool kInterleaved>
   static void map(T* out, const T* const* operands, int64_t count) {
-    map_operands<formula>(out, operands, count, std::make_index_sequence<kArity>());
+    map_operands<formula, kInterleaved>(out, operands, count, std::make_index_sequence<kArity>());
   }
 
   template <Combine kHow, class W>
@@ -151,9 +174,10 @@ struct Loops {
         .fill = fill};
     constexpr bool any = true;
     constexpr bool real = std::is_floating_point_v<T>;
-#define FORMULA(name, arity, domain, ...) \
-  if constexpr (domain)                   \
-    kernels.map[static_cast<size_t>(Formula::name)] = map<Formulas<V>::name, arity>;
+#define FORMULA(name, arity, domain, ...)             \
+  if constexpr (domain)                               \
+    kernels.map[static_cast<size_t>(Formula::name)] = \
+        map<Formulas<V>::name, arity, is_interleaved(Formula::name)>;
 #include "backends/api/formulas.inc"
 #undef FORMULA
     return kernels;
