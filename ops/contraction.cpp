@@ -29,14 +29,7 @@ class Matrices {
     const bool rows_merge = add_dim({rows.begin(), rows.end()});
     const bool columns_merge = add_dim({columns.begin(), columns.end()});
     if (array_.shape[-2] == 1) array_.strides[-2] = array_.shape[-1] * array_.strides[-1];
-    if (rows_merge && columns_merge) return;
-
-    for (const int64_t label : concat(concat(batch, rows), columns)) {
-      order_.push_back(find_label(labels, label));
-    }
-    memory_ = Block(*shard.device, shard.bytes());
-    array_.data = memory_.data();
-    array_.set_dense_strides({});
+    if (!rows_merge || !columns_merge) use_copy(concat(concat(batch, rows), columns));
   }
 
   const Strided& operator*() const { return array_; }
@@ -57,14 +50,22 @@ class Matrices {
     bool is_even = true;
     for (size_t i = group.size(); i-- > 0;) {
       const int64_t dim = find_label(labels_, group[i]);
-      if (shard_.shape[dim] == 1) continue;
-      if (size == 1) stride = shard_.strides[dim];
-      is_even = is_even && shard_.strides[dim] == stride * size;
-      size *= shard_.shape[dim];
+      const int64_t length = shard_.shape.begin()[dim], step = shard_.strides.begin()[dim];
+      if (length == 1) continue;
+      if (size == 1) stride = step;
+      is_even = is_even && step == stride * size;
+      size *= length;
     }
     array_.shape.push_back(size);
     array_.strides.push_back(stride);
     return is_even;
+  }
+
+  void use_copy(const Shape& labels) {
+    for (const int64_t label : labels) order_.push_back(find_label(labels_, label));
+    memory_ = Block(*shard_.device, shard_.bytes());
+    array_.data = memory_.data();
+    array_.set_dense_strides({});
   }
 
   [[nodiscard]] Strided unmerged() const { return array_.viewed(permuted(shard_.shape, order_)); }
@@ -75,6 +76,19 @@ class Matrices {
   Shape order_;  // Of the shard's dimensions in the copy, if there is one.
   Block memory_;
 };
+
+// What `Matrices` makes of a shard that has two dimensions, for a fraction of the work.
+Strided as_matrix(const Strided& shard, bool transposes) {
+  const size_t row = transposes ? 1 : 0, column = 1 - row;
+  const int64_t rows = shard.shape.begin()[row], columns = shard.shape.begin()[column];
+  const int64_t step = columns == 1 ? 1 : shard.strides.begin()[column];
+  Strided matrix = shard;
+  matrix.shape[0] = rows;
+  matrix.shape[1] = columns;
+  matrix.strides[0] = rows == 1 ? columns * step : shard.strides.begin()[row];
+  matrix.strides[1] = step;
+  return matrix;
+}
 
 // Inputs: a, b and the bias. Leading dimensions are merged only inside the kernel, on each shard,
 // so a split of any of them can stay.
@@ -111,7 +125,23 @@ struct Contract {
            (roles.n == Shape{labels.out[-1]} || roles.m == Shape{labels.out[-1]});
   }
 
+  // Whether it is one (m, k) x (k, n), of which any of the three may be transposed.
+  [[nodiscard]] bool is_of_two_matrices() const {
+    return labels.a.size() == 2 && labels.b.size() == 2 && labels.out.size() == 2 &&
+           (find_label(labels.a, labels.out[0]) < 0 || find_label(labels.b, labels.out[0]) < 0);
+  }
+
+  void multiply_two_matrices(const KernelCall& call) const {
+    const bool rows_lead = find_label(labels.a, labels.out[0]) >= 0;
+    const int64_t m = labels.out[rows_lead ? 0 : 1], n = labels.out[rows_lead ? 1 : 0];
+    const Strided out = as_matrix(call.out(), !rows_lead);
+    call.backend().gemm(out, as_matrix(call.in(0), labels.a[0] != m),
+                        as_matrix(call.in(1), labels.b[1] != n),
+                        call.accumulates() ? &out : call.optional_in(2));
+  }
+
   void kernel(const KernelCall& call) const {
+    if (is_of_two_matrices()) return multiply_two_matrices(call);
     const Roles roles(labels);
     const Matrices a(call.in(0), labels.a, roles.batch, roles.m, roles.k);
     const Matrices b(call.in(1), labels.b, roles.batch, roles.k, roles.n);

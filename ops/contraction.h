@@ -18,8 +18,8 @@ Tensor contract(const Contraction& labels, const Tensor& a, const Tensor& b,
 
 /// The index of a label in a list, or -1.
 inline int64_t find_label(const Shape& labels, int64_t label) {
-  for (int64_t index = 0; index < rank(labels); ++index) {
-    if (labels[index] == label) return index;
+  for (const int64_t& each : labels) {
+    if (each == label) return &each - labels.begin();
   }
   return -1;
 }

@@ -26,43 +26,59 @@ int64_t task_size(int64_t elements) {
   return std::max(kTaskElements, round_up(elements / (16 * available_threads()), kBlock));
 }
 
-// Most ops are on arrays that lie alike, with no gaps. Each task is then one call of the row
-// kernel, and for a small op setting up a walk would cost more than that.
+// An operand that has no row yet must be a single number, which is repeated to make a short one.
 template <class T>
-bool map_as_one_row(const Strided& out, const Expression& expression) {
-  const FormulaKernels<T>& kernels = formula_kernels<T>();
-  const auto kernel = kernels.map[static_cast<size_t>(expression.formula)];
-  if (kernel == nullptr || out.dtype != dtype_of<T>() || !out.is_contiguous()) return false;
-  const int64_t size = out.numel();
-  const size_t count = arity(expression.formula);
-  if (size == 0) return false;
-  std::array<const T*, kMaxArity> rows{};
+[[gnu::noinline]] bool map_in_tasks(typename FormulaKernels<T>::Map kernel, T* out, int64_t size,
+                                    std::span<const Term> terms,
+                                    std::array<const T*, kMaxArity>& rows) {
   std::array<bool, kMaxArity> moves{};
   std::array<BlockView<T>, kMaxArity> repeated;
   int64_t longest = size;
-  for (size_t i = 0; i < count; ++i) {
-    const Term& term = expression.terms[i];
-    moves[i] = term.array != nullptr && lies_alike(*term.array, out);
-    if (moves[i]) {
-      rows[i] = term.array->as<T>();
-      continue;
-    }
+  for (size_t i = 0; i < terms.size(); ++i) {
+    moves[i] = rows[i] != nullptr;
+    if (moves[i]) continue;
+    const Term& term = terms[i];
     if (term.array != nullptr && term.array->numel() != 1) return false;
     longest = std::min(size, kBlock);
     rows[i] = term.array != nullptr ? repeated[i].read(*term.array, 0, 0, longest)
                                     : repeated[i].repeat(term.number, longest);
   }
   if (size <= std::min(longest, kTaskElements)) {
-    kernel(out.as<T>(), rows.data(), size);
+    kernel(out, rows.data(), size);
     return true;
   }
   parallel_ranges(size, task_size(size), [&](int64_t begin, int64_t end) {
     for (; begin < end; begin += longest) {
       std::array<const T*, kMaxArity> parts = rows;
-      for (size_t i = 0; i < count; ++i) parts[i] += moves[i] ? begin : 0;
-      kernel(out.as<T>() + begin, parts.data(), std::min(longest, end - begin));
+      for (size_t i = 0; i < terms.size(); ++i) parts[i] += moves[i] ? begin : 0;
+      kernel(out + begin, parts.data(), std::min(longest, end - begin));
     }
   });
+  return true;
+}
+
+// Most ops are on arrays that lie alike, with no gaps. Each task is then one call of the row
+// kernel, and for a small op setting up a walk would cost more than that.
+template <class T>
+bool map_as_one_row(const Strided& out, const Expression& expression) {
+  const auto kernel = formula_kernels<T>().map[static_cast<size_t>(expression.formula)];
+  if (kernel == nullptr || out.dtype != dtype_of<T>() || !out.is_contiguous()) return false;
+  const int64_t size = out.numel();
+  if (size == 0) return false;
+  const std::span terms(expression.terms.data(), arity(expression.formula));
+  std::array<const T*, kMaxArity> rows{};
+  bool all_alike = true;
+  for (size_t i = 0; i < terms.size(); ++i) {
+    const Strided* array = terms[i].array;
+    if (array != nullptr && lies_alike(*array, out)) {
+      rows[i] = array->as<T>();
+    } else {
+      all_alike = false;
+    }
+  }
+  if (!all_alike || size > kTaskElements)
+    return map_in_tasks<T>(kernel, out.as<T>(), size, terms, rows);
+  kernel(out.as<T>(), rows.data(), size);
   return true;
 }
 
@@ -132,7 +148,10 @@ void iota_as(const Strided& out, Lane<T> start, Lane<T> step, int64_t first) {
 
 template <class T>
 AdamFactors<T> factors_of(const AdamStep& step) {
-  const auto correction = [&](double beta) { return 1 - std::pow(beta, step.step); };
+  // The power is soon too small to count, and later it would underflow, which is slow.
+  const auto correction = [&](double beta) {
+    return (1 - beta) * static_cast<double>(step.step) > 40 ? 1 : 1 - std::pow(beta, step.step);
+  };
   return {.shrink = static_cast<T>(1 - step.lr * step.decay),
           .l2 = static_cast<T>(step.l2),
           .mean_rate = static_cast<T>(1 - step.beta1),

@@ -194,10 +194,11 @@ void multiply_by_slices(const Product<T, B>& whole, LocalDevice& device) {
 template <class T, class B>
 void multiply_batch(const Strided& out, const Strided& a, const Strided& b, const T* bias,
                     bool accumulate) {
-  Product<T, B> whole{out.shape[-2],   out.shape[-1],   a.shape[-1],
-                      matrix_of<T>(a), matrix_of<B>(b), {out.as<T>(), out.strides[-2]},
-                      {bias, 0}};
-  if (accumulate) whole.start = {whole.c.data, whole.c.stride};
+  const int64_t m = out.shape[-2], n = out.shape[-1], k = a.shape[-1];
+  const Matrix<T> left = matrix_of<T>(a);
+  const Matrix<B> right = matrix_of<B>(b);
+  const Rows<T> c{out.as<T>(), out.strides[-2]};
+  const Product<T, B> whole{m, n, k, left, right, c, accumulate ? c : Rows<const T>{bias, 0}};
   if constexpr (std::is_floating_point_v<T>) {
     if (out.rank() == 2 && suits_slices(whole)) return multiply_by_slices(whole, *out.device);
   }

@@ -51,6 +51,16 @@ TEST_CASE("Adam and AdamW match PyTorch") {
   check_updates<optim::AdamW>(unusual, {0.1249678, -0.5141109, 1.217733, 0.5122459, 0.3085396});
 }
 
+TEST_CASE("a constant gradient moves Adam by its rate, early and late") {
+  const Tensor w = zeros({1}, {.dtype = DType::float64, .requires_grad = true});
+  optim::Adam optimizer({w}, {.lr = 0.5, .beta1 = 0.5, .beta2 = 0.8, .eps = 0});
+  for (int step = 1; step <= 300; ++step) {
+    w.set_grad(ones_like(w) * 3);
+    optimizer.step();
+    REQUIRE_EQ(mismatch(w, Numbers{-0.5 * step}, 1e-13), "");
+  }
+}
+
 TEST_CASE("groups have their own rates, and parameters their own step counts") {
   const Tensor a = zeros({1}, {.requires_grad = true});
   const Tensor b = zeros({1}, {.requires_grad = true});

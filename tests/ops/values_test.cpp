@@ -116,6 +116,24 @@ TEST_CASE("products, convolutions and pooling") {
   CHECK_VALUES(adaptive_avg_pool2d(image, 2), {3, 4, 6, 7});
 }
 
+TEST_CASE("two matrices multiply with any of the three transposed") {
+  const auto turned = [](const Tensor& x, bool turns) {
+    return turns ? transpose(x, 0, 1).clone() : x;
+  };
+  for (const Shape& sizes : {Shape{2, 3, 4}, {1, 3, 4}, {2, 1, 4}, {2, 3, 1}, {2, 0, 4}}) {
+    const Tensor a = grid({sizes[0], sizes[1]}), b = grid({sizes[1], sizes[2]});
+    const Tensor wanted = sum(unsqueeze(a, 2) * b, 1);
+    for (int turns = 0; turns < 8; ++turns) {
+      const bool of_a = (turns & 1) != 0, of_b = (turns & 2) != 0, of_out = (turns & 4) != 0;
+      const std::string equation =
+          std::string(of_a ? "km," : "mk,") + (of_b ? "nk->" : "kn->") + (of_out ? "nm" : "mn");
+      CAPTURE(equation);
+      CHECK_VALUES(einsum(equation, {turned(a, of_a), turned(b, of_b)}), turned(wanted, of_out));
+    }
+  }
+  CHECK_VALUES(einsum("ij,ji->ij", {grid({2, 2}), grid({2, 2})}), {1, 6, 6, 16});
+}
+
 TEST_CASE("norms, attention and losses") {
   const Tensor x = floats({1, 3, 0, 8}, Shape{2, 2});
   CHECK_VALUES(layer_norm(x, {2}, floats({2, 3}), floats({1, 1}), 0), {-1, 4, -1, 4});

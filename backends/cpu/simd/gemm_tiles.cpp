@@ -72,11 +72,12 @@ HWY_INLINE bool transpose_by_strips(Rows<T> to, Rows<const T> from, int64_t rows
   if (rows < kLanes || width < 4) return false;
   for (int64_t row = 0; row < rows; row += kLanes) {
     const int64_t i = std::min(row, rows - kLanes);
-    for (int64_t column = 0; column < width; column += 4) {
-      const int64_t j = std::min(column, width - 4);
+    const auto strip_at = [&](int64_t j) SHARDGRAD_SIMD_LAMBDA {
       transpose_strip(hn::CappedTag<T, kLanes>(), Rows<T>{to[j] + i, to.stride},
                       Rows<const T>{from[i] + j, from.stride});
-    }
+    };
+    for (int64_t j = 0; j < width - 4; j += 4) strip_at(j);
+    strip_at(width - 4);
   }
   return true;
 }
@@ -305,33 +306,34 @@ struct Tiles {
         return {b.data, b.row_stride, kTileColumns};
       }
     }
-    pack_b(packing_room(), b, k, n);
-    return {packing_room(), kTileColumns, k * kTileColumns};
+    T* const packed = packing_room();
+    pack_b(packed, b, k, n);
+    return {packed, kTileColumns, k * kTileColumns};
   }
 
   // A product whose b fits in the packing space.
   template <class B>
   static void multiply_block(const Product<T, B>& block) {
-    const auto& [m, n, k, a, b, c, start] = block;
-    const Panels panels = panels_of(b, m, n, k);
+    const auto [m, n, k, a, b, c, start] = block;
+    Strip strip{n, k, a, panels_of(b, m, n, k), c, start, m * std::max(n, k) > kL1Size};
     const bool a_in_place =
         a.row_stride != 1 || n <= kTileColumns || k * std::abs(a.column_stride) <= kL1Size;
-    T* const packed_a = packing_room() + kBlockSize;
-    const bool prefetches = m * std::max(n, k) > kL1Size;
+    T* const packed_a = a_in_place ? nullptr : packing_room() + kBlockSize;
+    if (!a_in_place) strip.a = {packed_a, 1, kTileRows};
     for (int64_t i = 0, height = 0; i < m; i += height) {
       const int64_t left = m - i;
       height = std::min(kTileRows, left);
       // One or two rows alone have too few sums to keep the multipliers busy.
       if (a_in_place && left > kTileRows && left <= kTileRows + 2) height = 4;
-      Matrix<T> rows = a.from(i, 0);
-      if (!a_in_place) {
-        if (i % kBlockRows == 0) pack_a(packed_a, rows, std::min(kBlockRows, left), k);
-        rows = {packed_a + i % kBlockRows * packed_depth(k), 1, kTileRows};
+      if (!a_in_place && i % kBlockRows == 0) {
+        pack_a(packed_a, a.from(i, 0), std::min(kBlockRows, left), k);
       }
-      const T* next_a =
+      strip.a.data = a_in_place ? a.from(i, 0).data : packed_a + i % kBlockRows * packed_depth(k);
+      strip.c.data = c[i];
+      strip.start.data = part_of(start, i, 0).data;
+      strip.next_a =
           a.column_stride == 1 && left >= 2 * height ? a.from(i + height, 0).data : nullptr;
-      kStrips[height - 1](
-          {n, k, rows, panels, {c[i], c.stride}, part_of(start, i, 0), prefetches, next_a});
+      kStrips[height - 1](strip);
     }
   }
 
