@@ -73,7 +73,8 @@ Tensor total_of(Slot& slot, const Node* next) {
     total = sum.take();
   }
   slot.sums.clear();
-  return slot.is_widened && total.defined() ? total.to(vertex.layout.dtype) : total;
+  if (slot.is_widened && total.defined()) total = total.to(vertex.layout.dtype);
+  return total;
 }
 
 // Whether to add up a 16-bit gradient's parts in float32. A sum of two is rounded only once either

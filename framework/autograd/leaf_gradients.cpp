@@ -52,7 +52,8 @@ void add_to(TensorImpl& leaf, Tensor gradient) {
 // Null if this pass is to leave no gradient there.
 std::shared_ptr<TensorImpl> receiver_at(const Vertex& leaf) {
   std::shared_ptr<TensorImpl> tensor = leaf.leaf.lock();
-  return tensor && tensor->requires_grad && !thread_state.modes.dry_run ? tensor : nullptr;
+  if (tensor && (!tensor->requires_grad || thread_state.modes.dry_run)) tensor.reset();
+  return tensor;
 }
 
 void erase_part(TensorImpl& leaf, Tensors::iterator part) {
@@ -97,7 +98,8 @@ Parts parts_in(const std::shared_ptr<PartsGroup>& group, Digest& digest) {
 }  // namespace
 
 Tensor owned(Tensor gradient, const Vertex& vertex) {
-  const std::shared_ptr<TensorImpl> leaf = gradient.dim() == 4 ? vertex.leaf.lock() : nullptr;
+  const std::shared_ptr<TensorImpl> leaf =
+      shape_of(gradient).size() == 4 ? vertex.leaf.lock() : nullptr;
   if (const Shape order{0, 2, 3, 1}; leaf && leaf->value->memory_order() == order) {
     if (is_exclusive(gradient) && value_of(gradient)->memory_order() == order) return gradient;
     return permute(row_major_copy(permute(gradient, order.to_vector())), {0, 3, 1, 2});

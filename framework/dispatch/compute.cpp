@@ -45,30 +45,62 @@ Results allocate_and_run(const OpCall& call, Accumulator* accumulator) {
   return results;
 }
 
+Results results_of(OpCall& call, Accumulator* accumulator) {
+  choose_layouts(call);
+  const bool is_fast_path = call.choice.keeps_inputs();
+  if (!is_fast_path) reshard_operands(call);
+  Results results = allocate_and_run(call, accumulator);
+  if (call.mesh->is_meta()) record_results(call, results);
+  if (!call.mesh->is_all_local()) {
+    const uint64_t lineage = call.lineage();
+    // The kernel may have added to a gradient's running sum.
+    for (const auto& result : results) set_lineage(*result, lineage + lineage_of(*result));
+  }
+  if (!is_fast_path) {
+    for (std::shared_ptr<Value>& result : results) reduce_at_once(result, call.choice);
+  }
+  return results;
+}
+
+Tensor as_tensor(const OpCall& call, std::shared_ptr<Value>& result) {
+  return TensorImpl::make(std::move(result),
+                          call.rule.keeps_hints ? hints_of(*call.inputs[0]) : ShardingHints());
+}
+
+void finish(const OpCall& call, std::span<const Tensor> outputs) {
+  call.report(0, outputs, true);
+  call.record(outputs);
+}
+
+Outputs all_outputs(const OpCall& call, Results& results) {
+  Outputs outputs;
+  for (std::shared_ptr<Value>& result : results) outputs.push_back(as_tensor(call, result));
+  finish(call, outputs);
+  return outputs;
+}
+
+// Most ops have one, and a list to hold it would be a twentieth of a small op.
+Tensor only_output(const OpCall& call, Results& results) {
+  Tensor output = as_tensor(call, results[0]);
+  finish(call, {&output, 1});
+  return output;
+}
+
 }  // namespace
 
-Outputs dispatch_compute(const AnyOp& op, Inputs inputs, Accumulator* accumulator) {
+Outputs dispatch_compute_all(const AnyOp& op, Inputs inputs) {
   OpCall call(op, inputs);
   return call.run([&] {
-    choose_layouts(call);
-    const bool is_fast_path = call.choice.keeps_inputs();
-    if (!is_fast_path) reshard_operands(call);
-    Results results = allocate_and_run(call, accumulator);
-    if (call.mesh->is_meta()) record_results(call, results);
+    Results results = results_of(call, nullptr);
+    return all_outputs(call, results);
+  });
+}
 
-    Outputs outputs;
-    const ShardingHints hints = call.rule.keeps_hints ? hints_of(*inputs[0]) : ShardingHints();
-    const bool has_lineage = !call.mesh->is_all_local();
-    const uint64_t lineage = has_lineage ? call.lineage() : 0;
-    for (std::shared_ptr<Value>& result : results) {
-      // The kernel may have added to a gradient's running sum.
-      if (has_lineage) set_lineage(*result, lineage + lineage_of(*result));
-      if (!is_fast_path) reduce_at_once(result, call.choice);
-      outputs.push_back(TensorImpl::make(std::move(result), hints));
-    }
-    call.report(0, outputs, true);
-    call.record(outputs);
-    return outputs;
+[[gnu::flatten]] Tensor dispatch_compute(const AnyOp& op, Inputs inputs, Accumulator* accumulator) {
+  OpCall call(op, inputs);
+  return call.run([&] {
+    Results results = results_of(call, accumulator);
+    return results.size() == 1 ? only_output(call, results) : all_outputs(call, results)[0].take();
   });
 }
 

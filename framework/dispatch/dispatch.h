@@ -62,7 +62,8 @@ struct AnyOp {
 
 using Outputs = SmallVector<Tensor, 3>;
 
-Outputs dispatch_compute(const AnyOp& op, Inputs inputs, Accumulator* accumulator = nullptr);
+Outputs dispatch_compute_all(const AnyOp& op, Inputs inputs);
+Tensor dispatch_compute(const AnyOp& op, Inputs inputs, Accumulator* accumulator = nullptr);
 /// Unless `is_recorded`, the caller must record it.
 Tensor dispatch_view(const AnyOp& op, const Tensor& x, bool is_recorded = true);
 /// Autograd does not see it: primitives/writes.h has those that it records.
@@ -148,7 +149,7 @@ AnyOp erased(const Op& op) {
 
 template <class Op>
 Outputs compute_all(const Op& op, Inputs inputs) {
-  return dispatch_compute(erased(op), inputs);
+  return dispatch_compute_all(erased(op), inputs);
 }
 
 template <class Op, std::same_as<Tensor>... T>
@@ -157,9 +158,14 @@ Outputs compute_all(const Op& op, const T&... inputs) {
 }
 
 /// Gives just the first output.
-template <class Op, class... Args>
-Tensor compute(const Op& op, const Args&... inputs) {
-  return std::move(compute_all(op, inputs...)[0]);
+template <class Op>
+Tensor compute(const Op& op, Inputs inputs) {
+  return dispatch_compute(erased(op), inputs);
+}
+
+template <class Op, std::same_as<Tensor>... T>
+Tensor compute(const Op& op, const T&... inputs) {
+  return compute(op, Inputs(std::array<const Tensor*, sizeof...(T)>{&inputs...}));
 }
 
 template <class Op>
@@ -177,8 +183,8 @@ void write(const Op& op, size_t count, const T&... inputs) {
 template <class Op, std::same_as<Tensor>... T>
 void add_gradient(Backward& backward, size_t input, const Op& op, const T&... operands) {
   Accumulator accumulator(backward.slot(input));
-  Outputs outputs = dispatch_compute(erased(op), std::array{&operands...}, &accumulator);
-  if (!accumulator.has_lent()) backward.set(input, outputs[0].take());
+  Tensor part = dispatch_compute(erased(op), std::array{&operands...}, &accumulator);
+  if (!accumulator.has_lent()) backward.set(input, std::move(part));
 }
 
 /// For an op that changes only the dtype or the layout, which the engine gives back to a gradient.

@@ -126,17 +126,18 @@ void OpCall::tell_observers(size_t written, std::span<const Tensor> outputs,
 
 void OpCall::add_node(std::span<const Tensor> outputs) const {
   SmallVector<bool, 4> differentiable;
+  bool any = false;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    differentiable.push_back(is_floating_point(layout_of(outputs[i]).dtype) &&
-                             (op.type.rule == nullptr || rule.outputs[i].differentiable));
+    any |= differentiable.emplace_back(is_floating_point(layout_of(outputs[i]).dtype) &&
+                                       (op.type.rule == nullptr || rule.outputs[i].differentiable));
   }
-  if (std::ranges::count(differentiable, true) == 0) return;
+  if (!any) return;
   Needs needs;
   for (const Tensor* input : inputs) needs.push_back(needs_grad(*input));
   Saves saves;
-  const std::shared_ptr<Node> node = op.type.make_node(op.attributes, needs, saves);
+  std::shared_ptr<Node> node = op.type.make_node(op.attributes, needs, saves);
   const auto as_used = [&](size_t i) -> const ValuePtr& { return operand(i); };
-  detail::record(node, saves, inputs, as_used, outputs, differentiable);
+  detail::record(std::move(node), saves, inputs, as_used, outputs, differentiable);
 }
 
 // The other processes may have no error, and be on their way to a collective.

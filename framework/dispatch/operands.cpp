@@ -39,10 +39,14 @@ const Mesh& mesh_of_op(const OpCall& call) {
   return mesh;
 }
 
-bool all_have(const OpCall& call, const Mapping& mapping) {
-  return std::ranges::all_of(call.operands, [&](const Value* operand) {
+bool all_have(std::span<const Value* const> operands, const Mapping& mapping) {
+  return std::ranges::all_of(operands, [&](const Value* operand) {
     return operand == nullptr || operand->layout.mapping == mapping;
   });
+}
+
+bool all_lie_like_first(const OpCall& call) {
+  return all_have(std::span(call.operands).subspan(1), call.operands[0]->layout.mapping);
 }
 
 // For an op whose inputs stay as they are, so that only the outputs need mappings.
@@ -110,7 +114,7 @@ SmallVector<InputSharding, 4> input_shardings(const OpCall& call, bool gathers) 
   const Mesh& mesh = *(call.mesh = &mesh_of_op(call));
   if (rule.preferred && rule.preferred->mesh != &mesh) rule.preferred.reset();
   const Mapping wish = rule.preferred.value_or(Mapping{&mesh});
-  if (call.inputs.empty() || (wish.is_replicated() && all_have(call, wish))) {
+  if (call.inputs.empty() || (wish.is_replicated() && all_have(call.operands, wish))) {
     return keep_all_on(call, wish);
   }
   const SmallVector<InputSharding, 4> found = input_shardings(call, gathers_parameters(rule));
@@ -156,7 +160,7 @@ void choose_layouts(OpCall& call) {
   if (!call.rule.preferred && !call.inputs.empty() && call.operands[0] != nullptr) {
     const Mapping& mapping = call.operands[0]->layout.mapping;
     if (!mapping.mesh->is_bare_device()) age_copies(*mapping.mesh);
-    if (all_have(call, mapping) &&
+    if (all_lie_like_first(call) &&
         (mapping.is_replicated() || is_element_by_element(call, mapping))) {
       return keep_all_on(call, mapping);
     }
@@ -167,7 +171,7 @@ void choose_layouts(OpCall& call) {
 void follow_target(OpCall& call) {
   const Mapping& target = call.operands[0]->layout.mapping;
   if (!target.mesh->is_bare_device()) age_copies(*target.mesh);
-  if (target.is_replicated() && all_have(call, target)) return;
+  if (target.is_replicated() && all_lie_like_first(call)) return;
   static_cast<void>(mesh_of_op(call));  // Refuses a mix of devices.
   call.choice = follow_first_input(call.rule, target);
   const SmallVector<InputSharding, 4> found = input_shardings(call, false);

@@ -11,10 +11,10 @@ namespace {
 std::atomic<uint64_t> next_id = 1;
 
 bool has_bit(uint32_t mask, size_t index) {
-  return mask == Saves::kAll || (index < 32 && (mask & bit(index)) != 0);
+  return mask != 0 && (mask == Saves::kAll || (index < 32 && (mask & bit(index)) != 0));
 }
 
-const std::shared_ptr<Vertex>& attach(const Tensor& output, const std::shared_ptr<Node>& node) {
+const std::shared_ptr<Vertex>& attach(const Tensor& output, std::shared_ptr<Node>&& node) {
   TensorImpl& impl = *TensorImpl::of(output);
   impl.requires_grad = true;
   std::shared_ptr<Vertex> vertex = make_recycled<Vertex>(impl);
@@ -22,7 +22,7 @@ const std::shared_ptr<Vertex>& attach(const Tensor& output, const std::shared_pt
   if (node->sequence == 0) node->sequence = vertex->id;
   if (impl.vertex) std::swap(vertex->id, impl.vertex->id);  // An observer may have seen it.
   impl.set_vertex(std::move(vertex));
-  impl.vertex->producer = node;
+  impl.vertex->producer = std::move(node);
   return impl.vertex;
 }
 
@@ -58,10 +58,12 @@ Vertex::~Vertex() {
     *waiting = std::move(producer);
     return;
   }
-  const Scoped draining(waiting, &producer);
-  while (producer) {
-    const std::shared_ptr<Node> node = std::move(producer);
-    producer = std::move(node->next_to_free);
+  std::shared_ptr<Node> rest;
+  const Scoped draining(waiting, &rest);
+  producer.reset();
+  while (rest) {
+    const std::shared_ptr<Node> node = std::move(rest);
+    rest = std::move(node->next_to_free);
   }
 }
 
@@ -107,20 +109,23 @@ void Node::free_saved() {
   }
 }
 
-void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
+void record(std::shared_ptr<Node>&& owner, Saves saves, Inputs inputs,
             FunctionRef<const ValuePtr&(size_t)> operand, std::span<const Tensor> outputs,
             std::span<const bool> differentiable) {
-  node->name = current_op;
+  Node* const node = owner.get();
+  node->name.append(current_op);  // It is empty, and this is cheaper than assigning.
   node->call = thread_state.call;
   if (current_fusion_notes != nullptr) node->fusion_notes = *current_fusion_notes;
   if (!thread_state.collectives->empty()) node->collectives.swap(*thread_state.collectives);
 
   for (size_t i = 0; i < inputs.size(); ++i) {
-    Node::Input& edge = node->inputs.emplace_back();
-    if (!inputs[i]->defined()) continue;
-    edge.vertex = vertex_of(*inputs[i]);
+    if (!inputs[i]->defined()) {
+      node->inputs.emplace_back();
+      continue;
+    }
+    const std::shared_ptr<Vertex>& vertex = vertex_of(*inputs[i]);
     const TensorImpl& input = *TensorImpl::of(*inputs[i]);
-    edge.needs_grad = input.requires_grad;
+    node->inputs.emplace_back(vertex, input.requires_grad);
     if (!has_bit(saves.inputs, i)) continue;
     // The moved copy spares backward the same move, but a fully sharded parameter stays small.
     const ValuePtr& value = input.hints.fully_sharded_axes != 0 ? input.value : operand(i);
@@ -129,8 +134,13 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
   }
   node->sequence = 0;  // It is set only now, since a view's vertex may just have been renewed.
   for (size_t i = 0; i < outputs.size(); ++i) {
-    std::weak_ptr<Vertex>& link = node->outputs.emplace_back();
-    if (differentiable[i]) link = attach(outputs[i], node);
+    if (!differentiable[i]) {
+      node->outputs.emplace_back();
+    } else if (i + 1 < outputs.size()) {
+      node->outputs.emplace_back(attach(outputs[i], std::shared_ptr(owner)));
+    } else {
+      node->outputs.emplace_back(attach(outputs[i], std::move(owner)));
+    }
     if (!has_bit(saves.outputs, i)) continue;
     const ValuePtr& value = TensorImpl::of(outputs[i])->value;
     node->saved.push_back({true, false, i, WriteWatch(*value), SavedValue(value), nullptr});
@@ -139,14 +149,14 @@ void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
   for_each_observer([&](Observer& each) { each.on_record(*node, inputs, outputs); });
 }
 
-void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs, const Tensors& outputs) {
+void record(std::shared_ptr<Node> node, Saves saves, Inputs inputs, const Tensors& outputs) {
   SmallVector<bool, 4> differentiable;
   for (const Tensor& output : outputs) {
     differentiable.push_back(is_floating_point(output.dtype()));
     TensorImpl::of(output)->untracked_base.reset();  // The unrecorded steps may end in a view.
   }
   const auto as_given = [&](size_t i) -> const ValuePtr& { return value_of(*inputs[i]); };
-  record(node, saves, inputs, as_given, outputs, differentiable);
+  record(std::move(node), saves, inputs, as_given, outputs, differentiable);
 }
 
 ValuePtr Backward::saved(bool is_output, size_t index) const {
@@ -179,7 +189,7 @@ Tensor Backward::output(size_t index) const {
   }
   // Nothing else uses this output any more, so it needs a new place in the graph.
   Tensor output = TensorImpl::make(std::move(value));
-  link = attach(output, node_);
+  link = attach(output, std::shared_ptr(node_));
   return output;
 }
 

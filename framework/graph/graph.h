@@ -137,9 +137,9 @@ inline bool needs_graph(Inputs inputs) {
          std::ranges::any_of(inputs, [](const Tensor* input) { return needs_grad(*input); });
 }
 
-/// Makes `node` the producer of the differentiable ones among `outputs`, which are new tensors.
+/// Makes the node the producer of the differentiable ones among `outputs`, which are new tensors.
 /// `operand` gives an input as the op used it, which may be in another layout.
-void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs,
+void record(std::shared_ptr<Node>&& owner, Saves saves, Inputs inputs,
             FunctionRef<const ValuePtr&(size_t)> operand, std::span<const Tensor> outputs,
             std::span<const bool> differentiable);
 
@@ -160,7 +160,7 @@ std::shared_ptr<Node> make_node(const Op& op, const Needs& needs, Saves& saves) 
 }
 
 /// `record`, for inputs that were used as they are, and outputs that all have gradients if floats.
-void record(const std::shared_ptr<Node>& node, Saves saves, Inputs inputs, const Tensors& outputs);
+void record(std::shared_ptr<Node> node, Saves saves, Inputs inputs, const Tensors& outputs);
 
 /// Records a computation that was made of unrecorded steps as one op, if it needs a gradient.
 template <class Op>

@@ -70,7 +70,13 @@ Mesh::Mesh(std::vector<Device> members, Shape sizes, std::vector<std::string> ax
       handle_(twin_of != nullptr ? twin_of : this),
       strides_(row_major_strides(shape)),
       is_bare_device_(size() == 1 && names.size() == 1 && names[0] == kBareAxis),
-      is_all_local_(twin_of != nullptr || std::ranges::all_of(devices, ProcessGroup::is_local)) {}
+      is_all_local_(twin_of != nullptr || std::ranges::all_of(devices, ProcessGroup::is_local)),
+      is_meta_(twin_of != nullptr || devices[0].is_meta()) {
+  for (const int64_t position : local_positions) {
+    local_devices_.push_back(is_dry_run() ? &dry_run_device()
+                                          : &LocalDevice::of(devices[position]));
+  }
+}
 
 const Mesh& Mesh::for_dry_run() const {
   if (is_dry_run()) return *this;

@@ -40,12 +40,10 @@ class Mesh {
   [[nodiscard]] bool is_bare_cpu() const { return is_bare_device_ && devices[0].is_cpu(); }
   /// Whether no other process owns any of its devices.
   [[nodiscard]] bool is_all_local() const { return is_all_local_; }
-  [[nodiscard]] bool is_meta() const { return is_dry_run() || devices[0].is_meta(); }
+  [[nodiscard]] bool is_meta() const { return is_meta_; }
   /// The index in `local_positions`; an error if the position is not in this process.
   [[nodiscard]] size_t shard_at(int64_t position) const;
-  [[nodiscard]] LocalDevice& device_of(size_t shard) const {
-    return is_dry_run() ? dry_run_device() : LocalDevice::of(devices[local_positions[shard]]);
-  }
+  [[nodiscard]] LocalDevice& device_of(size_t shard) const { return *local_devices_[shard]; }
   [[nodiscard]] Backend& backend() const {
     return (is_dry_run() ? dry_run_device() : LocalDevice::of(devices[0])).backend();
   }
@@ -68,7 +66,8 @@ class Mesh {
 
   DeviceMesh handle_;
   Shape strides_;
-  bool is_bare_device_, is_all_local_;
+  bool is_bare_device_, is_all_local_, is_meta_;
+  SmallVector<LocalDevice*, 2> local_devices_;
   mutable std::atomic<const Mesh*> twin_ = nullptr;
 };
 

@@ -96,22 +96,28 @@ Rule::Output& Rule::element_by_element(DType dtype) {
     if (input.layout == nullptr) continue;
     if (widest == nullptr) {
       widest = &input.layout->shape;
+      output.laid_like = &input - inputs.begin();
     } else if (input.layout->shape != *widest) {
       output.shape = broadcast_shapes(*widest, input.layout->shape);
       check_shape(output.shape);
       widest = &output.shape;
     }
   }
-  const bool all_alike = widest != &output.shape;
-  if (all_alike && widest != nullptr) output.shape = *widest;
-  for (const int64_t size : output.shape) output.factors.push_back(factor(size));
-  for (size_t i = inputs.size(); i-- > 0;) {
-    if (!has(i)) continue;
-    if (all_alike || shape(i) == output.shape) {
-      inputs[i].factors.append(output.factors);
-      output.laid_like = i;
-    } else {
+  if (widest == &output.shape) {
+    output.factors = factors_of(output.shape);
+    output.laid_like.reset();
+    for (size_t i = inputs.size(); i-- > 0;) {
       broadcast_input(i, output.factors);
+      if (has(i) && shape(i) == output.shape) output.laid_like = i;
+    }
+  } else if (widest != nullptr) {
+    output.shape = *widest;
+    for (const int64_t size : *widest) {
+      const Factor dim = factor(size);
+      output.factors.push_back(dim);
+      for (Input& input : inputs) {
+        if (input.layout != nullptr) input.factors.push_back(dim);
+      }
     }
   }
   return output;
