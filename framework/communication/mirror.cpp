@@ -30,6 +30,44 @@ void copy_shards(std::span<const Strided> to, std::span<const Strided> from) {
   for (size_t i = 0; i < to.size(); ++i) copy(to[i], from[i]);
 }
 
+// The indices along one dimension of a row-major array, outside which a view of it has no element.
+Range reach_in(const Strided& array, int64_t dim, const Strided& view) {
+  const int64_t stride = array.strides[dim], period = stride * array.shape[dim];
+  const int64_t first = (view.data - array.data) / element_size(array.dtype) % period;
+  int64_t last = first;
+  for (int64_t i = 0; i < view.rank() && last < period; ++i) {
+    last += view.strides[i] < 0 ? period : (view.shape[i] - 1) * (view.strides[i] % period);
+  }
+  return last < period ? Range{first / stride, last / stride + 1} : Range{0, array.shape[dim]};
+}
+
+// Which elements of the link's span a write to this view of the mirror may have changed. Processes
+// must agree on that, and each sees only its own shards, so those must be alike.
+Range written_part(const MirrorLink& link, const Value& view) {
+  const Mesh& mesh = view.mesh();
+  const Range all{0, link.span->count};
+  if (!mesh.is_all_local() &&
+      link.layout.local_shape(0) != link.layout.local_shape(mesh.size() - 1))
+    return all;
+  Range part{all.stop, 0};
+  for (size_t i = 0; i < view.shards.size(); ++i) {
+    if (view.shards[i].numel() == 0) continue;
+    const Range reach = reach_in(link.shards[i], link.span->dim, view.shards[i]);
+    part = {std::min(part.start, reach.start), std::max(part.stop, reach.stop)};
+  }
+  return length(part) > 0 ? part : all;
+}
+
+// Only what was written, or filling a mirror row by row would take quadratic time.
+void write_span_back(const MirrorLink& link, const Value& mirror, Range part) {
+  const Value& base = *link.base;
+  const auto [dim, start, count, step] = *link.span;
+  const Span span{dim, start + part.start * step, length(part), step};
+  const ValuePtr moved = reshard_cropped(cropped(mirror, {dim, part.start, length(part)}),
+                                         base.layout.mapping, {span, base.layout.shape[dim]});
+  copy_shards(cropped(base, span)->shards, moved->shards);
+}
+
 // Exposed memory changes unseen. Across processes that is ignored, since all must decide alike.
 bool may_have_changed(const MirrorLink& link) {
   const Storage& base = *link.base->storage;
@@ -149,15 +187,13 @@ void write_back(const Value& value) {
   for (MirrorLink& link : storage.links->all) link.version = kStale;
   for (MirrorLink& link : storage.links->all) {
     const Value& base = *link.base;
-    const Mapping& mapping = base.layout.mapping;
     const std::shared_ptr<Value> written = view_of(value, link.layout);
     written->shards = link.shards;
     written->strides = row_major_strides(link.layout.shape);
-    if (const std::optional<Span>& span = link.span) {
-      copy_shards(cropped(base, *span)->shards,
-                  reshard_cropped(written, mapping, {*span, base.layout.shape[span->dim]})->shards);
+    if (link.span) {
+      write_span_back(link, *written, written_part(link, value));
     } else {
-      copy_shards(base.shards, read_base(written, mapping, {})->shards);
+      copy_shards(base.shards, read_base(written, base.layout.mapping, {})->shards);
     }
     mark_written(*base.storage, storage.last_writer);
     link.version = base.storage->version;

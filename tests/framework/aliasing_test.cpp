@@ -84,6 +84,23 @@ TEST_CASE("reading or writing one row of a split tensor moves one row") {
   CHECK_LE(bytes_moved(log), 4 * kRow);
 }
 
+TEST_CASE("writing one row of a slice of a split tensor moves one row") {
+  const auto fill = [](const Tensor& x) {
+    const Tensor rest = x(Slice{}, Slice{1, 200, 3});
+    const CollectiveLog log;
+    rest(Slice{}, 5).fill_(1);
+    rest(1, Slice{20, 23, 2}) += 2;
+    transpose(rest, 0, 1)(-1).fill_(3);
+    return bytes_moved(log);
+  };
+  const Tensor whole = zeros({2, 256, 32}), split = whole.to(split_on(line(4), 1));
+  fill(whole);
+  constexpr int64_t kRow = 64 * sizeof(float);
+  CHECK_LE(fill(split), 5 * kRow);
+  CHECK_VALUES(split, whole);
+  CHECK_EQ(sum(split).item<float>(), 64 * 1 + 64 * 2 + 64 * 3);
+}
+
 TEST_CASE("an op that needs a split dimension whole leaves no device idle") {
   const Tensor x = randn({1, 8, 64, 16}, {.on = split_on(line(4), 2)});
   for (const Tensor& y : {scaled_dot_product_attention(x, x, x, {.causal = true}), roll(x, 1, 2),

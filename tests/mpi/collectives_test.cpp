@@ -151,6 +151,24 @@ TEST_CASE("mpi: what one process alone sees does not change the collectives") {
   }
 }
 
+TEST_CASE("mpi: processes agree on the part of a slice that a write sends back") {
+  const auto fill = [](const Tensor& x) {
+    const Tensor rest = x(Slice{}, Slice{1, 40, 2});
+    const CollectiveLog log;
+    rest(Slice{}, 3).fill_(1);
+    rest(Slice{}, Slice{5, 8, 2}) += 2;
+    return bytes_of(log, Collective::all_to_all);
+  };
+  const DeviceMesh mesh = job_line(1);
+  for (const int64_t rows : {int64_t{1}, 4 * mesh.size(), 4 * mesh.size() + 1}) {
+    const Tensor whole = zeros({rows, 48}), split = whole.to(split_on(mesh, 1));
+    fill(whole);
+    const int64_t bytes = fill(split);
+    if (rows % mesh.size() == 0) CHECK_LE(bytes, 4 * rows * sizeof(float));
+    CHECK_VALUES(split, whole);
+  }
+}
+
 TEST_CASE("mpi: a process may hold no shard of a mesh") {
   const DeviceMesh world = job_line();
   const DeviceMesh first({world.devices().front()}, {1}, {"x"});
