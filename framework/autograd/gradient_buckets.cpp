@@ -15,7 +15,8 @@ bool has_step(const Layout& from, const Mapping& to, ReshardStep::Kind kind) {
 }  // namespace
 
 bool GradientBuckets::suits(const Layout& from, const Mapping& to) {
-  return Bucket::can_move(from, to) && !has_step(from, to, ReshardStep::Kind::all_gather);
+  return Bucket::can_move(from, to) &&
+         !(from.mapping.has(Use::sharded) && has_step(from, to, ReshardStep::Kind::all_gather));
 }
 
 void GradientBuckets::add(Tensor gradient, const Mapping& target, Receiver receiver,
@@ -24,12 +25,14 @@ void GradientBuckets::add(Tensor gradient, const Mapping& target, Receiver recei
   const Layout layout = layout_of(gradient);
   auto entry = std::ranges::find_if(
       filling_, [&](const Entry& each) { return each.bucket.accepts(layout, target); });
-  if (entry == filling_.end()) entry = filling_.emplace(entry);
+  if (entry == filling_.end()) {
+    entry = filling_.emplace(entry);
+    entry->scatters = has_step(layout, target, ReshardStep::Kind::reduce_scatter);
+  }
   entry->receivers.push_back(std::move(receiver));
   entry->refunds.push_back(std::move(refund));
   entry->bucket.add(value_of(gradient.take()), target);
   entry->bytes += whole_bytes(layout);
-  entry->scatters = has_step(layout, target, ReshardStep::Kind::reduce_scatter);
   if (entry->bytes >= (entry->scatters ? sharded_bucket_bytes(sharded_bytes_) : kLargestBucket)) {
     start(entry);
   }

@@ -19,12 +19,19 @@ bool Bucket::can_move(const Layout& from, const Mapping& to) {
 
 bool Bucket::accepts(const Layout& from, const Mapping& to) const {
   if (values_.empty()) return true;
+  const Layout& first = values_[0]->layout;
+  if (from.dtype != first.dtype || to.mesh != first.mapping.mesh) return false;
+  const auto& steps = plans_[0].steps;
+  if (from.mapping == first.mapping && !steps.empty() && to == steps.back().result) return true;
   const auto what = [](const ReshardStep& step) { return std::pair(step.kind, step.axis); };
-  return from.dtype == values_[0]->layout.dtype && to.mesh == &values_[0]->mesh() &&
-         std::ranges::equal(plan_reshard(from, to).steps, plans_[0].steps, {}, what, what);
+  return std::ranges::equal(plan_reshard(from, to).steps, steps, {}, what, what);
 }
 
 void Bucket::add(ValuePtr value, const Mapping& target) {
+  if (values_.empty()) {
+    plans_.reserve(8);
+    values_.reserve(8);
+  }
   plans_.push_back(plan_reshard(value->layout, target));
   values_.push_back(std::move(value));
 }
@@ -43,7 +50,8 @@ void Bucket::start_step(size_t index) {
   const ReshardStep& first = plans_[0].steps[index];
   if (first.communicates()) wait();
   std::vector<ValuePtr> results;
-  std::vector<Moved> moved;
+  results.reserve(values_.size());
+  SmallVector<Moved, 8> moved;
   for (size_t i = 0; i < values_.size(); ++i) {
     const Value& from = *values_[i];
     const Layout layout = from.layout.on(plans_[i].steps[index].result);

@@ -12,7 +12,7 @@ namespace {
 
 // What a dry run uses in place of a real value, so that it reads and changes nothing. The reverse
 // is an error.
-[[gnu::noinline]] ValuePtr stand_in_for(const ValuePtr& value) {
+ValuePtr stand_in_for(const ValuePtr& value) {
   if (value->mesh().is_dry_run()) check_has_values(value->layout);
   const Layout distinct = without_repeats(value)->layout;
   const Mapping mapping{&value->mesh().for_dry_run(), distinct.mapping.axes};
@@ -28,8 +28,17 @@ void report_to_processes_of(const void* mesh, const std::exception& error) {
   if (!shared.is_dry_run()) Processes(shared).report_failure(error);
 }
 
+}  // namespace
+
+const Value& OpCall::unusual_operand(const Tensor& input) {
+  const ValuePtr& own = TensorImpl::of(input)->value;
+  if (own->storage->links) report_mirror_collectives(*own, false);
+  const bool is_replaced = thread_state.modes.dry_run != own->mesh().is_dry_run();
+  return is_replaced ? *replacements_.emplace_back(stand_in_for(own)) : *value_of(input);
+}
+
 // The op's mesh has not been chosen yet, but it is one of these.
-[[gnu::noinline]] void tell_of_start(const OpCall& call) {
+void OpCall::tell_of_start() const {
   SmallVector<const Mesh*, 4> meshes;
   const auto tell = [&](const Mesh* mesh) {
     if (std::ranges::count(meshes, mesh) > 0) return;
@@ -38,30 +47,10 @@ void report_to_processes_of(const void* mesh, const std::exception& error) {
       for_each_observer([&](Observer& each) { each.on_start(mesh->device_of(shard)); });
     }
   };
-  if (call.rule.preferred) tell(call.rule.preferred->mesh);
-  for (const Value* operand : call.operands) {
+  if (rule.preferred) tell(rule.preferred->mesh);
+  for (const Value* operand : operands) {
     if (operand != nullptr) tell(&operand->mesh());
   }
-}
-
-}  // namespace
-
-void OpCall::begin() {
-  for (const Tensor* input : inputs) {
-    const Value* value = nullptr;
-    if (input->defined()) {
-      const ValuePtr& own = TensorImpl::of(*input)->value;
-      if (own->storage->links) [[unlikely]]
-        report_mirror_collectives(*own, false);
-      const bool is_replaced = thread_state.modes.dry_run != own->mesh().is_dry_run();
-      value =
-          (is_replaced ? replacements_.emplace_back(stand_in_for(own)) : value_of(*input)).get();
-    }
-    operands.push_back(value);
-    rule.inputs.emplace_back(value != nullptr ? &value->layout : nullptr);
-  }
-  if (op.type.rule != nullptr) op.type.rule(op.attributes, rule);
-  if (is_observed()) tell_of_start(*this);
 }
 
 const ValuePtr& OpCall::operand(size_t i) const {
@@ -76,7 +65,7 @@ void OpCall::replace_operand(size_t i, ValuePtr value) {
   operands[i] = replacements_.emplace_back(std::move(value)).get();
 }
 
-void OpCall::run_kernel(const Results& results, bool accumulates) const {
+void OpCall::run_on_positions(const Results& results, bool accumulates) const {
   const auto run_at = [&](int64_t shard) {
     op.type.kernel(op.attributes, KernelCall(operands, results, *mesh, shard, accumulates));
   };

@@ -29,7 +29,12 @@ class OpCall {
   void replace_operand(size_t i, ValuePtr value);
 
   /// On each local position.
-  void run_kernel(const Results& results, bool accumulates = false) const;
+  void run_kernel(const Results& results, bool accumulates = false) const {
+    if (!mesh->is_all_local() || mesh->local_positions.size() != 1) {
+      return run_on_positions(results, accumulates);
+    }
+    op.type.kernel(op.attributes, KernelCall(operands, results, *mesh, 0, accumulates));
+  }
 
   /// Of what the op has made or written, from its inputs'. Only meshes that span processes need it.
   [[nodiscard]] uint64_t lineage() const;
@@ -54,7 +59,23 @@ class OpCall {
   Choice choice;
 
  private:
-  void begin();
+  void begin() {
+    for (const Tensor* input : inputs) {
+      const Value* value = input->defined() ? TensorImpl::of(*input)->value.get() : nullptr;
+      if (value != nullptr &&
+          (value->storage->links || thread_state.modes.dry_run != value->mesh().is_dry_run())) {
+        value = &unusual_operand(*input);
+      }
+      operands.push_back(value);
+      rule.inputs.emplace_back(value != nullptr ? &value->layout : nullptr);
+    }
+    if (op.type.rule != nullptr) op.type.rule(op.attributes, rule);
+    if (is_observed()) tell_of_start();
+  }
+  /// A mirror is refreshed, and a dry run gets a stand-in.
+  const Value& unusual_operand(const Tensor& input);
+  void tell_of_start() const;
+  void run_on_positions(const Results& results, bool accumulates) const;
   void report_failure(const std::exception& error) const;
   void tell_observers(size_t written, std::span<const Tensor> outputs, bool touches_memory) const;
   void add_node(std::span<const Tensor> outputs) const;

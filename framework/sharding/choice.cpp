@@ -1,6 +1,7 @@
 #include "framework/sharding/choice.h"
 
 #include <algorithm>
+#include <cstring>
 #include <string>
 #include <unordered_map>
 
@@ -284,8 +285,7 @@ Choice choose_anew(const Rule& rule, const Mesh& mesh, std::span<const InputShar
 // Everything that a choice depends on, as bytes.
 class Key {
  public:
-  Key(std::string& bytes, const Rule& rule, std::span<const InputSharding> inputs) : bytes_(bytes) {
-    bytes_.clear();
+  Key(std::string& room, const Rule& rule, std::span<const InputSharding> inputs) : room_(room) {
     add(std::array{rule.factors.size(), inputs.size(), rule.outputs.size(),
                    size_t{rule.keeps_partial}});
     add(rule.preferred.value_or(Mapping{}));
@@ -306,20 +306,26 @@ class Key {
     }
   }
 
+  [[nodiscard]] std::string_view bytes() const { return {room_.data(), size_}; }
+
  private:
   template <class T>
   void add(const T& value) {
     static_assert(std::has_unique_object_representations_v<T>);
-    bytes_.append(reinterpret_cast<const char*>(&value), sizeof(value));
+    if (size_ + sizeof(value) > room_.size()) [[unlikely]]
+      room_.resize(2 * (size_ + sizeof(value)));
+    std::memcpy(room_.data() + size_, &value, sizeof(value));
+    size_ += sizeof(value);
   }
 
   void add_dims(const Factors& dims, const Shape& shape) {
-    bytes_.push_back(static_cast<char>(dims.size()));
-    bytes_.append(reinterpret_cast<const char*>(dims.data()), dims.size());
-    bytes_.append(reinterpret_cast<const char*>(shape.begin()), shape.size() * sizeof(int64_t));
+    add(static_cast<uint8_t>(dims.size()));
+    for (const Factor dim : dims) add(dim);
+    for (const int64_t size : shape) add(size);
   }
 
-  std::string& bytes_;
+  std::string& room_;  // It keeps its length, since each append would be a call.
+  size_t size_ = 0;
 };
 
 // A thread's cache is destroyed before the program's statics, whose destructors may still run ops.
@@ -330,8 +336,11 @@ struct Cache {
   ~Cache() { cache_life = Life::gone; }
 
   static constexpr size_t kMaxBytes = size_t{1} << 20;  // Of keys.
-  std::string key;
-  std::unordered_map<std::string, Choice> choices;
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+  std::string room_for_key;
+  std::unordered_map<std::string, Choice, Hash, std::equal_to<>> choices;
   size_t bytes = 0;
 };
 
@@ -345,16 +354,16 @@ Choice choose(const Rule& rule, const Mesh& mesh, std::span<const InputSharding>
   if (cache_life == Life::gone) return choose_anew(rule, mesh, inputs);
   if (cache_life == Life::unborn) check_room_for_thread_local();
   thread_local Cache cache;
-  const Key key(cache.key, rule, inputs);
-  if (const auto found = cache.choices.find(cache.key); found != cache.choices.end()) {
+  const std::string_view key = Key(cache.room_for_key, rule, inputs).bytes();
+  if (const auto found = cache.choices.find(key); found != cache.choices.end()) {
     return found->second;
   }
   if (cache.bytes > Cache::kMaxBytes) {
     cache.choices.clear();
     cache.bytes = 0;
   }
-  cache.bytes += cache.key.size();
-  return cache.choices.emplace(cache.key, choose_anew(rule, mesh, inputs)).first->second;
+  cache.bytes += key.size();
+  return cache.choices.emplace(key, choose_anew(rule, mesh, inputs)).first->second;
 }
 
 }  // namespace shardgrad::detail

@@ -73,9 +73,11 @@ double ReshardPlan::cost() const {
 }
 
 int64_t group_bytes(const Layout& layout, size_t axis) {
-  Layout whole = layout;
-  whole.mapping.set(axis, Use::replicated);
-  return numel(whole.local_shape(0)) * element_size(layout.dtype);
+  Mapping whole = layout.mapping;
+  whole.set(axis, Use::replicated);
+  Shape shape = layout.shape;
+  if (!whole.is_replicated()) cut_to_shard(shape, whole, 0);
+  return numel(shape) * element_size(layout.dtype);
 }
 
 ReshardPlan plan_reshard(const Layout& from, const Mapping& to) {

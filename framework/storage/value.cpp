@@ -130,7 +130,7 @@ bool Value::repeats_elements() const {
   std::shared_ptr<Value> value = with_new_storage(dtype, shape, mapping);
   Storage& storage = *value->storage;
   const Mesh& mesh = *mapping.mesh;
-  const bool is_whole = mapping.is_replicated();
+  const bool is_whole = mesh.is_bare_device() || mapping.is_replicated();
   const bool pads = may_pad && is_worth_padding(value->layout, memory_order);
   if (pads) storage.padded_row = shape[row_dim(memory_order)];
   for (size_t i = 0; i < mesh.local_positions.size(); ++i) {
