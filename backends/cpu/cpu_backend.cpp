@@ -52,7 +52,8 @@ std::unique_ptr<Communicator> CpuBackend::make_communicator(std::span<const Devi
 }
 
 void CpuBackend::launch_each(int64_t count, int64_t work, FunctionRef<void(int64_t)> launch) {
-  if (count > 1 && work >= 2 * kTaskElements) {
+  // `work` counts every operand. With less, moving them to another core's cache costs more.
+  if (count > 1 && work >= 4 * kTaskElements) {
     // A position that is a task runs its kernels on one thread, so they must share out evenly.
     const int64_t threads = available_threads();
     if (count % threads == 0 || count >= 4 * threads) return parallel_for(count, launch);
