@@ -22,7 +22,7 @@ void combine_into(const Strided& out, std::span<const Strided> parts, Combine co
 
 SmallVector<Strided, 4> inputs_of(const Exchange& value) {
   SmallVector<Strided, 4> inputs;
-  for (const Strided* in : value.in) inputs.push_back(*in);
+  for (const Strided* in : value.in) inputs.emplace_back(*in);
   return inputs;
 }
 

@@ -68,7 +68,7 @@ void GradientBuckets::finish(Entries::iterator entry) {
 }
 
 // Each value goes once, even if a receiver throws.
-void GradientBuckets::hand_over(Bucket& bucket, const std::vector<Receiver>& receivers) {
+void GradientBuckets::hand_over(Bucket& bucket, const Receivers& receivers) {
   for (size_t i = 0; i < bucket.values().size(); ++i) {
     ValuePtr& value = bucket.values()[i];
     if (value && receivers[i]) receivers[i](TensorImpl::make(std::move(value)));

@@ -33,9 +33,11 @@ class GradientBuckets {
   void give_up();
 
  private:
+  using Receivers = SmallVector<Receiver, 8>;
+
   struct Entry {
     Bucket bucket;
-    std::vector<Receiver> receivers, refunds;
+    Receivers receivers, refunds;
     int64_t bytes = 0;
     bool scatters = false;
   };
@@ -43,7 +45,7 @@ class GradientBuckets {
 
   void start(Entries::iterator entry);
   void finish(Entries::iterator entry);
-  static void hand_over(Bucket& bucket, const std::vector<Receiver>& receivers);
+  static void hand_over(Bucket& bucket, const Receivers& receivers);
 
   Entries filling_, started_;
   int64_t sharded_bytes_ = 0;

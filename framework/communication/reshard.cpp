@@ -1,7 +1,6 @@
 #include "framework/communication/reshard.h"
 
 #include <algorithm>
-#include <deque>
 
 #include "backends/api/backend.h"
 #include "backends/base/fail.h"
@@ -45,7 +44,7 @@ auto member_ranges(Layout layout, const Crop* crop, size_t axis, int64_t positio
 Started start_in(const DeviceGroup& group, Collective kind, size_t axis,
                  std::span<const Moved> values, Combine combine) {
   const Mesh& mesh = values[0].from->mesh();
-  std::deque<std::vector<Range>> cuts;
+  std::vector<std::vector<Range>> cuts;  // The ranges stay where they are as it grows.
   const auto cut_of = [&](const Layout& layout, const Crop* crop) {
     const AxisUse& use = layout.mapping.axes[axis];
     // On meta a collective must cost no more on a larger mesh.
@@ -55,7 +54,7 @@ Started start_in(const DeviceGroup& group, Collective kind, size_t axis,
     for (int64_t i = 0; i < mesh.axis_size(axis); ++i) ranges.push_back(of(i));
     return Cut{use.dim, ranges};
   };
-  SmallVector<Exchange, 4> exchanges;
+  SmallVector<Exchange, 8> exchanges;
   for (const auto& [from, to, lineage, crop] : values) {
     Exchange& arrays = exchanges.emplace_back(
         Exchange{{}, {}, cut_of(from->layout, crop), cut_of(to->layout, crop)});

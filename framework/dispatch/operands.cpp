@@ -97,14 +97,17 @@ bool is_element_by_element(const OpCall& call, const Mapping& mapping) {
 SmallVector<InputSharding, 4> input_shardings(const OpCall& call, bool gathers) {
   SmallVector<InputSharding, 4> all;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
-    InputSharding& found = all.emplace_back(InputSharding{{call.mesh}});
+    InputSharding& found = all.emplace_default();
+    found.mapping.mesh = call.mesh;
     const Value* value = call.operands[i];
     if (value == nullptr) continue;
     if (!value->layout.mapping.is_whole_or_split()) check_known(value->layout);
     const ShardingHints hints = hints_of(*call.inputs[i]);
     found.is_parameter = hints.is_parameter;
     if (&value->mesh() == call.mesh) found.mapping = value->layout.mapping;
-    if (gathers) found.mapping = gathered_mapping(found.mapping, hints);
+    if (gathers && hints.fully_sharded_axes != 0) {
+      found.mapping = gathered_mapping(found.mapping, hints);
+    }
   }
   return all;
 }

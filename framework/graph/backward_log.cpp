@@ -29,6 +29,7 @@ void BackwardLog::note_planned(const Vertex& leaf, const Layout& gradient) {
   for (const ReshardStep& step : plan_reshard(gradient, target).steps) {
     if (!step.communicates()) continue;
     const std::string& axis = target.mesh->names[step.axis];
+    if (notes_.entries.empty()) notes_.entries.reserve(8);
     notes_.entries.push_back({{step.collective(), axis, step.bytes, leaf.id}, 0});
   }
 }

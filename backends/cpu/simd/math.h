@@ -282,7 +282,7 @@ HWY_INLINE Vector<T> Vector<T>::tanh() const {
   const Vector flat = either<T>(10, 20);  // From here on it rounds to 1.
   const Vector x = select(abs() > flat, flat, abs());
   const Vector e = expm1_in_range(x + x);
-  return with_sign_of(e / (e + 2), *this);
+  return hn::CopySignToAbs((e / (e + 2)).raw, raw);
 }
 
 // erf(x) = -expm1(log(erfc(x))), with a minimax fit of log(erfc(x)) / x.
