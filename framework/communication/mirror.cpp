@@ -30,7 +30,8 @@ void copy_shards(std::span<const Strided> to, std::span<const Strided> from) {
   for (size_t i = 0; i < to.size(); ++i) copy(to[i], from[i]);
 }
 
-// The indices along one dimension of a row-major array, outside which a view of it has no element.
+// The indices that a view of a row-major array covers along one dimension. Outer dimensions add
+// only multiples of `period` to an offset, so the remainder tells the index, unless it wraps round.
 Range reach_in(const Strided& array, int64_t dim, const Strided& view) {
   const int64_t stride = array.strides[dim], period = stride * array.shape[dim];
   const int64_t first = (view.data - array.data) / element_size(array.dtype) % period;
@@ -44,22 +45,23 @@ Range reach_in(const Strided& array, int64_t dim, const Strided& view) {
 // Which elements of the link's span a write to this view of the mirror may have changed. Processes
 // must agree on that, and each sees only its own shards, so those must be alike.
 Range written_part(const MirrorLink& link, const Value& view) {
-  const Mesh& mesh = view.mesh();
+  const Mesh& mesh = Mesh::of(view.mesh().handle());  // The real one, in a dry run.
+  if (numel(view.layout.shape) == 0) return {0, 0};
   const Range all{0, link.span->count};
-  if (!mesh.is_all_local() &&
-      link.layout.local_shape(0) != link.layout.local_shape(mesh.size() - 1))
-    return all;
+  const bool are_alike = link.layout.local_shape(0) == link.layout.local_shape(mesh.size() - 1);
+  if (!mesh.is_all_local() && !are_alike) return all;
   Range part{all.stop, 0};
   for (size_t i = 0; i < view.shards.size(); ++i) {
     if (view.shards[i].numel() == 0) continue;
     const Range reach = reach_in(link.shards[i], link.span->dim, view.shards[i]);
     part = {std::min(part.start, reach.start), std::max(part.stop, reach.stop)};
   }
-  return length(part) > 0 ? part : all;
+  return length(part) > 0 ? part : all;  // With no element of the view here, there is no telling.
 }
 
 // Only what was written, or filling a mirror row by row would take quadratic time.
 void write_span_back(const MirrorLink& link, const Value& mirror, Range part) {
+  if (length(part) == 0) return;
   const Value& base = *link.base;
   const auto [dim, start, count, step] = *link.span;
   const Span span{dim, start + part.start * step, length(part), step};
@@ -183,6 +185,10 @@ void write_back(const Value& value) {
   if (!storage.links) return;
   const std::lock_guard lock(storage.links->mutex);
   const Immediately now;  // It is about to count as done.
+  // If several mirrors of one base were written at once, the later ones lack the others' rows.
+  const bool was_current = std::ranges::all_of(storage.links->all, [](const MirrorLink& link) {
+    return link.version == link.base->storage->version;
+  });
   // If this fails, the mirror goes back to its base's values.
   for (MirrorLink& link : storage.links->all) link.version = kStale;
   for (MirrorLink& link : storage.links->all) {
@@ -196,7 +202,7 @@ void write_back(const Value& value) {
       copy_shards(base.shards, read_base(written, base.layout.mapping, {})->shards);
     }
     mark_written(*base.storage, storage.last_writer);
-    link.version = base.storage->version;
+    if (was_current || !link.span) link.version = base.storage->version;
     write_back(base);
   }
 }

@@ -322,6 +322,18 @@ TEST_CASE("a file that fails at its last byte changes no tensor") {
   CHECK_VALUES(targets[0].tensor, Numbers(4, 0), 0);
 }
 
+TEST_CASE("two slices of a split tensor each see what was loaded into the other") {
+  const ScratchFolder folder;
+  save_safetensors(folder / "file", {{"a", full({2}, 1.0)}, {"b", full({2}, 2.0)}});
+  const detail::SafetensorsReader reader(folder / "file");
+  const Tensor table = zeros({4, 2}, {.on = split_on(line(2), 0)});
+  const Tensor first = table(Slice{1}), second = table(Slice{1});
+  const std::vector<detail::NamedTensor> targets{{"a", first(0)}, {"b", second(1)}};
+  detail::read_together({}, reader, targets);
+  for (const Tensor& rest : {first, second, table(Slice{1})})
+    CHECK_VALUES(rest, {1, 1, 2, 2, 0, 0});
+}
+
 TEST_CASE("a load into a run that has its state takes no memory of any device's") {
   const ScratchFolder folder;
   const Tensor values = rand({30, 20}).to(DType::bfloat16);
