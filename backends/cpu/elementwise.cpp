@@ -26,9 +26,10 @@ int64_t task_size(int64_t elements) {
   return std::max(kTaskElements, round_up(elements / (16 * available_threads()), kBlock));
 }
 
-// An operand that has no row yet must be a single number, which is repeated to make a short one.
+// Cuts the row into parts. Where `rows` has a null, the operand is repeated to fill a part. False,
+// with nothing done, if such an operand is not a single number.
 template <class T>
-[[gnu::noinline]] bool map_in_tasks(typename FormulaKernels<T>::Map kernel, T* out, int64_t size,
+[[gnu::noinline]] bool map_in_parts(typename FormulaKernels<T>::Map kernel, T* out, int64_t size,
                                     std::span<const Term> terms,
                                     std::array<const T*, kMaxArity>& rows) {
   std::array<bool, kMaxArity> moves{};
@@ -77,7 +78,7 @@ bool map_as_one_row(const Strided& out, const Expression& expression) {
     }
   }
   if (!all_alike || size > kTaskElements)
-    return map_in_tasks<T>(kernel, out.as<T>(), size, terms, rows);
+    return map_in_parts<T>(kernel, out.as<T>(), size, terms, rows);
   kernel(out.as<T>(), rows.data(), size);
   return true;
 }

@@ -45,7 +45,7 @@ Results allocate_and_run(const OpCall& call, Accumulator* accumulator) {
   return results;
 }
 
-Results results_of(OpCall& call, Accumulator* accumulator) {
+Results place_and_run(OpCall& call, Accumulator* accumulator) {
   choose_layouts(call);
   const bool is_fast_path = call.choice.keeps_inputs();
   if (!is_fast_path) reshard_operands(call);
@@ -79,7 +79,7 @@ Outputs all_outputs(const OpCall& call, Results& results) {
   return outputs;
 }
 
-// Most ops have one, and a list to hold it would be a twentieth of a small op.
+// Most ops have one, and a list to hold it would take a twentieth of a small op's time.
 Tensor only_output(const OpCall& call, Results& results) {
   Tensor output = as_tensor(call, results[0]);
   finish(call, {&output, 1});
@@ -91,7 +91,7 @@ Tensor only_output(const OpCall& call, Results& results) {
 Outputs dispatch_compute_all(const AnyOp& op, Inputs inputs) {
   OpCall call(op, inputs);
   return call.run([&] {
-    Results results = results_of(call, nullptr);
+    Results results = place_and_run(call, nullptr);
     return all_outputs(call, results);
   });
 }
@@ -99,7 +99,7 @@ Outputs dispatch_compute_all(const AnyOp& op, Inputs inputs) {
 [[gnu::flatten]] Tensor dispatch_compute(const AnyOp& op, Inputs inputs, Accumulator* accumulator) {
   OpCall call(op, inputs);
   return call.run([&] {
-    Results results = results_of(call, accumulator);
+    Results results = place_and_run(call, accumulator);
     return results.size() == 1 ? only_output(call, results) : all_outputs(call, results)[0].take();
   });
 }

@@ -30,7 +30,7 @@ void report_to_processes_of(const void* mesh, const std::exception& error) {
 
 }  // namespace
 
-const Value& OpCall::unusual_operand(const Tensor& input) {
+const Value& OpCall::refreshed_or_stand_in(const Tensor& input) {
   const ValuePtr& own = TensorImpl::of(input)->value;
   if (own->storage->links) report_mirror_collectives(*own, false);
   const bool is_replaced = thread_state.modes.dry_run != own->mesh().is_dry_run();
@@ -65,7 +65,7 @@ void OpCall::replace_operand(size_t i, ValuePtr value) {
   operands[i] = replacements_.emplace_back(std::move(value)).get();
 }
 
-void OpCall::run_on_positions(const Results& results, bool accumulates) const {
+void OpCall::run_kernel_on_any_mesh(const Results& results, bool accumulates) const {
   const auto run_at = [&](int64_t shard) {
     op.type.kernel(op.attributes, KernelCall(operands, results, *mesh, shard, accumulates));
   };

@@ -31,7 +31,7 @@ class OpCall {
   /// On each local position.
   void run_kernel(const Results& results, bool accumulates = false) const {
     if (!mesh->is_all_local() || mesh->local_positions.size() != 1) {
-      return run_on_positions(results, accumulates);
+      return run_kernel_on_any_mesh(results, accumulates);
     }
     op.type.kernel(op.attributes, KernelCall(operands, results, *mesh, 0, accumulates));
   }
@@ -64,7 +64,7 @@ class OpCall {
       const Value* value = input->defined() ? TensorImpl::of(*input)->value.get() : nullptr;
       if (value != nullptr &&
           (value->storage->links || thread_state.modes.dry_run != value->mesh().is_dry_run())) {
-        value = &unusual_operand(*input);
+        value = &refreshed_or_stand_in(*input);
       }
       operands.push_back(value);
       rule.inputs.emplace_back(value != nullptr ? &value->layout : nullptr);
@@ -73,9 +73,9 @@ class OpCall {
     if (is_observed()) tell_of_start();
   }
   /// A mirror is refreshed, and a dry run gets a stand-in.
-  const Value& unusual_operand(const Tensor& input);
+  const Value& refreshed_or_stand_in(const Tensor& input);
   void tell_of_start() const;
-  void run_on_positions(const Results& results, bool accumulates) const;
+  void run_kernel_on_any_mesh(const Results& results, bool accumulates) const;
   void report_failure(const std::exception& error) const;
   void tell_observers(size_t written, std::span<const Tensor> outputs, bool touches_memory) const;
   void add_node(std::span<const Tensor> outputs) const;

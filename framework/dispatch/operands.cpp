@@ -45,7 +45,7 @@ bool all_have(std::span<const Value* const> operands, const Mapping& mapping) {
   });
 }
 
-bool all_lie_like_first(const OpCall& call) {
+bool all_have_first_mapping(const OpCall& call) {
   return all_have(std::span(call.operands).subspan(1), call.operands[0]->layout.mapping);
 }
 
@@ -163,7 +163,7 @@ void choose_layouts(OpCall& call) {
   if (!call.rule.preferred && !call.inputs.empty() && call.operands[0] != nullptr) {
     const Mapping& mapping = call.operands[0]->layout.mapping;
     if (!mapping.mesh->is_bare_device()) age_copies(*mapping.mesh);
-    if (all_lie_like_first(call) &&
+    if (all_have_first_mapping(call) &&
         (mapping.is_replicated() || is_element_by_element(call, mapping))) {
       return keep_all_on(call, mapping);
     }
@@ -174,7 +174,7 @@ void choose_layouts(OpCall& call) {
 void follow_target(OpCall& call) {
   const Mapping& target = call.operands[0]->layout.mapping;
   if (!target.mesh->is_bare_device()) age_copies(*target.mesh);
-  if (target.is_replicated() && all_lie_like_first(call)) return;
+  if (target.is_replicated() && all_have_first_mapping(call)) return;
   static_cast<void>(mesh_of_op(call));  // Refuses a mix of devices.
   call.choice = follow_first_input(call.rule, target);
   const SmallVector<InputSharding, 4> found = input_shardings(call, false);

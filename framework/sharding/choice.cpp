@@ -324,7 +324,7 @@ class Key {
     for (const int64_t size : shape) add(size);
   }
 
-  std::string& room_;  // It keeps its length, since each append would be a call.
+  std::string& room_;  // Only its first `size_` bytes are the key: appending would be slower.
   size_t size_ = 0;
 };
 
