@@ -44,26 +44,25 @@ Range reach_in(const Strided& array, int64_t dim, const Strided& view) {
 
 // Which elements of the link's span a write to this view of the mirror may have changed. Processes
 // must agree on that, and each sees only its own shards, so those must be alike.
-Range written_part(const MirrorLink& link, const Value& view) {
+Range written_part(const MirrorLink& link, int64_t dim, const Value& view) {
   const Mesh& mesh = Mesh::of(view.mesh().handle());  // The real one, in a dry run.
   if (numel(view.layout.shape) == 0) return {0, 0};
-  const Range all{0, link.span->count};
+  const Range all{0, link.layout.shape[dim]};
   const bool are_alike = link.layout.local_shape(0) == link.layout.local_shape(mesh.size() - 1);
   if (!mesh.is_all_local() && !are_alike) return all;
   Range part{all.stop, 0};
   for (size_t i = 0; i < view.shards.size(); ++i) {
     if (view.shards[i].numel() == 0) continue;
-    const Range reach = reach_in(link.shards[i], link.span->dim, view.shards[i]);
+    const Range reach = reach_in(link.shards[i], dim, view.shards[i]);
     part = {std::min(part.start, reach.start), std::max(part.stop, reach.stop)};
   }
   return length(part) > 0 ? part : all;  // With no element of the view here, there is no telling.
 }
 
 // Only what was written, or filling a mirror row by row would take quadratic time.
-void write_span_back(const MirrorLink& link, const Value& mirror, Range part) {
+void write_span_back(const Value& base, const Span& mirrored, const Value& mirror, Range part) {
   if (length(part) == 0) return;
-  const Value& base = *link.base;
-  const auto [dim, start, count, step] = *link.span;
+  const auto [dim, start, count, step] = mirrored;
   const Span span{dim, start + part.start * step, length(part), step};
   const ValuePtr moved = reshard_cropped(cropped(mirror, {dim, part.start, length(part)}),
                                          base.layout.mapping, {span, base.layout.shape[dim]});
@@ -196,8 +195,8 @@ void write_back(const Value& value) {
     const std::shared_ptr<Value> written = view_of(value, link.layout);
     written->shards = link.shards;
     written->strides = row_major_strides(link.layout.shape);
-    if (link.span) {
-      write_span_back(link, *written, written_part(link, value));
+    if (const std::optional<Span>& span = link.span) {
+      write_span_back(base, *span, *written, written_part(link, span->dim, value));
     } else {
       copy_shards(base.shards, read_base(written, base.layout.mapping, {})->shards);
     }
