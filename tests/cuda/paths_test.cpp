@@ -56,4 +56,14 @@ TEST_CASE("a convolution whose patches take more than one chunk") {
   });
 }
 
+TEST_CASE("group_norm keeps an image channels-last, as on the CPU") {
+  check_like_cpu(1e-5, [](Device device) {
+    const Tensor pixels = leaf(Dice(5).uniform({2, 3, 5, 4}).to(DType::float32).to(device));
+    const Tensor y = group_norm(permute(pixels, {0, 3, 1, 2}), 2, {}, {}, 0.1);
+    CHECK_EQ(y.strides(), Shape{60, 1, 20, 4});
+    sum(y * y * y).backward();
+    return Tensors{y, pixels.grad()};
+  });
+}
+
 TEST_SUITE_END();
