@@ -120,7 +120,7 @@ void add_gather(Operation& operation, const Exchange& value) {
 class NcclCommunicator final : public Communicator {
  public:
   explicit NcclCommunicator(std::span<const Device> members)
-      : ranks_(NcclRanks::start(members)), size_(std::ssize(members)) {}
+      : ranks_(NcclRanks::of(members)), size_(std::ssize(members)) {}
 
   Started all_reduce(std::span<const Exchange> values, Combine combine) override {
     if (combine != Combine::sum) {

@@ -75,6 +75,15 @@ void check(ncclResult_t status, const char* call) {
   if (status != ncclSuccess) fail<DeviceError>("{} failed: {}", call, describe(status));
 }
 
+NcclRanks& NcclRanks::of(std::span<const Device> members) {
+  std::unique_lock lock(registry().mutex);
+  for (NcclRanks* group : registry().groups) {
+    if (std::ranges::equal(group->members_, members)) return *group;
+  }
+  lock.unlock();
+  return start(members);
+}
+
 NcclRanks& NcclRanks::start(std::span<const Device> members) {
   auto group = std::make_unique<NcclRanks>();
   group->members_.assign(members.begin(), members.end());

@@ -35,7 +35,8 @@ class NcclRanks {
   };
   using Marks = std::vector<Mark>;
 
-  static NcclRanks& start(std::span<const Device> members);
+  /// Meshes that group the same members share them, since each communicator holds GPU memory.
+  static NcclRanks& of(std::span<const Device> members);
 
   /// Runs one collective on the communication streams, after the compute streams' work so far. A
   /// failure aborts all groups.
@@ -58,6 +59,7 @@ class NcclRanks {
     ncclComm_t communicator = nullptr;
   };
 
+  static NcclRanks& start(std::span<const Device> members);
   void join();
   void prepare_to_connect();
   Marks launch(std::span<const size_t> involved, Call call);

@@ -71,6 +71,14 @@ TEST_CASE("a communicator that fails to start is a DeviceError, and can be start
   CHECK_VALUES(sum_across(mesh), {2, 2, 2});
 }
 
+TEST_CASE("meshes that group the same GPUs share their communicators") {
+  const std::vector devices{gpu(2), gpu(0)};
+  CHECK_VALUES(sum_across({devices, {2}, {"first"}}), {2, 2, 2});
+  const int64_t starts = calls("ncclCommInitRank");
+  CHECK_VALUES(sum_across({devices, {2}, {"second"}}), {2, 2, 2});
+  CHECK_EQ(calls("ncclCommInitRank"), starts);
+}
+
 TEST_CASE("collectives among GPUs take ranges of any lengths") {
   // With 12 positions on 4 GPUs, copies take NCCL's place.
   for (const int count : {3, 4, 12}) {
