@@ -13,7 +13,6 @@ option(SHARDGRAD_INSTALL "Install the libraries and their headers" ${PROJECT_IS_
 
 if(PROJECT_IS_TOP_LEVEL)
   option(BUILD_TESTING "Build the tests" ON)
-  option(SHARDGRAD_PRECOMPILE "Precompile the standard headers" OFF)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
   endif()
@@ -29,7 +28,6 @@ shardgrad_add_library(shardgrad shardgrad ${core_sources})
 # The asan preset sets this: with nothing inlined, ASan makes the tests several times slower.
 target_compile_options(shardgrad PRIVATE ${SHARDGRAD_CORE_OPTIONS})
 target_link_libraries(shardgrad PRIVATE Threads::Threads)
-shardgrad_precompile(shardgrad)
 
 include(cmake/cuda.cmake)
 include(cmake/mpi.cmake)

@@ -16,16 +16,6 @@ function(shardgrad_use_internals target)
     $<TARGET_PROPERTY:shardgrad_dependencies,INTERFACE_INCLUDE_DIRECTORIES>)
 endfunction()
 
-# Saves half a second for each source, so it pays in a target of a dozen. The release build does
-# without, and so finds a missing #include.
-function(shardgrad_precompile target)
-  if(SHARDGRAD_PRECOMPILE)
-    target_precompile_headers(${target} PRIVATE
-      <algorithm> <array> <atomic> <cmath> <filesystem> <functional> <map> <memory> <optional>
-      <span> <string> <unordered_map> <variant> <vector>)
-  endif()
-endfunction()
-
 # Undoes those of a parent's settings that would make a library slow, wrong or unusable.
 function(shardgrad_override_inherited target)
   string(TOUPPER "${CMAKE_BUILD_TYPE}" type)

@@ -13,7 +13,7 @@ for group in "$@"; do
     demo) packages+=(dataset-fashion-mnist) ;;
     fetch) packages+=(curl ca-certificates) ;;
     test) packages+=(libbenchmark-dev libdlpack-dev libopenmpi-dev openmpi-bin) ;;
-    sanitize) packages+=(lld) ;;
+    sanitize) packages+=(clang-19 libclang-rt-19-dev llvm-19 lld) ;;
     lint) packages+=(clang-format-19 clang-tidy-19 clang-tools-19 python3 python3-venv) ;;
     fuzz) packages+=(clang-19 libclang-rt-19-dev llvm-19) ;;
     bench) packages+=(libbenchmark-dev python3) ;;

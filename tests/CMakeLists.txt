@@ -20,16 +20,13 @@ foreach(suite backends framework ops threads viz)
   shardgrad_use_internals(test_${suite})
   target_link_libraries(test_${suite} PRIVATE test_support)
 endforeach()
-# Under ASan `ops` takes ten minutes, so it runs in three parts, side by side and first.
+# Under ASan `ops` takes minutes, so it runs in three parts, side by side and first.
 add_test(NAME ops COMMAND test_ops --source-file-exclude=*memory_test.cpp,*styles_test.cpp)
 foreach(part memory styles)
   add_test(NAME ops.${part} COMMAND test_ops --source-file=*${part}_test.cpp)
 endforeach()
 foreach(suite backends framework threads viz)
   add_test(NAME ${suite} COMMAND test_${suite})
-endforeach()
-foreach(suite backends framework ops)
-  shardgrad_precompile(test_${suite})
 endforeach()
 
 # A program of its own, so that the others load no CUDA library.
