@@ -34,6 +34,11 @@ int64_t elements_of(const Staged::Form& form) {
 }  // namespace
 
 Staged::Staged(const Strided& array, DType dtype, Layout layout, bool read) : array_(&array) {
+  // A kernel may step along an empty array's other dimensions, and null plus a step is undefined.
+  if (array.numel() == 0) {
+    changed_ = {array.device, nullptr, dtype, array.shape, filled(array.rank(), 0)};
+    return;
+  }
   if (array.dtype == dtype && lies_as(array, layout)) return;
   // What is broadcast stays so, if the layout allows it.
   Strided dense = layout == Layout::any ? array.without_repeats() : array;

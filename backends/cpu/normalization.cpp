@@ -65,7 +65,7 @@ void normalize_as(const Strided& out, const Normalization& norm, const Strided* 
         NormRow<T>& row = rows[i];
         const T offset = std::abs(row.mean);
         const bool is_far = offset > kFarFromZero && offset * row.rstd > kFarFromZero;
-        if (is_far || !is_moderate(row.rstd) || !is_moderate(1 + offset)) {
+        if (width > 0 && (is_far || !is_moderate(row.rstd) || !is_moderate(1 + offset))) {
           normalize_scaled(to[begin + i], row, shifts.data(), eps);
         }
         *means[begin + i] = row.mean;
@@ -137,10 +137,6 @@ bool has_tiny_row(const Normalization& norm) {
 void CpuBackend::normalize(const Strided& out, const Strided* narrow, const Normalization& norm,
                            const Strided* bias, double eps) {
   if (norm.x.rank() == 4) return normalize_groups(out, norm, bias, eps);
-  if (norm.x.shape[1] == 0) {  // Such rows have no address.
-    fill(norm.mean, 0);
-    return fill(norm.rstd, 1);
-  }
   with_float_type(norm.rstd.dtype, [&]<class T>(T) { normalize_as<T>(out, norm, bias, eps); });
   if (narrow != nullptr) copy(*narrow, out);
 }
