@@ -284,7 +284,7 @@ Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const T
   const Shape grouped = concat({shape[0], groups, shape[1] / groups}, sub_shape(shape, 2, x.dim()));
   const Tensor normal =
       normalize_rows({2, true, eps, wide_type(x.dtype())}, reshape(x, grouped), {}, {});
-  const Tensor result = affine(reshape(normal, shape), scale, shift).to(reduced_type(x.dtype()));
+  Tensor result = affine(reshape(normal, shape), scale, shift).to(reduced_type(x.dtype()));
   // As the fused kernel would lay it out, or later reshapes would alias on some devices only.
   const Shape last = concat(concat({0}, sub_shape(identity_order(x.dim()), 2, x.dim())), {1});
   if (!value_of(x)->as_one_array().permuted(last).is_contiguous()) return result;
