@@ -24,12 +24,6 @@ Shape with_flat_pixels(const Shape& x) {
 }
 Strided flat(const Strided& array) { return array.viewed({array.numel()}); }
 
-// Row-major, or channels-last if x is.
-Shape order_like(const Tensor& x) {
-  const Shape last = concat(concat({0}, sub_shape(identity_order(x.dim()), 3, x.dim())), {1, 2});
-  return value_of(x)->as_one_array().permuted(last).is_contiguous() ? last : Shape();
-}
-
 // Inputs: x, the weight, the mean, rstd and the result's gradient. Outputs: the gradients of x, the
 // weight and the bias.
 struct GroupNormBackward {
@@ -101,6 +95,13 @@ struct GroupNorm {
 
 }  // namespace
 
+Shape channels_last_order(const Tensor& x, int64_t channel_dims) {
+  const Shape dims = identity_order(x.dim());
+  const Shape last = concat(concat({0}, sub_shape(dims, 1 + channel_dims, x.dim())),
+                            sub_shape(dims, 1, 1 + channel_dims));
+  return value_of(x)->as_one_array().permuted(last).is_contiguous() ? last : Shape();
+}
+
 // The kernel starts again in float64 when float32 is too narrow, and has nothing wider.
 bool can_fuse_group_norm(const Tensor& x) { return is_on_cpu(x) && x.dtype() != DType::float64; }
 
@@ -113,8 +114,8 @@ Tensor fused_group_norm(const Tensor& x, int64_t groups, const Tensor& weight, c
   };
   const Tensor input =
       reshape(x, concat(concat({shape[0]}, channels), sub_shape(shape, 2, x.dim())));
-  return reshape(compute(GroupNorm{eps, reduced_type(x.dtype()), order_like(input)}, input,
-                         grouped(weight), grouped(bias)),
+  return reshape(compute(GroupNorm{eps, reduced_type(x.dtype()), channels_last_order(input, 2)},
+                         input, grouped(weight), grouped(bias)),
                  shape);
 }
 

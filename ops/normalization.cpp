@@ -286,8 +286,8 @@ Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const T
       normalize_rows({2, true, eps, wide_type(x.dtype())}, reshape(x, grouped), {}, {});
   Tensor result = affine(reshape(normal, shape), scale, shift).to(reduced_type(x.dtype()));
   // As the fused kernel would lay it out, or later reshapes would alias on some devices only.
-  const Shape last = concat(concat({0}, sub_shape(identity_order(x.dim()), 2, x.dim())), {1});
-  if (!value_of(x)->as_one_array().permuted(last).is_contiguous()) return result;
+  const Shape last = channels_last_order(x, 1);
+  if (last.empty()) return result;
   return permute(permute(result, last.to_vector()).contiguous(), inverse_order(last).to_vector());
 }
 
