@@ -4,6 +4,7 @@
 #include <span>
 #include <string_view>
 
+#include "backends/api/dtypes.h"
 #include "backends/api/kernel_args.h"
 #include "backends/api/stopwatch.h"
 #include "backends/base/function_ref.h"
@@ -136,9 +137,9 @@ inline void copy(const Strided& out, const Strided& in) {
 }
 
 inline void fill(const Strided& out, Scalar value) {
-  const DType compute = value.dtype() == DType::float64 ? DType::float64 : DType::int64;
-  out.backend().map(
-      out, {Formula::identity, out.dtype == DType::float32 ? out.dtype : compute, {value}});
+  const DType exact = value.dtype() == DType::float64 ? DType::float64 : DType::int64;
+  const DType compute = is_floating_point(out.dtype) ? compute_type(out.dtype) : exact;
+  out.backend().map(out, {Formula::identity, compute, {value}});
 }
 
 }  // namespace shardgrad::detail
