@@ -96,10 +96,13 @@ class Pool {
     job_ = &job;
     unfinished_.store(count, std::memory_order_relaxed);
     last_untaken_.store(count - 1, std::memory_order_relaxed);
-    unclaimed_ = count;
-    idle_workers_.wake(count - 1);
+    // The caller's first share is never on offer, so it need not race the workers for it.
+    const int64_t share = share_of(count);
+    unclaimed_ = count - share;
+    idle_workers_.wake(count - share);
     int64_t next = 0;
-    run_tasks([&](int64_t taken) { return std::pair(std::exchange(next, next + taken), 1); });
+    run_tasks(share,
+              [&](int64_t taken) { return std::pair(std::exchange(next, next + taken), 1); });
     if (unfinished_ != 0) caller_.wait_until([&] { return unfinished_ == 0; });
     busy_.store(false, std::memory_order_release);
     if (job.flags != flags_before) std::feraiseexcept(job.flags & ~flags_before);
@@ -150,11 +153,25 @@ class Pool {
     while (true) {
       idle_workers_.wait_until([&] { return unclaimed_ > 0 || workers_ >= chosen_threads; });
       if (leave_if_spare()) return;
-      run_tasks([&](int64_t taken) {
+      run_tasks(claim(), [&](int64_t taken) {
         if (std::exchange(last_job, job_->number) != job_->number) std::fesetenv(&job_->modes);
         return std::pair(last_untaken_.fetch_sub(taken), -1);
       });
     }
+  }
+
+  // Several at a time while many are left, since each claim takes a cache line from the others.
+  [[nodiscard]] int64_t share_of(int64_t left) const {
+    return std::max<int64_t>(left / 4 / (workers_ + 1), 1);
+  }
+
+  // How many tasks this thread now holds.
+  int64_t claim() {
+    for (int64_t left = unclaimed_; left > 0;) {
+      const int64_t share = share_of(left);
+      if (unclaimed_.compare_exchange_weak(left, left - share)) return share;
+    }
+    return 0;
   }
 
   // A thread reads the job only while it holds an unfinished task, which keeps the job alive. So
@@ -162,17 +179,12 @@ class Pool {
   // and workers from the back, so that from one kernel to the next, data tends to stay in one
   // cache. `take` gives the first of so many tasks, and the step to the next.
   template <class Take>
-  void run_tasks(const Take& take) {
-    int64_t left = unclaimed_;
-    while (left > 0) {
-      // Several at a time while many are left, since each claim takes a cache line from the others.
-      const int64_t count = std::max<int64_t>(left / 4 / (workers_ + 1), 1);
-      if (!unclaimed_.compare_exchange_weak(left, left - count)) continue;
+  void run_tasks(int64_t held, const Take& take) {
+    for (int64_t count = held; count > 0; count = claim()) {
       Job& job = *job_;
       const auto [first, step] = take(count);
       for (int64_t i = 0; i < count; ++i) run_task(job, first + i * step);
       if (unfinished_.fetch_sub(count) == count) caller_.wake(1);
-      left = unclaimed_;
     }
   }
 
