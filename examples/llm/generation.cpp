@@ -44,7 +44,8 @@ Ids padded(const std::vector<Ids>& prompts, Past& past) {
 
 int64_t sample(std::vector<float> logits, const Ids& text, const Sampling& sampling,
                std::mt19937_64& random) {
-  if (!std::ranges::all_of(logits, [](float logit) { return logit < INFINITY; })) {
+  // Counting, which never stops early, vectorises.
+  if (std::ranges::count_if(logits, [](float logit) { return !(logit < INFINITY); }) > 0) {
     throw ValueError(
         "the model's logits are not finite: its weights are damaged, or its values "
         "overflow the dtype");

@@ -23,6 +23,8 @@ struct Thin {
 
   static constexpr int64_t kLanes = V::kCount;
   static constexpr int64_t kLine = 64 / sizeof(B), kAhead = 16 * kLine;
+  // Widening slows the loop, so that it must ask further ahead to keep memory as busy.
+  static constexpr int64_t kDotsAhead = kAhead * sizeof(T) / sizeof(B);
   static constexpr int64_t kMostRows = 4;  // Of a, at a time.
   static constexpr int64_t kStreams = 8;   // Rows of b, at a time.
 
@@ -63,7 +65,7 @@ struct Thin {
       clear<kRows, kColumns>(sums);
       for (; p + kLine <= end; p += kLine) {
 #pragma GCC unroll 4
-        for (int64_t j = 0; j < kColumns; ++j) __builtin_prefetch(b[j] + p + kAhead);
+        for (int64_t j = 0; j < kColumns; ++j) __builtin_prefetch(b[j] + p + kDotsAhead);
 #pragma GCC unroll 2
         for (int64_t v = 0; v < kLine; v += kLanes) {
           add_terms<kRows, kColumns>(sums, a, b, {p + v, kLanes});
