@@ -8,6 +8,9 @@ namespace shardgrad::detail {
 /// Each thread of the CPU's attention keeps the scores of so many queries.
 inline constexpr int64_t kCpuBlockQueries = 48;
 
+/// In bytes, beside any copies of the arrays. The CPU back end defines it.
+int64_t cpu_gemm_workspace(const Strided& out, const Strided& a, const Strided& b, bool has_bias);
+
 struct ConvolutionNeeds {
   int64_t bytes;
   bool by_winograd;  // With 4 multiplications for every 9.

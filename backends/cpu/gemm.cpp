@@ -2,9 +2,12 @@
 // Only the shape decides where the inner dimension is split, so threads do not change the bits.
 #include "backends/cpu/gemm.h"
 
+#include <numeric>
+
 #include "backends/api/lane.h"
 #include "backends/api/loop.h"
 #include "backends/api/staged.h"
+#include "backends/api/workspace.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/overflow.h"
 #include "backends/cpu/thread_pool.h"
@@ -15,7 +18,8 @@ namespace {
 constexpr int64_t kTaskMultiplies = int64_t{1} << 17;
 constexpr int64_t kFewRows = 256, kNarrowestPart = 64;
 
-constexpr int64_t kThinRows = 8, kSlices = 8, kTinySize = 4;
+constexpr int64_t kThinRows = 8, kThinSlices = 8, kTinySize = 4;
+constexpr int64_t kLargestHalved = int64_t{1} << 19;
 
 template <class T, class B>
 using Kernel = void (*)(const Product<T, B>&);
@@ -130,7 +134,7 @@ PartSize plan_parts(const Product<T, B>& product, int64_t batch) {
       product.a.column_stride == 1) {
     return {product.m, round_up(ceil_div(product.n, narrow), gemm_kernels<T>().tile_columns)};
   }
-  return part_size<T>(product.m, product.n, std::min(threads, most));
+  return part_size<T>(product.m, product.n, std::min(threads / std::gcd(threads, batch), most));
 }
 
 template <class T, class B>
@@ -163,31 +167,50 @@ bool is_tiny(const Strided& out, const Strided& a) {
   return std::max({out.shape[-2], out.shape[-1], a.shape[-1]}) <= kTinySize;
 }
 
-// Threads that share out the columns of a thin product would each read short runs of b's rows. So
-// they share out the rows, in a fixed number of slices, whose products are then added in order.
-template <class T, class B>
-bool suits_slices(const Product<T, B>& product) {
-  const auto& [m, n, k, a, b, c, start] = product;
-  return m <= kThinRows && b.column_stride == 1 && n >= 128 && n <= 4096 && k >= 32 * kSlices;
+// Into how many slices the inner dimension is cut. Their products are added in order.
+int64_t count_slices(const Strided& out, const Strided& a, const Strided& b) {
+  const int64_t m = out.shape[-2], n = out.shape[-1], k = a.shape[-1];
+  if (k < 256 || out.rank() > 2 || !is_floating_point(out.dtype)) return 1;
+  // Threads that share out the columns of a thin product would each read short runs of b's rows.
+  if (m <= kThinRows) return b.strides[1] == 1 && n >= 128 && n <= 4096 ? kThinSlices : 1;
+  // Threads that share out c all read the whole of one factor, which is slow if they have no cache
+  // in common. A small c is less to pass between them. That holds sooner for a weight's gradient,
+  // whose sum runs over a batch that they have already shared out.
+  if (k < 512 || m * n > kLargestHalved || m * n < 16 * kTaskMultiplies / k) return 1;
+  return (a.strides[0] == 1 ? m * n <= k * (m + n) / 4 : k >= 8 * std::max(m, n)) ? 2 : 1;
+}
+
+// Room for the products of all slices but the first, which goes straight to c.
+Shape slice_sums_shape(const Strided& out, int64_t slices) {
+  return {slices - 1, out.shape[-2], round_up(out.shape[-1], 16)};
 }
 
 template <class T, class B>
-void multiply_by_slices(const Product<T, B>& whole, LocalDevice& device) {
-  const int64_t depth = ceil_div(whole.k, kSlices), pitch = round_up(whole.n, 16);
-  const Scratch space(device, dtype_of<T>(), {kSlices, whole.m, pitch});
+void multiply_by_slices(const Product<T, B>& whole, const Strided& space) {
+  const int64_t slices = space.shape[0] + 1, depth = ceil_div(whole.k, slices);
   const auto sums = [&](int64_t slice) {
-    return Rows<T>{space->as<T>() + slice * whole.m * pitch, pitch};
+    return Rows<T>{space.as<T>() + (slice - 1) * space.strides[0], space.strides[1]};
   };
-  parallel_for(kSlices, [&](int64_t slice) {
+  const auto slice_of = [&](int64_t slice) -> Product<T, B> {
+    const auto& [m, n, k, a, b, c, start] = whole;
+    if (slice == 0) return {m, n, depth, a, b, c, start};
     const int64_t p = slice * depth;
-    thin_kernels<T, B>().multiply_few_rows({whole.m, whole.n, std::min(depth, whole.k - p),
-                                            whole.a.from(0, p), whole.b.from(p, 0), sums(slice)});
+    return {m, n, std::min(depth, k - p), a.from(0, p), b.from(p, 0), sums(slice)};
+  };
+  const bool is_thin = whole.m <= kThinRows;
+  const Kernel<T, B> kernel = is_thin ? thin_kernels<T, B>().multiply_few_rows : kernel_for(whole);
+  const PartSize size = is_thin ? PartSize{whole.m, whole.n} : plan_parts(slice_of(0), slices);
+  const int64_t parts = count_parts(whole, size);
+  parallel_for(slices * parts,
+               [&](int64_t task) { kernel(part_of(slice_of(task / parts), size, task % parts)); });
+
+  const auto add = formula_kernels<T>().combine_rows[static_cast<size_t>(Combine::sum)];
+  parallel_ranges(whole.m, grain_for(whole.n), [&](int64_t begin, int64_t end) {
+    for (int64_t slice = 1; slice < slices; ++slice) {
+      add({whole.c[begin], whole.c.stride}, {sums(slice)[begin], space.strides[1]}, end - begin,
+          whole.n);
+    }
   });
-  write_start(whole);
-  for (int64_t slice = 0; slice < kSlices; ++slice) {
-    formula_kernels<T>().combine_rows[static_cast<size_t>(Combine::sum)](whole.c, sums(slice),
-                                                                         whole.m, whole.n);
-  }
 }
 
 // `out` has rows of unit stride.
@@ -200,7 +223,10 @@ void multiply_batch(const Strided& out, const Strided& a, const Strided& b, cons
   const Rows<T> c{out.as<T>(), out.strides[-2]};
   const Product<T, B> whole{m, n, k, left, right, c, accumulate ? c : Rows<const T>{bias, 0}};
   if constexpr (std::is_floating_point_v<T>) {
-    if (out.rank() == 2 && suits_slices(whole)) return multiply_by_slices(whole, *out.device);
+    if (const int64_t slices = count_slices(out, a, b); slices > 1) {
+      return multiply_by_slices(
+          whole, *Scratch(*out.device, dtype_of<T>(), slice_sums_shape(out, slices)));
+    }
   }
   if (out.rank() == 2) return multiply(whole);
 
@@ -291,6 +317,16 @@ template void multiply(const Product<float, BFloat16>&);
 template void multiply(const Product<float, Float16>&);
 template void multiply(const Product<double>&);
 template void multiply(const Product<int64_t>&);
+
+int64_t cpu_gemm_workspace(const Strided& out, const Strided& a, const Strided& b, bool has_bias) {
+  const auto bytes_for = [](const Strided& c, const Strided& left, const Strided& right) {
+    const int64_t slices = count_slices(c, left, right);
+    return numel(slice_sums_shape(c, slices)) * element_size(compute_type(c.dtype));
+  };
+  return !has_bias && suits_transposing(out, a)
+             ? bytes_for(transposed(out), transposed(b), transposed(a))
+             : bytes_for(out, a, b);
+}
 
 void CpuBackend::gemm(const Strided& out, const Strided& a, const Strided& b,
                       const Strided* addend) {

@@ -96,6 +96,10 @@ void MetaBackend::gemm(Array out, Array a, Array b, const Strided* addend) {
   const Staged result = addend == &out ? widened_input(out) : widened_output(out);
   const Staged left = widened_input(a);
   const int64_t m = out.shape[-2], n = out.shape[-1];
+  const bool has_bias = addend != nullptr && addend != &out;
+  const bool is_gpu = Simulation::current()->target.is_gpu;
+  const Scratch workspace(*out.device, DType::uint8,
+                          {is_gpu ? 0 : cpu_gemm_workspace(*result, *left, b, has_bias)});
   Tally tally(Kind::product, out, out.numel());
   tally.work.products = {a.dtype, out.numel() / (m * n), m, n, real(a.shape[-1])};
   tally.work.flops = 2 * real(out.numel()) * real(a.shape[-1]);

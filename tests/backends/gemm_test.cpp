@@ -73,6 +73,11 @@ TEST_CASE("gemm multiplies a few rows by a large matrix") {
   check_product(5, 257, 129, DType::float64);
 }
 
+TEST_CASE("gemm adds up a long sum in halves") {
+  check_product(51, 67, 701, DType::float32);
+  check_product(35, 41, 1501, DType::bfloat16);
+}
+
 TEST_CASE("gemm reads 16-bit factors of any size") {
   for (const DType dtype : {DType::bfloat16, DType::float16}) {
     check_product(11, 291, 259, dtype);
@@ -95,19 +100,20 @@ TEST_CASE("gemm widens every 16-bit value exactly") {
   }
 }
 
-TEST_CASE("a thin product has the same bits on any number of threads") {
-  for (const int64_t m : {1, 6}) {
+TEST_CASE("a product that is cut into slices has the same bits on any number of threads") {
+  for (const Shape& sizes : {Shape{1, 701, 300}, Shape{6, 701, 300}, Shape{61, 150, 1301}}) {
+    const int64_t m = sizes[0], n = sizes[1], k = sizes[2];
     for (const Order order : {Order::row_major, Order::column_major}) {
-      Values thirds = values_of(random_array({m, 300}, DType::float32, Order::row_major));
+      Values thirds = values_of(random_array({m, k}, DType::float32, Order::row_major));
       for (double& value : thirds) value /= 3;  // So that the order of a sum shows.
-      const Array a({m, 300}, thirds), b = random_array({300, 701}, DType::bfloat16, order);
+      const Array a({m, k}, thirds), b = random_array({k, n}, DType::bfloat16, order);
       const auto product_on = [&](int count) {
         const Threads threads(count);
-        const Array out({m, 701});
+        const Array out({m, n});
         backend().gemm(out, a, b, nullptr);
         return values_of(out);
       };
-      CHECK(product_on(1) == product_on(3));
+      for (const int count : {2, 3, 4}) CHECK(product_on(1) == product_on(count));
     }
   }
 }
