@@ -15,8 +15,9 @@ using enum Instruction::Kind;
 // formulas do, and enough rows in them for a sum down the columns to be cheap.
 constexpr int64_t kLargeBlock = 16384, kFewestRows = 32;
 constexpr int64_t kMostPartialResults = 64;
-// The part of a product that is made at once, and is still in L2 for the instructions after it.
-constexpr int64_t kPartRows = 512, kPartColumns = 256;
+// The part of a product that is made at once, and is still in cache for the instructions after it.
+// A narrower one would fit in L2, but the other arrays would arrive slowly, in short runs.
+constexpr int64_t kPartRows = 512, kPartColumns = 2048;
 // A product that is no larger stays in L1, so fusing it would save less than interpreting costs.
 constexpr int64_t kSmallProduct = 4096;
 // A block lies within one matrix, so a walk over many smaller ones would be mostly interpreting.
@@ -172,6 +173,8 @@ void run_with_product(const Fused& kernel, const Registers& registers) {
   int64_t across = ceil_div(columns, kPartColumns);
   int64_t down = ceil_div(rows, kPartRows * std::max<int64_t>(kPartColumns / columns, 1));
   int64_t threads = available_threads();
+  // Threads that have whole rows to themselves find them in their own caches.
+  if (2 * rows >= threads * kPartRows) down = round_up(down, threads);
   // A product with few parts or few rows is better shared out in its own way, and a 16-bit one
   // would convert its factors again for each part.
   if (2 * rows < kPartRows || is_half(kernel.arrays[kernel.program[0].arrays[0]].dtype) ||
