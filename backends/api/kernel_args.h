@@ -56,9 +56,9 @@ struct Distribution {
 struct IndexedTable {
   Strided first;                   // The first entry held here, broadcast to the shape of the walk.
   int64_t stride;                  // From one entry to the next.
-  Range held;                      // Other entries read as zero, and are not written.
+  Range held;                      // Others are not written, and read as -0, which changes no sum.
   int64_t size;                    // An index outside [0, size) is an IndexError...
-  std::optional<int64_t> skipped;  // ...but for this one, which counts as not held.
+  std::optional<int64_t> skipped;  // ...but for this one, which reads as 0 and is not written.
 };
 
 /// Normalises each row of x, which is (rows, width): y = (x - mean) * rstd * weight + bias.

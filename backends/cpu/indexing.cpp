@@ -67,7 +67,7 @@ void with_element_bytes(DType dtype, const Function& function) {
 }
 
 // Calls `use(values, entries, count)` for the values of a tile, in order, as runs that lie side by
-// side in both arrays; or `skip(values, count)` for those whose entries are not held.
+// side in both arrays; or `skip(values, count, index)` for those whose entries are not held.
 template <class T, class Index, class Use, class Skip>
 [[gnu::flatten]] void for_each_pick(const Tile& tile, T* values, T* entries, const Index* indices,
                                     const IndexedTable& table, const Use& use, const Skip& skip) {
@@ -87,7 +87,7 @@ template <class T, class Index, class Use, class Skip>
   };
   const auto pick = [&](T* run, int64_t index, int64_t start, int64_t count) {
     if (!lookup.holds(index)) [[unlikely]]
-      return skip(run, count);
+      return skip(run, count, index);
     use(run, entries + start + lookup.offset(index), count);
   };
   constexpr int64_t kLine = 64 / sizeof(T);
@@ -141,12 +141,17 @@ void copy_run(T* to, const T* from, int64_t count) {
 template <class T, class Index>
 void gather_as(const Strided& out, const IndexedTable& table, const Strided& index) {
   const Loop loop(out.shape, {&out, &table.first, &index}, kValues);
+  constexpr double kMinusZero = -0.0;
+  T elsewhere;
+  converter(out.dtype, DType::float64)(&elsewhere, 1, &kMinusZero, 1, 1);
   parallel_ranges(loop.count(), 2 * kTaskElements, [&](int64_t begin, int64_t end) {
     for_each_block(loop, begin, end, 2 * kTaskElements, [&](const Tile& tile) {
       for_each_pick(
           tile, out.as<T>(), table.first.as<T>(), index.as<Index>(), table,
           [](T* values, const T* entries, int64_t count) { copy_run(values, entries, count); },
-          [](T* values, int64_t count) { std::fill_n(values, count, T{}); });
+          [&](T* values, int64_t count, int64_t picked) {
+            std::fill_n(values, count, picked == table.skipped ? T{} : elsewhere);
+          });
     });
   });
 }
@@ -161,7 +166,7 @@ void scatter_as(const IndexedTable& table, const Strided& first, const Strided& 
       for_each_pick(
           tile, in.as<T>(), first.as<T>(), index.as<Index>(), table,
           [&](const T* values, T* entries, int64_t count) { update(entries, values, count); },
-          [](const T*, int64_t) {});
+          [](const T*, int64_t, int64_t) {});
     });
   });
 }

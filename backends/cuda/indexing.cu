@@ -20,8 +20,10 @@ class Lookup {
         skips_(table.skipped.has_value()),
         fault_(context.fault()) {}
 
+  [[nodiscard]] __device__ bool skips(int64_t index) const { return skips_ && index == skipped_; }
+
   [[nodiscard]] __device__ bool holds(int64_t index) const {
-    if (skips_ && index == skipped_) return false;
+    if (skips(index)) return false;
     if (index < 0 || index >= size_) report(fault_, Fault::bad_index, index, size_);
     return index >= held_.start && index < held_.stop;
   }
@@ -50,6 +52,8 @@ __global__ void __launch_bounds__(kBlockThreads)
     Run entries = walk.run(place, kTable);
     entries.offset += lookup.offset(index);
     values = table.load<T>(entries);
+  } else if (!lookup.skips(index)) {
+    for (int i = 0; i < kPackSize<T>; ++i) values[i] = static_cast<T>(-0.0);
   }
   out.store<T>(walk.run(place, kValues), values);
 }

@@ -125,6 +125,11 @@ TEST_CASE("NaN and infinity go where they do on the CPU") {
   }
 }
 
+TEST_CASE("a lookup along a split dimension keeps the sign of a zero on GPUs") {
+  const Tensor x = floats({-0.0, 0}).to(split_on(mesh_of_gpus({{"x", 2}}), 0));
+  CHECK_VALUES(1 / index_select(x, 0, arange(2)), Numbers{-INFINITY, INFINITY});
+}
+
 TEST_CASE("huge and tiny inputs give the CPU's answers") {
   check_at_scale(1e-25, to_gpu, {});
   check_at_scale(1e30, to_gpu, {"batch_norm"});

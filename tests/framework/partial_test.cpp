@@ -26,6 +26,13 @@ TEST_CASE("the parts of a Partial never meet an infinity or a zero divisor") {
   CHECK_EQ(number(from_parts({floats({1e5}), floats({-99999})}).to(DType::float16)), 1);
 }
 
+TEST_CASE("a lookup along a split dimension keeps the sign of a zero") {
+  for (const DType dtype : {DType::bfloat16, DType::float32, DType::float64}) {
+    const Tensor x = floats({-0.0, 0}).to(dtype).to(split_on(line(2), 0));
+    CHECK_VALUES(1 / index_select(x, 0, arange(2)), Numbers{-INFINITY, INFINITY});
+  }
+}
+
 TEST_CASE("a view of a Partial is still Partial, and moves nothing") {
   const Tensor x = from_parts({ones({2, 3}), ones({2, 3})});
   const CollectiveLog log;
