@@ -110,6 +110,10 @@ struct Diagonal {
   int64_t offset, rows, columns;
 
   [[nodiscard]] auto attributes() const { return std::tie(offset, rows, columns); }
+  [[nodiscard]] int64_t length(const Shape& shape) const {
+    return std::min(shape[rows] + std::min<int64_t>(offset, 0),
+                    shape[columns] - std::max<int64_t>(offset, 0));
+  }
   void rule(Rule& rule) const {
     const Shape& given = rule.shape(0);
     Factors from;
@@ -122,8 +126,7 @@ struct Diagonal {
       shape.push_back(given[dim]);
     }
     to.push_back(kWhole);
-    shape.push_back(std::min(given[rows] + std::min<int64_t>(offset, 0),
-                             given[columns] - std::max<int64_t>(offset, 0)));
+    shape.push_back(length(given));
     rule.input(0, from);
     rule.output(rule.dtype(0), to, shape);
   }
@@ -148,6 +151,23 @@ struct Diagonal {
     backward.set(0, whole);
   }
 };
+
+// The same view as a span of the flattened matrices, which moves only itself, where `Diagonal`
+// would gather them. Undefined if that gains nothing, or if flattening would copy.
+Tensor diagonal_as_span(const Tensor& x, Diagonal op) {
+  const Value& value = *value_of(x);
+  const Mapping& mapping = value.layout.mapping;
+  if (mapping.axes_of(op.rows).empty() && mapping.axes_of(op.columns).empty()) return {};
+  if (value.strides[op.rows] < value.strides[op.columns]) op = {-op.offset, op.columns, op.rows};
+  const int64_t width = value.layout.shape[op.columns], step = value.strides[op.columns];
+  const int64_t length = op.length(value.layout.shape);
+  if (length == 0 || step <= 0 || value.strides[op.rows] != width * step) return {};
+  std::vector<int64_t> order = identity_order(x.dim()).to_vector();
+  std::erase_if(order, [&](int64_t dim) { return dim == op.rows || dim == op.columns; });
+  order.insert(order.end(), {op.rows, op.columns});
+  const int64_t first = op.offset >= 0 ? op.offset : -op.offset * width;
+  return take_span(flatten(permute(x, order), -2), {x.dim() - 2, first, length, width + 1});
+}
 
 int64_t existing_dim(int64_t dim, const Shape& shape) {
   if (shape.empty()) fail<IndexError>("a tensor of shape [] has no dimension to index");
@@ -231,7 +251,10 @@ Tensor diagonal(const Tensor& x, int64_t offset, int64_t dim0, int64_t dim1) {
   const int64_t columns = existing_dim(dim1, shape);
   if (rows == columns)
     fail<ValueError>("needs two different dimensions, not {} and {}", dim0, dim1);
-  return view(Diagonal{std::clamp(offset, -shape[rows], shape[columns]), rows, columns}, x);
+  const Diagonal op{std::clamp(offset, -shape[rows], shape[columns]), rows, columns};
+  Tensor span = diagonal_as_span(x, op);
+  if (span.defined()) return span;
+  return view(op, x);
 }
 
 Tensor Tensor::slice(const std::vector<TensorIndex>& indices) const {

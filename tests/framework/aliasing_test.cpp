@@ -84,6 +84,35 @@ TEST_CASE("reading or writing one row of a split tensor moves one row") {
   CHECK_LE(bytes_moved(log), 4 * kRow);
 }
 
+TEST_CASE("the diagonal of a split matrix moves only itself") {
+  const Tensor x = ones({64, 64}, {.on = split_on(line(4), 0)});
+  const CollectiveLog log;
+  diagonal(x) += 1;
+  CHECK_LE(bytes_moved(log), 2 * 64 * sizeof(float));
+  CHECK_EQ(sum(x).item<float>(), 64 * 65);
+}
+
+TEST_CASE("every diagonal is a view with one device's gradient, on every layout") {
+  for (const int64_t offset : {-2, -1, 0, 1, 2, 3}) {
+    for (const bool swaps : {false, true}) {
+      const auto results_on = [&](const DeviceMapping& on) {
+        const Tensor leaf = reshape(arange(12.0), {2, 3, 2}).to(on).detach().set_requires_grad();
+        const Tensor x = permute(leaf, {2, 0, 1}).contiguous() * 2;
+        const Tensor line = diagonal(x, offset, swaps ? 2 : 1, swaps ? 1 : 2);
+        line *= 3;
+        sum(square(x)).backward();
+        return Tensors{line, x, leaf.grad()};
+      };
+      const Tensors expected = results_on(cpu());
+      for (const DeviceMapping& on : matrix_layouts()) {
+        INFO(to_string(on), " at ", offset);
+        const Tensors got = results_on(on);
+        for (size_t i = 0; i < got.size(); ++i) CHECK_VALUES(got[i], expected[i]);
+      }
+    }
+  }
+}
+
 TEST_CASE("writing one row of a slice of a split tensor moves one row") {
   const auto fill = [](const Tensor& x) {
     const Tensor rest = x(Slice{}, Slice{1, 200, 3});
