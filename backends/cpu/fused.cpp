@@ -1,9 +1,10 @@
 // Cuts the walk of a fused kernel into tasks for the threads, and each task into blocks that stay
 // in cache. Where sums are cut depends on sizes alone, so the threads do not change the bits.
 #include "backends/api/reduction.h"
+#include "backends/api/workspace.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/fused_interpreter.h"
-#include "backends/cpu/simd/tables.h"
+#include "backends/cpu/gemm.h"
 #include "backends/cpu/thread_pool.h"
 
 namespace shardgrad::detail {
@@ -141,9 +142,10 @@ Strided box_of(const Strided& matrix, Range rows, Range columns) {
           strides};
 }
 
-// Multiplies these rows and columns into `out`, and runs the rest of the program on them.
+// Multiplies these rows and columns into `out`, and runs the rest of the program on them. A part
+// has no more slices than the whole, so that the threads do not change the bits.
 void multiply_part(const Fused& kernel, const Registers& registers, Range rows, Range columns,
-                   const Strided& out) {
+                   const Strided& out, int64_t slices) {
   const auto& arrays = kernel.program[0].arrays;
   const Strided &a = kernel.arrays[arrays[0]], &b = kernel.arrays[arrays[1]];
   Strided bias;
@@ -157,7 +159,7 @@ void multiply_part(const Fused& kernel, const Registers& registers, Range rows, 
     start = is_bias ? &bias : &out;
   }
   const Range depth{0, a.shape[1]};
-  out.backend().gemm(out, box_of(a, rows, depth), box_of(b, depth, columns), start);
+  gemm_in_slices(out, box_of(a, rows, depth), box_of(b, depth, columns), start, slices);
   interpret(kernel, registers, rows, columns,
             {out.at(-rows.start * out.strides[0] - columns.start), out.dtype, out.strides[0], 1});
 }
@@ -168,40 +170,59 @@ Range part(int64_t size, int64_t count, int64_t unit, int64_t i) {
   return {edge(i), edge(i + 1)};
 }
 
-void run_with_product(const Fused& kernel, const Registers& registers) {
-  const int64_t rows = kernel.shape[0], columns = kernel.shape[1];
-  int64_t across = ceil_div(columns, kPartColumns);
-  int64_t down = ceil_div(rows, kPartRows * std::max<int64_t>(kPartColumns / columns, 1));
-  int64_t threads = available_threads();
-  // Threads that have whole rows to themselves find them in their own caches.
-  if (2 * rows >= threads * kPartRows) down = round_up(down, threads);
-  // A product with few parts or few rows is better shared out in its own way, and a 16-bit one
-  // would convert its factors again for each part.
-  if (2 * rows < kPartRows || is_half(kernel.arrays[kernel.program[0].arrays[0]].dtype) ||
-      (down * across % threads != 0 && down * across < 16 * threads)) {
-    down = across = threads = 1;
+// How a fused product is cut into parts, and where they go.
+struct Parts {
+  Parts(const Fused& kernel, const Registers& registers, int64_t available) {
+    const int64_t rows = kernel.shape[0], columns = kernel.shape[1];
+    const Instruction& first = kernel.program[0];
+    const Strided &a = kernel.arrays[first.arrays[0]], &b = kernel.arrays[first.arrays[1]];
+    const size_t array = registers.homes[0].array;
+    if (array != Instruction::kNone && kernel.arrays[array].strides[1] == 1)
+      home = &kernel.arrays[array];
+    const Strided out{a.device, nullptr, first.dtype, kernel.shape, {columns, 1}};
+    whole = cpu_gemm_needs(out, a, b, first.arrays[2] != Instruction::kNone);
+
+    threads = available;
+    across = ceil_div(columns, kPartColumns);
+    down = ceil_div(rows, kPartRows * std::max<int64_t>(kPartColumns / columns, 1));
+    // Threads that have whole rows to themselves find them in their own caches.
+    if (2 * rows >= threads * kPartRows) down = round_up(down, threads);
+    // A product that is thin, or has slices or few parts, is better shared out in its own way. A
+    // 16-bit one would convert its factors again for each part.
+    if (2 * rows < kPartRows || columns == 1 || whole.slices > 1 || is_half(a.dtype) ||
+        (down * across % threads != 0 && down * across < 16 * threads)) {
+      down = across = threads = 1;
+    }
+    const auto& tiles = gemm_kernels<float>();
+    room = home != nullptr ? 0
+                           : std::min(rows, ceil_div(rows, down) + tiles.tile_rows) *
+                                 std::min(columns, ceil_div(columns, across) + tiles.tile_columns);
   }
-  // It goes to the array that is to hold it, or else each thread has room for one part.
-  const size_t home = registers.homes[0].array;
-  const bool has_home = home != Instruction::kNone && kernel.arrays[home].strides[1] == 1;
-  const auto& tiles = gemm_kernels<float>();
-  const int64_t area = std::min(rows, ceil_div(rows, down) + tiles.tile_rows) *
-                       std::min(columns, ceil_div(columns, across) + tiles.tile_columns);
+
+  GemmNeeds whole{};
+  int64_t down, across, threads;
+  const Strided* home = nullptr;  // The array that is to hold the product...
+  int64_t room;                   // ...or else each thread has so many elements, for one part.
+};
+
+void run_with_product(const Fused& kernel, const Registers& registers) {
+  const Parts parts(kernel, registers, available_threads());
   const Scratch room(*kernel.arrays[0].device, kernel.program[0].dtype,
-                     {has_home ? 0 : threads * area});
-  parallel_for(threads, [&](int64_t thread) {
-    const Range own = part(down * across, threads, 1, thread);
+                     {parts.threads * parts.room});
+  const auto& tiles = gemm_kernels<float>();
+  parallel_for(parts.threads, [&](int64_t thread) {
+    const Range own = part(parts.down * parts.across, parts.threads, 1, thread);
     for (int64_t k = own.start; k < own.stop; ++k) {
-      const Range i = part(rows, down, tiles.tile_rows, k / across);
-      const Range j = part(columns, across, tiles.tile_columns, k % across);
+      const Range i = part(kernel.shape[0], parts.down, tiles.tile_rows, k / parts.across);
+      const Range j = part(kernel.shape[1], parts.across, tiles.tile_columns, k % parts.across);
       const int64_t width = j.stop - j.start;
-      multiply_part(kernel, registers, i, j,
-                    has_home ? box_of(kernel.arrays[home], i, j)
-                             : Strided{room->device,
-                                       room->at(thread * area),
-                                       room->dtype,
-                                       {i.stop - i.start, width},
-                                       {width, 1}});
+      const Strided out = parts.home != nullptr ? box_of(*parts.home, i, j)
+                                                : Strided{room->device,
+                                                          room->at(thread * parts.room),
+                                                          room->dtype,
+                                                          {i.stop - i.start, width},
+                                                          {width, 1}};
+      multiply_part(kernel, registers, i, j, out, parts.whole.slices);
     }
   });
 }
@@ -214,6 +235,11 @@ bool lies_across(const Strided& array) {
 }
 
 }  // namespace
+
+int64_t cpu_fused_product_needs(const Fused& kernel, int64_t threads) {
+  const Parts parts(kernel, Registers(kernel), threads);
+  return parts.threads * parts.room * element_size(kernel.program[0].dtype) + parts.whole.bytes;
+}
 
 // It refuses what the unfused kernels do faster.
 bool CpuBackend::can_fuse(const Fused& kernel) const {

@@ -167,17 +167,15 @@ bool is_tiny(const Strided& out, const Strided& a) {
   return std::max({out.shape[-2], out.shape[-1], a.shape[-1]}) <= kTinySize;
 }
 
-// Into how many slices the inner dimension is cut. Their products are added in order.
 int64_t count_slices(const Strided& out, const Strided& a, const Strided& b) {
   const int64_t m = out.shape[-2], n = out.shape[-1], k = a.shape[-1];
   if (k < 256 || out.rank() > 2 || !is_floating_point(out.dtype)) return 1;
   // Threads that share out the columns of a thin product would each read short runs of b's rows.
   if (m <= kThinRows) return b.strides[1] == 1 && n >= 128 && n <= 4096 ? kThinSlices : 1;
-  // Threads that share out c all read the whole of one factor, which is slow if they have no cache
-  // in common. A small c is less to pass between them. That holds sooner for a weight's gradient,
-  // whose sum runs over a batch that they have already shared out.
-  if (k < 512 || m * n > kLargestHalved || m * n < 16 * kTaskMultiplies / k) return 1;
-  return (a.strides[0] == 1 ? m * n <= k * (m + n) / 4 : k >= 8 * std::max(m, n)) ? 2 : 1;
+  // A weight's gradient sums over a batch that the threads have already shared out. To share out c
+  // they would read each other's rows of it, which is slow if they have no cache in common.
+  if (a.strides[0] != 1 || k < 512 || m * n > kLargestHalved) return 1;
+  return m * n >= 16 * kTaskMultiplies / k && m * n <= k * (m + n) / 4 ? 2 : 1;
 }
 
 // Room for the products of all slices but the first, which goes straight to c.
@@ -197,7 +195,7 @@ void multiply_by_slices(const Product<T, B>& whole, const Strided& space) {
     const int64_t p = slice * depth;
     return {m, n, std::min(depth, k - p), a.from(0, p), b.from(p, 0), sums(slice)};
   };
-  const bool is_thin = whole.m <= kThinRows;
+  const bool is_thin = whole.m <= kThinRows && whole.b.column_stride == 1;
   const Kernel<T, B> kernel = is_thin ? thin_kernels<T, B>().multiply_few_rows : kernel_for(whole);
   const PartSize size = is_thin ? PartSize{whole.m, whole.n} : plan_parts(slice_of(0), slices);
   const int64_t parts = count_parts(whole, size);
@@ -216,14 +214,14 @@ void multiply_by_slices(const Product<T, B>& whole, const Strided& space) {
 // `out` has rows of unit stride.
 template <class T, class B>
 void multiply_batch(const Strided& out, const Strided& a, const Strided& b, const T* bias,
-                    bool accumulate) {
+                    bool accumulate, int64_t slices) {
   const int64_t m = out.shape[-2], n = out.shape[-1], k = a.shape[-1];
   const Matrix<T> left = matrix_of<T>(a);
   const Matrix<B> right = matrix_of<B>(b);
   const Rows<T> c{out.as<T>(), out.strides[-2]};
   const Product<T, B> whole{m, n, k, left, right, c, accumulate ? c : Rows<const T>{bias, 0}};
   if constexpr (std::is_floating_point_v<T>) {
-    if (const int64_t slices = count_slices(out, a, b); slices > 1) {
+    if (slices > 1) {
       return multiply_by_slices(
           whole, *Scratch(*out.device, dtype_of<T>(), slice_sums_shape(out, slices)));
     }
@@ -282,7 +280,7 @@ Strided transposed(Strided array) {
 }
 
 void multiply_arrays(const Strided& out, const Strided& a, const Strided& b, const Strided* bias,
-                     bool accumulate) {
+                     bool accumulate, int64_t slices) {
   const auto multiply_as = [&]<class T>(T) {
     using enum Staged::Layout;
     const Staged result = accumulate ? Staged::input(out, dtype_of<T>(), unit_rows)
@@ -291,7 +289,7 @@ void multiply_arrays(const Strided& out, const Strided& a, const Strided& b, con
     with_factor_type<T>(stored, [&]<class B>(B) {
       multiply_batch<T, B>(*result, *Staged::input(a, dtype_of<T>(), any),
                            *Staged::input(b, stored, any), OptionalInput<T>(bias).data(),
-                           accumulate);
+                           accumulate, slices);
     });
     result.write_back();
   };
@@ -318,25 +316,32 @@ template void multiply(const Product<float, Float16>&);
 template void multiply(const Product<double>&);
 template void multiply(const Product<int64_t>&);
 
-int64_t cpu_gemm_workspace(const Strided& out, const Strided& a, const Strided& b, bool has_bias) {
-  const auto bytes_for = [](const Strided& c, const Strided& left, const Strided& right) {
+GemmNeeds cpu_gemm_needs(const Strided& out, const Strided& a, const Strided& b, bool has_bias) {
+  const bool transposes = !has_bias && suits_transposing(out, a);
+  const auto needs_of = [&](const Strided& c, const Strided& left, const Strided& right) {
     const int64_t slices = count_slices(c, left, right);
-    return numel(slice_sums_shape(c, slices)) * element_size(compute_type(c.dtype));
+    const int64_t sums = slices == 1 ? 0 : numel(slice_sums_shape(c, slices));
+    return GemmNeeds{transposes, slices, sums * element_size(compute_type(c.dtype))};
   };
-  return !has_bias && suits_transposing(out, a)
-             ? bytes_for(transposed(out), transposed(b), transposed(a))
-             : bytes_for(out, a, b);
+  return transposes ? needs_of(transposed(out), transposed(b), transposed(a)) : needs_of(out, a, b);
+}
+
+void gemm_in_slices(const Strided& out, const Strided& a, const Strided& b, const Strided* addend,
+                    int64_t most_slices) {
+  if (out.numel() == 0) return;
+  const bool accumulate = addend == &out;
+  const Strided* bias = accumulate ? nullptr : addend;
+  const auto run = [&](const Strided& c, const Strided& left, const Strided& right) {
+    multiply_arrays(c, left, right, bias, accumulate,
+                    std::min(most_slices, count_slices(c, left, right)));
+  };
+  bias == nullptr&& suits_transposing(out, a) ? run(transposed(out), transposed(b), transposed(a))
+                                              : run(out, a, b);
 }
 
 void CpuBackend::gemm(const Strided& out, const Strided& a, const Strided& b,
                       const Strided* addend) {
-  if (out.numel() == 0) return;
-  const bool accumulate = addend == &out;
-  const Strided* bias = accumulate ? nullptr : addend;
-  if (bias == nullptr && suits_transposing(out, a)) {
-    return multiply_arrays(transposed(out), transposed(b), transposed(a), nullptr, accumulate);
-  }
-  multiply_arrays(out, a, b, bias, accumulate);
+  gemm_in_slices(out, a, b, addend, INT64_MAX);
 }
 
 }  // namespace shardgrad::detail

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/api/dtypes.h"
+#include "backends/api/strided.h"
 #include "backends/cpu/simd/tables.h"
 
 namespace shardgrad::detail {
@@ -10,6 +11,10 @@ namespace shardgrad::detail {
 /// calls it.
 template <class T, class B = T>
 void multiply(const Product<T, B>& product);
+
+/// `Backend::gemm`, with the inner dimension cut into at most so many slices.
+void gemm_in_slices(const Strided& out, const Strided& a, const Strided& b, const Strided* addend,
+                    int64_t most_slices);
 
 /// The dtype in which a product of T can read a b of this dtype.
 template <class T>

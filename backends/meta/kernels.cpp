@@ -3,6 +3,7 @@
 
 #include "backends/api/dtypes.h"
 #include "backends/api/fusion.h"
+#include "backends/api/workspace.h"
 #include "backends/meta/meta_backend.h"
 #include "backends/meta/tally.h"
 
@@ -222,6 +223,7 @@ void MetaBackend::run_fused(const Fused& kernel) {
   Tally tally(Kind::elementwise, kernel.arrays[0], numel(kernel.shape));
   KernelWork& work = tally.work;
   std::optional<Staged> left;
+  std::optional<Scratch> parts;
   for (const Instruction& line : kernel.program) {
     const auto array = [&](size_t i) {
       return line.arrays[i] == Instruction::kNone ? nullptr : &kernel.arrays[line.arrays[i]];
@@ -241,6 +243,11 @@ void MetaBackend::run_fused(const Fused& kernel) {
                        static_cast<double>(array(0)->shape[1])};
       work.flops = 2 * static_cast<double>(work.elements) * work.products.k;
       tally.reads(*left.emplace(widened_input(*array(0)))).reads(array(1)).reads(array(2));
+      Simulation& simulation = *Simulation::current();
+      if (simulation.target.is_gpu) continue;
+      LocalDevice& device = *array(0)->device;
+      parts.emplace(device, DType::uint8,
+                    Shape{cpu_fused_product_needs(kernel, simulation.threads_of(device))});
     }
   }
   tally.run();

@@ -94,16 +94,17 @@ void attend_with(const Attention& attention, std::span<const Strided* const> gra
 void MetaBackend::gemm(Array out, Array a, Array b, const Strided* addend) {
   if (!is_simulated(out) || out.numel() == 0) return;
   const Staged result = addend == &out ? widened_input(out) : widened_output(out);
-  const Staged left = widened_input(a);
-  const int64_t m = out.shape[-2], n = out.shape[-1];
   const bool has_bias = addend != nullptr && addend != &out;
-  const bool is_gpu = Simulation::current()->target.is_gpu;
-  const Scratch workspace(*out.device, DType::uint8,
-                          {is_gpu ? 0 : cpu_gemm_workspace(*result, *left, b, has_bias)});
+  const GemmNeeds needs =
+      Simulation::current()->target.is_gpu ? GemmNeeds{} : cpu_gemm_needs(out, a, b, has_bias);
+  const Staged left = widened_input(needs.transposes ? b : a);
+  const Scratch sums(*out.device, DType::uint8, {needs.bytes});
+  const int64_t m = out.shape[-2], n = out.shape[-1];
   Tally tally(Kind::product, out, out.numel());
   tally.work.products = {a.dtype, out.numel() / (m * n), m, n, real(a.shape[-1])};
   tally.work.flops = 2 * real(out.numel()) * real(a.shape[-1]);
-  tally.reads(*left).reads(b).reads(addend == &out ? &*result : addend).writes(*result).run();
+  tally.reads(*left).reads(needs.transposes ? a : b);
+  tally.reads(addend == &out ? &*result : addend).writes(*result).run();
   result.write_back();
 }
 

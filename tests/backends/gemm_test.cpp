@@ -106,7 +106,8 @@ TEST_CASE("a product that is cut into slices has the same bits on any number of 
     for (const Order order : {Order::row_major, Order::column_major}) {
       Values thirds = values_of(random_array({m, k}, DType::float32, Order::row_major));
       for (double& value : thirds) value /= 3;  // So that the order of a sum shows.
-      const Array a({m, k}, thirds), b = random_array({k, n}, DType::bfloat16, order);
+      const Array a({m, k}, thirds, DType::float32, m > 8 ? Order::column_major : Order::row_major);
+      const Array b = random_array({k, n}, DType::bfloat16, order);
       const auto product_on = [&](int count) {
         const Threads threads(count);
         const Array out({m, n});

@@ -2,6 +2,7 @@
 #include <future>
 
 #include "tests/framework/trainer.h"
+#include "tests/support/running.h"
 
 namespace {
 
@@ -147,6 +148,30 @@ TEST_CASE("a full device stops the call at the op whose result finds no room") {
   });
   CHECK_VALUES(fits, Numbers(20'000, 4));
   CHECK_VALUES(small, Numbers(1000, 2));
+}
+
+TEST_CASE("a full device leaves the target of a fused product all old or all new") {
+  const Threads threads(2);
+  const Device device = cpu(5);
+  const Tensor rows = ones({512, 512}, {.on = device}), x = ones({512, 32}, {.on = device});
+  int failures = 0;
+  for (int64_t room = 0; room <= 160 << 10; room += 16 << 10) {
+    const Tensor w = zeros({512, 32}, {.on = device});
+    const auto update = [&](const Tensors& /*in*/) {
+      w -= matmul(transpose(rows, 0, 1), x);
+      return Tensors{};
+    };
+    double expected = -512;
+    try {
+      const MemoryLimit limit(device, room);
+      compile(update)();
+    } catch (const OutOfMemory&) {
+      expected = 0;
+      ++failures;
+    }
+    CHECK_VALUES(w, Numbers(w.numel(), expected));
+  }
+  CHECK((failures > 0 && failures < 11));
 }
 
 TEST_CASE("a failed call leaves a cache, a loader, a scaler and a copied module as they were") {

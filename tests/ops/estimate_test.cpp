@@ -61,6 +61,10 @@ TEST_CASE("kernels on meta take the workspace that the CPU's take") {
   for (const DType dtype : {DType::float32, DType::bfloat16}) {
     check("linear", dtype, {{48, 40}, {56, 40}},
           [](const Tensors& in) { return linear(in[0], in[1]); });
+    check("a long batch", dtype, {{600, 64}, {64, 64}},
+          [](const Tensors& in) { return linear(in[0], in[1]); });
+    check("one column", dtype, {{200, 300}, {300, 1}},
+          [](const Tensors& in) { return matmul(in[0], in[1]); });
     check("attention", dtype, {{1, 2, 64, 8}}, [](const Tensors& in) {
       return scaled_dot_product_attention(in[0], in[0], in[0], {.causal = true});
     });

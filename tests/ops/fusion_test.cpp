@@ -3,6 +3,7 @@
 #include <shardgrad/shardgrad.h>
 
 #include "backends/api/local_device.h"
+#include "tests/support/running.h"
 #include "tests/support/tensors.h"
 
 using namespace testing;
@@ -213,6 +214,21 @@ TEST_CASE("a product fuses with the ops after it") {
         return Tensors{tanh(hidden), hidden * in[3]};
       };
       CHECK_EQ(launches(twice, inputs), 1);
+    }
+  }
+}
+
+TEST_CASE("a fused product has eager's bits on any number of threads") {
+  // The first is summed in halves. Of the second, only a part would be.
+  for (const Shape& mnk : {Shape{520, 24, 600}, Shape{2400, 150, 520}, Shape{4200, 1, 260}}) {
+    const Tensors inputs{noise({mnk[2], mnk[0]}), noise({mnk[2], mnk[1]})};
+    const auto function = [](const Tensors& in) {
+      return Tensors{relu(matmul(transpose(in[0], 0, 1), in[1]))};
+    };
+    const Tensor eager = function(inputs)[0];
+    for (const int count : {1, 3}) {
+      const Threads threads(count);
+      CHECK_VALUES(compile(function)(inputs)[0], eager, 0);
     }
   }
 }
