@@ -1,5 +1,5 @@
 // Picks the kernel for a matrix product, and shares out batches, rows and columns among threads.
-// Only the shape decides where the inner dimension is split, so threads do not change the bits.
+// Only sizes and strides decide where a sum is cut, so threads do not change the bits.
 #include "backends/cpu/gemm.h"
 
 #include <numeric>
@@ -167,6 +167,7 @@ bool is_tiny(const Strided& out, const Strided& a) {
   return std::max({out.shape[-2], out.shape[-1], a.shape[-1]}) <= kTinySize;
 }
 
+// Into how many slices the inner dimension is cut. Their products are added in order.
 int64_t count_slices(const Strided& out, const Strided& a, const Strided& b) {
   const int64_t m = out.shape[-2], n = out.shape[-1], k = a.shape[-1];
   if (k < 256 || out.rank() > 2 || !is_floating_point(out.dtype)) return 1;
@@ -335,8 +336,8 @@ void gemm_in_slices(const Strided& out, const Strided& a, const Strided& b, cons
     multiply_arrays(c, left, right, bias, accumulate,
                     std::min(most_slices, count_slices(c, left, right)));
   };
-  bias == nullptr&& suits_transposing(out, a) ? run(transposed(out), transposed(b), transposed(a))
-                                              : run(out, a, b);
+  if (bias != nullptr || !suits_transposing(out, a)) return run(out, a, b);
+  run(transposed(out), transposed(b), transposed(a));
 }
 
 void CpuBackend::gemm(const Strided& out, const Strided& a, const Strided& b,
