@@ -88,7 +88,7 @@ TEST_CASE("the diagonal of a split matrix moves only itself") {
   const Tensor x = ones({64, 64}, {.on = split_on(line(4), 0)});
   const CollectiveLog log;
   diagonal(x) += 1;
-  CHECK_LE(bytes_moved(log), 2 * 64 * sizeof(float));
+  CHECK_LE(bytes_moved(log), sizeof(float) * 2 * 64);
   CHECK_EQ(sum(x).item<float>(), 64 * 65);
 }
 
