@@ -281,8 +281,19 @@ template <class T>
 HWY_INLINE Vector<T> Vector<T>::tanh() const {
   const Vector flat = either<T>(10, 20);  // From here on it rounds to 1.
   const Vector x = select(abs() > flat, flat, abs());
-  const Vector e = expm1_in_range(x + x);
-  return hn::CopySignToAbs((e / (e + 2)).raw, raw);
+  if constexpr (kIsFloat<T>) {
+    // exp(2x) = 2^n (even + odd) / (even - odd), by Padé, whose division is the one made anyway.
+    const Vector rounded = mul_add(x, 2 * std::numbers::log2e, kRounder<T>);
+    const Vector r = mul_add(rounded - kRounder<T>, -std::numbers::ln2 / 2, x);
+    const Vector even = mul_add(r * r, 0.4, 1), odd = mul_add(r * r, r * (1.0 / 15), r);
+    const Vector half_scale =
+        power_of_two<T>(hn::Sub(bits_of<T>(rounded), bits_of<T>(kRounder<T> + 1)));
+    const Vector top = mul_add(half_scale - 0.5, even + odd, odd);
+    return hn::CopySignToAbs((top / (top + (even - odd))).raw, raw);
+  } else {
+    const Vector e = expm1_in_range(x + x);
+    return hn::CopySignToAbs((e / (e + 2)).raw, raw);
+  }
 }
 
 // erf(x) = -expm1(log(erfc(x))), with a minimax fit of log(erfc(x)) / x.
