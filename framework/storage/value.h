@@ -45,17 +45,12 @@ struct Storage {
     for (const Block& block : blocks) block.set_lent(Access::none);
   }
 
+  // What every op looks at comes first, in one cache line.
+  std::unique_ptr<MirrorLinks> links;         // Null unless it is a mirror.
+  std::atomic<uint64_t> version = 0;          // Counts writes.
+  std::atomic<const char*> last_writer = "";  // For messages.
+  std::shared_ptr<const void> owner;          // Keeps alive memory that is not in `blocks`.
   SmallVector<Block, 2> blocks;
-  std::shared_ptr<const void> owner;  // Keeps alive memory that is not in `blocks`.
-  /// If `allocate` padded its rows, their length in the whole tensor. It is so in every process.
-  std::optional<int64_t> padded_row;
-
-  std::atomic<uint64_t> version = 0;                  // Counts writes.
-  std::atomic<const char*> last_writer = "";          // For messages.
-  std::atomic<uint64_t> lineage = 0;                  // See lineage.h.
-  std::unique_ptr<MirrorLinks> links;                 // Null unless it is a mirror.
-  std::vector<std::weak_ptr<Storage>> earlier_homes;  // Mirrors that `redirect` has made of it.
-
   std::atomic<Access> lent = Access::none;  // See `lend_blocks`.
 
   // These five belong to saved_value.h.
@@ -70,7 +65,11 @@ struct Storage {
   std::atomic<bool> has_copies = false;
   std::vector<std::shared_ptr<CachedCopy>> copies;
 
-  std::shared_ptr<const ParameterOrigin> origin;  // See sharded_parameters.h.
+  std::shared_ptr<const ParameterOrigin> origin;      // See sharded_parameters.h.
+  std::atomic<uint64_t> lineage = 0;                  // See lineage.h.
+  std::vector<std::weak_ptr<Storage>> earlier_homes;  // Mirrors that `redirect` has made of it.
+  /// If `allocate` padded its rows, their length in the whole tensor. It is so in every process.
+  std::optional<int64_t> padded_row;
 
   /// Whether its memory may be another storage's.
   [[nodiscard]] bool is_shared_outside() const { return owner || exposed; }
@@ -83,13 +82,13 @@ struct Value {
   Value& operator=(const Value&) = delete;
   ~Value();
 
+  std::shared_ptr<Storage> storage;
   Layout layout;
   /// The strides that it would have on one device. They alone decide what is a view and what is a
   /// copy, so that layout does not.
   Shape strides;
   /// One for each of the mesh's local positions.
   SmallVector<Strided, 2> shards;
-  std::shared_ptr<Storage> storage;
   uint64_t view_lineage = 0;  // See lineage.h.
   bool read_only = false;
 
