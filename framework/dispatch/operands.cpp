@@ -135,6 +135,42 @@ bool may_cache(const OpCall& call, size_t input) {
          !(value.storage->is_shared_outside() && value.mesh().is_all_local());
 }
 
+ValuePtr plain_copy(const ValuePtr& value, const Mapping& target) {
+  return reshard(value, target, Sharing::allowed);
+}
+
+ValuePtr cached_upload(const ValuePtr& value, const Mapping& target) {
+  const bool is_cached = value->mesh().is_bare_cpu() && !value->storage->is_shared_outside();
+  if (ValuePtr copy =
+          is_cached ? find_copy(*value, value->layout.dtype, target, Keep::as_upload) : nullptr) {
+    check_same_data(*target.mesh, value);  // Other processes may be uploading theirs anew.
+    return copy;
+  }
+  ValuePtr copy = plain_copy(value, target);
+  if (is_cached) add_copy(*value, copy, Keep::as_upload);
+  return copy;
+}
+
+// An expanded tensor travels without its repeats, unless each device would then get more of it.
+ValuePtr sent_once(const ValuePtr& value, const Mapping& target, decltype(plain_copy) send) {
+  const ValuePtr distinct = without_repeats(value);
+  if (distinct->layout.shape == value->layout.shape) return send(value, target);
+  Mapping unsplit = target;
+  for (size_t axis = 0; axis < target.mesh->axis_count(); ++axis) {
+    const AxisUse& use = target.axes[axis];
+    if (use.is_sharded() && distinct->layout.shape[use.dim] != value->layout.shape[use.dim])
+      unsplit.set(axis, Use::replicated);
+  }
+  if (numel(distinct->layout.on(unsplit).local_shape(0)) >
+      numel(value->layout.on(target).local_shape(0)))
+    return send(value, target);
+  const ValuePtr arrived = send(distinct, unsplit);
+  const std::shared_ptr<Value> expanded = view_of(*arrived, distinct->layout.on(target));
+  expanded->shards = arrived->shards;
+  repeat_like(*expanded, *value);
+  return expanded;
+}
+
 ValuePtr resharded_operand(const OpCall& call, size_t input, const Mapping& target) {
   const ValuePtr& value = call.operand(input);
   const bool changes_mesh = &value->mesh() != target.mesh;
@@ -152,7 +188,7 @@ ValuePtr resharded_operand(const OpCall& call, size_t input, const Mapping& targ
   if (const ValuePtr cached = cached_source(call, input, target)) {
     return reshard(cached, target, Sharing::allowed);
   }
-  ValuePtr copy = reshard(value, target, Sharing::allowed);
+  ValuePtr copy = sent_once(value, target, plain_copy);
   if (may_cache(call, input)) add_copy(*value, copy, Keep::briefly);
   return copy;
 }
@@ -191,15 +227,7 @@ void reshard_operands(OpCall& call) {
 }
 
 ValuePtr upload(const ValuePtr& value, const Mapping& target) {
-  const bool is_cached = value->mesh().is_bare_cpu() && !value->storage->is_shared_outside();
-  if (ValuePtr copy =
-          is_cached ? find_copy(*value, value->layout.dtype, target, Keep::as_upload) : nullptr) {
-    check_same_data(*target.mesh, value);  // Other processes may be uploading theirs anew.
-    return copy;
-  }
-  ValuePtr copy = reshard(value, target, Sharing::allowed);
-  if (is_cached) add_copy(*value, copy, Keep::as_upload);
-  return copy;
+  return sent_once(value, target, cached_upload);
 }
 
 ValuePtr cached_source(const OpCall& call, size_t input, const Mapping& target) {

@@ -125,6 +125,21 @@ TEST_CASE("a CPU tensor is uploaded once, whatever views, casts or composites it
   CHECK_EQ(uploads([&] { return linear(x, table, row); }), 2);
 }
 
+TEST_CASE("an expanded operand is uploaded or gathered without its repeats") {
+  const Tensor row = arange(8).to(DType::float32), x = ones({100, 8}, {.on = split_on(line(2), 0)});
+  const CollectiveLog log;
+  for (int step = 0; step < 3; ++step)
+    CHECK_VALUES(x * expand(row, {100, 8}), repeat(row, {100, 1}));
+  CHECK_EQ(bytes_of(log, Collective::transfer), 32);
+
+  const Tensor wide = expand(row.to(split_on(line(2), 0)), {100, 8});
+  const CollectiveLog later;
+  const Tensor sums = cumsum(wide, 1);
+  CHECK_EQ(later.records().size(), 1);
+  CHECK_EQ(bytes_of(later, Collective::all_gather), 32);
+  CHECK_VALUES(sums, repeat(floats({0, 1, 3, 6, 10, 15, 21, 28}), {100, 1}));
+}
+
 TEST_CASE("the uploads of a data set's batches do not pile up") {
   const Tensor data = arange(6400).to(DType::float32), w = ones({64}, {.on = line(2)});
   const int64_t before = live_on(1);
