@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "framework/autograd/leaf_gradients.h"
+#include "framework/autograd/slot_sums.h"
 #include "framework/communication/processes.h"
 #include "framework/primitives/gradient_sums.h"
 
@@ -46,6 +47,7 @@ void Accumulation::begin() {
     const bool accumulates = thread_state.modes.accumulating;
     if (accumulates && !Backward::is_recorded() && !is_any_grad_held(*on.mesh, on.leaves)) {
       on.joined = std::make_shared<PartsGroup>();
+      for (Vertex* leaf : on.leaves) count_pass(*leaf);
       continue;
     }
     for (const Vertex* leaf : on.leaves) {
@@ -66,7 +68,7 @@ GradientBuckets::Receiver Accumulation::set_aside(Slot& slot, GradientBuckets& b
   const std::shared_ptr<PartsGroup> group = on->joined ? on->joined : group_of(leaf);
   if (!group) return {};
   auto keep = [&leaf, group](Tensor part) { add_to_parts(leaf, std::move(part), group); };
-  if (!on->joined && !slot.is_widened && slot.sums.size() == 1) {
+  if (!on->joined && has_one_plain_sum(slot)) {
     // Then the all-reduce can start now, and overlap the rest of the pass.
     if (Tensor earlier = take_part(leaf, layout_of(slot.sums[0])); earlier.defined()) {
       accumulate(earlier, slot.sums[0]);

@@ -7,16 +7,13 @@
 #include <memory_resource>
 #include <unordered_map>
 
-#include "backends/api/dtypes.h"
 #include "backends/base/scoped.h"
 #include "framework/autograd/accumulation.h"
 #include "framework/autograd/leaf_fence.h"
 #include "framework/autograd/leaf_gradients.h"
+#include "framework/autograd/slot_sums.h"
 #include "framework/dispatch/prefetch.h"
-#include "framework/graph/accumulator.h"
 #include "framework/graph/backward_log.h"
-#include "framework/primitives/across_meshes.h"
-#include "framework/primitives/copies.h"
 #include "framework/primitives/gradient_sums.h"
 
 namespace shardgrad {
@@ -35,69 +32,6 @@ struct Step {
   SmallVector<Slot*, 3> inputs;
   SmallVector<Slot*, 1> outputs;
 };
-
-// Each gradient goes to its value's layout. But a Partial one may stay so where the output was
-// Replicated or fully sharded, if the node's one input is no larger: a tied weight is then reduced
-// only once.
-Mapping destination(const Vertex& vertex, const Mapping& arrived, bool may_stay_partial) {
-  const Mapping& forward = vertex.layout.mapping;
-  Mapping target = forward.reduced();
-  for (size_t axis = 0; may_stay_partial && arrived.mesh == forward.mesh && axis < kMaxMeshAxes;
-       ++axis) {
-    if (arrived.axes[axis].is_partial() &&
-        (forward.axes[axis].is_replicated() || vertex.hints.is_fully_sharded(axis))) {
-      target.set(axis, Use::partial);
-    }
-  }
-  return target;
-}
-
-bool passes_partials(const Node& node, const Vertex& output) {
-  const auto* input = std::ranges::find(node.inputs, true, &Node::Input::needs_grad);
-  return std::ranges::count(node.inputs, true, &Node::Input::needs_grad) == 1 &&
-         numel(input->vertex->layout.shape) <= numel(output.layout.shape);
-}
-
-// Moves each of the sums once, and adds them up. `next` is the node that will read the total.
-Tensor total_of(Slot& slot, const Node* next) {
-  const Vertex& vertex = *slot.vertex;
-  Tensor total;
-  for (Tensor& sum : slot.sums) {
-    const Mapping& arrived = layout_of(sum).mapping;
-    if (arrived != vertex.layout.mapping || !arrived.is_whole_or_split()) {
-      const bool may_stay_partial =
-          next != nullptr && !slot.is_widened && passes_partials(*next, vertex);
-      sum = moved_in_every_process(sum, destination(vertex, arrived, may_stay_partial));
-    }
-    if (total.defined()) accumulate(sum, total);
-    total = sum.take();
-  }
-  slot.sums.clear();
-  if (slot.is_widened && total.defined()) total = total.to(vertex.layout.dtype);
-  return total;
-}
-
-// Whether to add up a 16-bit gradient's parts in float32. A sum of two is rounded only once either
-// way. An activation may have four in 16 bits, because the input of attention's projections has
-// three, and float32 would double what they send between devices.
-bool needs_wide_sum(const Vertex& vertex, int64_t parts) {
-  return is_half(vertex.layout.dtype) && parts > (vertex.producer ? 4 : 2);
-}
-
-// A cast to 16 bits would first sum a float32 Partial across devices, as a table's gradient is. So
-// if the leaf's gradient is being kept in parts, it stays in float32.
-bool widen_for_parts(Slot& slot, const Layout& part) {
-  const Vertex& leaf = *slot.vertex;
-  if (!slot.to_leaf || !is_half(leaf.layout.dtype) || part.dtype != DType::float32 ||
-      !part.mapping.has(Use::partial) || leaf.hints.fully_sharded_axes != 0 ||
-      !(thread_state.modes.accumulating || group_of(leaf))) {
-    return false;
-  }
-  if (!std::exchange(slot.is_widened, true)) {
-    for (Tensor& sum : slot.sums) sum = cast_gradient(sum, DType::float32);
-  }
-  return true;
-}
 
 class Pass {
  public:
@@ -194,7 +128,7 @@ class Pass {
         if (step.inputs.emplace_back(slot != nullptr && slot->useful ? slot : nullptr) == nullptr)
           continue;
         useful = true;
-        slot->is_widened = needs_wide_sum(*slot->vertex, ++slot->awaited);
+        expect_part(*slot);
       }
       if (!useful) {
         steps_.pop_back();
@@ -212,8 +146,11 @@ class Pass {
     SmallVector<Tensor, 3> input_grads = gradients_of(step);
     const bool keeps_graph = options_.retain_graph || options_.create_graph;
     if (!keeps_graph && !thread_state.modes.dry_run) (*step.node)->free_saved();
+    int64_t terms = 1;
+    for (const Slot* slot : step.outputs)
+      terms = std::max(terms, slot != nullptr ? slot->terms : 0);
     for (size_t i = 0; i < input_grads.size(); ++i) {
-      if (step.inputs[i] != nullptr) receive(*step.inputs[i], input_grads[i].take());
+      if (step.inputs[i] != nullptr) receive(*step.inputs[i], input_grads[i].take(), terms);
     }
   }
 
@@ -245,22 +182,10 @@ class Pass {
     return grads;
   }
 
-  void receive(Slot& slot, Tensor part) {
+  void receive(Slot& slot, Tensor part, int64_t terms = 1) {
     const OpScope scope("backward");
-    if (part.defined()) {
-      if (slot.is_widened) part = cast_gradient(part, DType::float32);
-      Tensor* sum = std::ranges::find(slot.sums, layout_of(part).mapping,
-                                      [](const Tensor& t) { return layout_of(t).mapping; });
-      if (sum == slot.sums.end()) {
-        slot.sums.push_back(std::move(part));
-      } else if (is_exclusive(part)) {
-        accumulate(part, *sum);
-        *sum = std::move(part);
-      } else {
-        accumulate(*sum, part);
-      }
-    }
-    if (--slot.awaited == 0 && slot.wanted && !slot.sums.empty()) complete(slot);
+    add_part(slot, std::move(part), terms);
+    if (slot.awaited == 0 && slot.wanted && !slot.sums.empty()) complete(slot);
   }
 
   void complete(Slot& slot) {
@@ -270,7 +195,7 @@ class Pass {
     holds_earlier_parts_ = holds_earlier_parts_ || refund;
     log_.note(nullptr, &vertex);
     if (slot.sums.empty()) return;
-    if (!vertex.producer && !options_.create_graph && !slot.is_widened && slot.sums.size() == 1 &&
+    if (!vertex.producer && !options_.create_graph && has_one_plain_sum(slot) &&
         GradientBuckets::suits(layout_of(slot.sums[0]), vertex.layout.mapping.reduced())) {
       log_.note_planned(vertex, layout_of(slot.sums[0]));
       buckets_.add(

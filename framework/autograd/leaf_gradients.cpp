@@ -143,8 +143,18 @@ void add_to_parts(Vertex& leaf, Tensor part, const std::shared_ptr<PartsGroup>& 
     return;
   }
   Tensors& sums = tensor->parts->sums;
+  if (sums[0].dtype() == DType::float64) part = cast_gradient(part, DType::float64);
   const auto sum = std::ranges::find(sums, layout_of(part), layout_of);
   sum == sums.end() ? sums.push_back(std::move(part)) : accumulate(*sum, part);
+}
+
+void count_pass(Vertex& leaf) {
+  const std::shared_ptr<TensorImpl> tensor = receiver_at(leaf);
+  if (!tensor) return;
+  const std::lock_guard lock(tensor->mutex);
+  if (parts_of(*tensor).empty() || !is_long_sum(++tensor->parts->passes, leaf.layout.shape)) return;
+  const Immediately now;  // The old sum must stay if the new one cannot be made.
+  for (Tensor& sum : tensor->parts->sums) sum = cast_gradient(sum, DType::float64);
 }
 
 std::shared_ptr<PartsGroup> group_of(const Vertex& leaf) {

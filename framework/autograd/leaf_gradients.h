@@ -16,6 +16,8 @@ bool is_grad_shared(const Vertex& leaf);
 void add_to_grad(Vertex& leaf, Tensor gradient);
 /// The part is Partial. If it is the leaf's first, the leaf joins the group.
 void add_to_parts(Vertex& leaf, Tensor part, const std::shared_ptr<PartsGroup>& group);
+/// Before a pass adds to its parts. After very many, they are kept in float64.
+void count_pass(Vertex& leaf);
 
 /// Null if the leaf has no parts.
 std::shared_ptr<PartsGroup> group_of(const Vertex& leaf);

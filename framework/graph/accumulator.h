@@ -12,7 +12,9 @@ struct Slot {
   Vertex* vertex;
   SmallVector<Tensor, 1> sums;  // One for each layout in which a part has arrived.
   int64_t awaited = 0;          // The parts that are still to come.
+  int64_t terms = 0;            // Added since it was last folded or reduced.
   bool is_widened = false;      // Its 16-bit parts are summed in float32.
+  bool is_folded = false;       // It has been so long a sum that it is in float64.
   bool reached = false;
   bool wanted = false;   // The caller gets this gradient...
   bool to_leaf = false;  // ...by its being added to the leaf's grad().

@@ -19,7 +19,7 @@ const Tensor& grad_of(TensorImpl& leaf);
 /// Likewise, the parts that are still to be added to that gradient.
 std::span<const Tensor> parts_of(TensorImpl& leaf);
 
-/// Takes out its gradient and those parts, which are Partial, and float32 if the leaf has 16 bits.
+/// Takes out its gradient and those parts, which are Partial, and may have a wider dtype.
 /// It does not communicate.
 Tensors take_gradient_parts(const Tensor& leaf);
 

@@ -43,6 +43,7 @@ struct GradientParts {
   Tensors sums;  // One for each layout.
   std::shared_ptr<PartsGroup> group;
   size_t place;  // In the group.
+  int64_t passes = 1;
 };
 
 /// What the copies of a Tensor share.

@@ -15,6 +15,56 @@ TEST_CASE("a running total of Partials does not drift") {
   CHECK_EQ(in_place.item<float>(), 625);
 }
 
+TEST_CASE("a gradient's running total does not drift, and is still all-reduced only once") {
+  const DeviceMapping rows = split_on(line(2), 0);
+  const auto gradient = [&](const Tensor& x, int uses, bool create_graph = false) {
+    const Tensor w = ones({1}, {.on = line(2), .requires_grad = true}), split = x.to(rows);
+    Tensor loss = zeros({});
+    for (int use = 0; use < uses; ++use) loss = loss + sum(split * w);
+    const CollectiveLog log;
+    const Tensor total = grad({loss}, {w}, {}, {.create_graph = create_graph})[0];
+    CHECK_EQ(count_of(log, Collective::all_reduce), 1);
+    CHECK_EQ(total.dtype(), DType::float32);
+    return total.item<float>();
+  };
+  CHECK_EQ(gradient(floats({1000.125, -1000}), 20000), 2500);
+  CHECK_EQ(gradient(floats({1000.125, -1000}), 4001, true), 500.125);
+  CHECK_EQ(gradient(floats({1e35, -1e35}), 5000), 0);
+  CHECK_EQ(gradient(floats({INFINITY, 1}), 100), INFINITY);
+}
+
+TEST_CASE("nor does one that kernels add to, or whose parts come in several layouts") {
+  const DeviceMapping rows = split_on(line(2), 0);
+  const Tensor x = floats({1000.125, -1000}).to(rows), ids = integers({0, 0}).to(rows);
+  const auto gradient = [](const std::function<Tensor(const Tensor&)>& term) {
+    const Tensor w = ones({1, 1}, {.on = line(2), .requires_grad = true}), through = w * 1;
+    Tensor loss = zeros({});
+    for (int use = 0; use < 4000; ++use) loss = loss + term(use % 2 == 0 ? w : through);
+    loss.backward();
+    return w.grad().item<float>();
+  };
+  const Tensor column = unsqueeze(x, 1), halves = full({2, 1}, 1000.125, {.on = rows});
+  CHECK_EQ(gradient([&](const Tensor& w) { return sum(matmul(column, w)); }), 500);
+  CHECK_EQ(gradient([&](const Tensor& w) { return sum(embedding(ids, w) * column); }), 500);
+  CHECK_EQ(gradient([&](const Tensor& w) { return sum(halves * w) - sum(w * 2000); }), 1000);
+}
+
+TEST_CASE("nor does one that is handed down a chain of ops, eagerly or compiled") {
+  const Tensor x = floats({1000.125, -1000}).to(split_on(line(2), 0));
+  const auto gradient = [&](const Tensors& in) {
+    const Tensor w = leaf(in[0]);
+    Tensor state = w, loss = zeros({});
+    for (int step = 0; step < 4000; ++step) {
+      state = state + 1;
+      loss = loss + sum(x * state);
+    }
+    return grad({loss}, {w});
+  };
+  const Tensor start = ones({1}, {.on = line(2)});
+  CHECK_EQ(gradient({start})[0].item<float>(), 500);
+  CHECK_EQ(compile(gradient)({start})[0].item<float>(), 500);
+}
+
 TEST_CASE("the parts of a Partial never meet an infinity or a zero divisor") {
   const auto number = [](const Tensor& x) { return x.item<float>(); };
   const Tensor three = from_parts({floats({4}), floats({-1})});

@@ -144,6 +144,24 @@ TEST_CASE("mpi: a leaf with parts may be freed in only one process") {
   CHECK_VALUES(b.grad(), {8, 8});
 }
 
+TEST_CASE("mpi: parts that cancel between devices do not drift, however many passes add to them") {
+  const DeviceMesh mesh = mesh_like({{"dp", 2}});
+  const Tensor x = unsqueeze(floats({1000.125, -1000}), 1).to(split_on(mesh, 0));
+  for (const bool ends_in_backward : {false, true}) {
+    const Tensor w = ones({1, 1}, {.on = mesh, .requires_grad = true});
+    {
+      const AccumulateGuard guard;
+      for (int pass = 0; pass < 800; ++pass) sum(pass % 3 == 0 ? x * w : matmul(x, w)).backward();
+    }
+    const Tensor last = sum(matmul(x, w));
+    const CollectiveLog log;
+    if (ends_in_backward) last.backward();
+    CHECK_EQ(w.grad().dtype(), DType::float32);
+    CHECK_VALUES(w.grad(), Numbers{ends_in_backward ? 100.125 : 100}, 0);
+    CHECK_EQ(count_of(log, Collective::all_reduce), 1);
+  }
+}
+
 TEST_CASE("the parts of a 16-bit gradient are accumulated in float32") {
   const Tensor w = ones({1, 1}, {.dtype = DType::bfloat16, .on = line(2), .requires_grad = true});
   const Tensor x = ones({2, 1}, {.dtype = DType::bfloat16, .on = split_on(line(2), 0)});

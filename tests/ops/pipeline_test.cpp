@@ -79,6 +79,12 @@ TEST_CASE("a pipeline mixes with the other styles, plain or interleaved") {
   check_pipeline(model, batch, 4);
 }
 
+TEST_CASE("a data-parallel pipeline may have so many microbatches that it sums them in float64") {
+  StagedModel model;
+  model.place(stage_meshes(cpu_mesh({{"pp", 2}, {"dp", 2}})));
+  check_pipeline(model, staged_batch(70), 35);
+}
+
 TEST_CASE("a compiled pipeline gives one device's gradients, with plans that repeat") {
   StagedModel model;
   model.place(stage_meshes(cpu_mesh({{"pp", 2}, {"dp", 2}})));
