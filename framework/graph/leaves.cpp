@@ -33,6 +33,13 @@ void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& g
   impl.vertex->hints = impl.hints;
 }
 
+void sum_if_partial(const Tensor& leaf) {
+  const Mapping mapping = layout_of(leaf).mapping;
+  if (!mapping.has(Use::partial) || !value_of(leaf)->is_writable() || thread_state.modes.dry_run)
+    return;
+  replace_data(leaf, leaf.detach().to(Plain::wrap(mapping.reduced())), leaf.grad(), 0);
+}
+
 const Tensor& grad_of(TensorImpl& leaf) {
   if (leaf.grad.defined() && was_never_computed(leaf.grad)) {
     leaf.grad = {};

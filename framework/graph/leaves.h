@@ -12,6 +12,10 @@ namespace shardgrad::detail {
 void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& grad,
                   uint8_t fully_sharded_axes);
 
+/// Replaces a Partial leaf's data with their sum, before it is updated or loaded shard by shard. A
+/// leaf is Partial if it was made from split data, as a bias may be from their mean.
+void sum_if_partial(const Tensor& leaf);
+
 /// Its gradient, for a caller that holds its mutex. One that a failed compiled call never computed
 /// is dropped first, since eager code would not have got as far as setting it.
 const Tensor& grad_of(TensorImpl& leaf);

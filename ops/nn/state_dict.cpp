@@ -6,6 +6,7 @@
 #include <set>
 
 #include "framework/context/thread_state.h"
+#include "framework/graph/leaves.h"
 #include "framework/primitives/across_meshes.h"
 #include "framework/primitives/prepared_copy.h"
 #include "framework/tensor/tensor_impl.h"
@@ -15,7 +16,7 @@ namespace shardgrad::detail {
 
 void ModuleTensor::check_loadable() const {
   const Value& value = *value_of(tensor);
-  if (!value.is_writable() || !value.layout.mapping.is_whole_or_split()) {
+  if (!value.is_writable() || value.layout.mapping.has(Use::unknown)) {
     fail<ValueError>("the module's {} cannot be written to", in_quotes(names[0]));
   }
 }
@@ -109,7 +110,10 @@ LoadResult Module::load_state_dict(const StateDict& state, bool strict) {
   }
 
   std::set<const Storage*> own;
-  for (const ModuleTensor& member : members) own.insert(value_of(member.tensor)->root().get());
+  for (const ModuleTensor& member : members) {
+    sum_if_partial(member.tensor);
+    own.insert(value_of(member.tensor)->root().get());
+  }
   std::vector<PreparedCopy> copies;
   for (const ModuleTensor& member : members) {
     Tensor value = saved_value(member, state);

@@ -9,6 +9,7 @@
 
 #include "backends/queue/scheduler.h"
 #include "framework/context/thread_state.h"
+#include "framework/graph/leaves.h"
 #include "framework/primitives/across_meshes.h"
 #include "framework/tensor/aliasing.h"
 
@@ -62,7 +63,7 @@ Tensor zero_state(const Tensor& parameter) {
 }
 
 Mapping state_mapping(const Shape& state, const Layout& parameter) {
-  return state.empty() ? Mapping{parameter.mapping.mesh} : parameter.mapping;
+  return state.empty() ? Mapping{parameter.mapping.mesh} : parameter.mapping.reduced();
 }
 
 void ParameterState::follow_parameter() {
@@ -128,6 +129,7 @@ SmallVector<Update, 16> OptimizerState::prepare_step(std::span<const optim::Para
     for (const Tensor& parameter : group.parameters) {
       Tensor grad = parameter.grad();
       if (!grad.defined()) continue;
+      sum_if_partial(parameter);
       const Value& value = *value_of(parameter);
       if (!value.is_writable() || value_of(grad)->layout != value.layout) {
         fail<ValueError>("cannot write to the parameter {}", describe(value.layout));

@@ -267,6 +267,38 @@ TEST_CASE("a Partial buffer is saved and loaded as its sum") {
   CHECK_VALUES(model.count, {11, 22}, 0);
 }
 
+TEST_CASE(
+    "a parameter that starts as the mean of split rows trains, loads and resumes as on one "
+    "device") {
+  struct Centre : nn::Module {
+    explicit Centre(const Tensor& rows) : centre(add_parameter("centre", mean(rows, 0).detach())) {}
+    void step() {
+      optimizer.zero_grad();
+      sum(square(centre - 1)).backward();
+      optimizer.step();
+    }
+    Tensor& centre;
+    optim::AdamW optimizer{parameters(), {.lr = 0.1}};
+  };
+  const ScratchFolder folder;
+  const Tensor rows = Dice(1).uniform({4, 3}), split = rows.to(split_on(line(2), 0));
+  Centre alone(rows), trained(split), resumed(split * 2), loaded(split * 3);
+  REQUIRE(trained.centre.mapping() == DeviceMapping(line(2), {Partial{}}));
+  const Tensor view = trained.centre.detach()(1);
+  for (Centre* each : {&alone, &trained}) each->step();
+  CHECK_VALUES(view, alone.centre(1));
+
+  save_checkpoint(folder / "file", trained, trained.optimizer);
+  load_checkpoint(folder / "file", resumed, resumed.optimizer);
+  loaded.optimizer.load_state_dict(trained.optimizer.state_dict());
+  loaded.load_state_dict(trained.state_dict());
+  alone.step();
+  for (Centre* each : {&trained, &resumed, &loaded}) {
+    each->step();
+    CHECK_VALUES(each->centre, alone.centre);
+  }
+}
+
 TEST_CASE("a 16-bit run resumes with its master copy") {
   const ScratchFolder folder;
   OneWeight model(ones({3}, {.dtype = DType::bfloat16}));
