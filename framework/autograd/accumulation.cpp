@@ -88,7 +88,10 @@ GradientBuckets::Receiver Accumulation::set_aside(Slot& slot, GradientBuckets& b
       keep(std::move(part));
     }
   }
-  slot.sums = std::move(rest);
+  slot.sums.clear();
+  for (Tensor& sum : rest) {
+    if (!join_parts(leaf, sum)) slot.sums.push_back(sum.take());
+  }
   return {};
 }
 

@@ -10,6 +10,7 @@
 #include "framework/graph/leaves.h"
 #include "framework/primitives/copies.h"
 #include "framework/primitives/gradient_sums.h"
+#include "framework/sharding/reshard_plan.h"
 
 namespace shardgrad {
 namespace detail {
@@ -59,6 +60,13 @@ std::shared_ptr<TensorImpl> receiver_at(const Vertex& leaf) {
 void erase_part(TensorImpl& leaf, Tensors::iterator part) {
   leaf.parts->sums.erase(part);
   if (leaf.parts->sums.empty()) leaf.parts.reset();
+}
+
+// For a caller that holds the mutex of a leaf that has parts.
+void add_to_sums(Tensors& sums, Tensor part) {
+  if (sums[0].dtype() == DType::float64) part = cast_gradient(part, DType::float64);
+  const auto sum = std::ranges::find(sums, layout_of(part), layout_of);
+  sum == sums.end() ? sums.push_back(std::move(part)) : accumulate(*sum, part);
 }
 
 // Unless another thread has got there first.
@@ -142,10 +150,23 @@ void add_to_parts(Vertex& leaf, Tensor part, const std::shared_ptr<PartsGroup>& 
         GradientParts{{std::move(part)}, group, group->leaves.size() - 1});
     return;
   }
+  add_to_sums(tensor->parts->sums, std::move(part));
+}
+
+bool join_parts(Vertex& leaf, const Tensor& gradient) {
+  const std::shared_ptr<TensorImpl> tensor = receiver_at(leaf);
+  if (!tensor) return false;
+  const std::lock_guard lock(tensor->mutex);
+  if (parts_of(*tensor).empty()) return false;
   Tensors& sums = tensor->parts->sums;
-  if (sums[0].dtype() == DType::float64) part = cast_gradient(part, DType::float64);
-  const auto sum = std::ranges::find(sums, layout_of(part), layout_of);
-  sum == sums.end() ? sums.push_back(std::move(part)) : accumulate(*sum, part);
+  const Mapping& mapping = layout_of(sums[0]).mapping;
+  if (layout_of(gradient).mapping.mesh != mapping.mesh ||
+      plan_reshard(layout_of(gradient), mapping).communicates()) {
+    return false;
+  }
+  add_to_sums(sums,
+              gradient.to(promote(gradient.dtype(), DType::float32)).to(Plain::wrap(mapping)));
+  return true;
 }
 
 void count_pass(Vertex& leaf) {

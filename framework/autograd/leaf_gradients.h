@@ -16,6 +16,9 @@ bool is_grad_shared(const Vertex& leaf);
 void add_to_grad(Vertex& leaf, Tensor gradient);
 /// The part is Partial. If it is the leaf's first, the leaf joins the group.
 void add_to_parts(Vertex& leaf, Tensor part, const std::shared_ptr<PartsGroup>& group);
+/// Adds a gradient that is not Partial to the leaf's parts, since the two may cancel. False, with
+/// nothing done, if it has none or if that would communicate.
+bool join_parts(Vertex& leaf, const Tensor& gradient);
 /// Before a pass adds to its parts. After very many, they are kept in float64.
 void count_pass(Vertex& leaf);
 

@@ -50,8 +50,8 @@ const Tensor* Accumulator::leaf_grad(const Layout& layout) {
   leaf_lock_ = std::unique_lock(leaf_->mutex);
   if (thread_state.modes.accumulating) {
     const std::span<const Tensor> parts = parts_of(*leaf_);
-    if (const auto part = std::ranges::find(parts, layout, layout_of); part != parts.end())
-      return &*part;
+    const auto part = std::ranges::find(parts, layout, layout_of);
+    if (!parts.empty()) return part != parts.end() ? &*part : nullptr;
   }
   return grad_of(*leaf_).defined() ? &leaf_->grad : nullptr;
 }

@@ -184,6 +184,18 @@ LoadedState match_optimizer(const SafetensorsReader& reader, int version,
   return read_state(optimizer, saved, numbers, make);
 }
 
+// A Partial has no one place for its value. Gives each such target, and the tensor that is loaded.
+std::vector<std::pair<Tensor, Tensor>> replace_partials(std::vector<NamedTensor>& targets) {
+  std::vector<std::pair<Tensor, Tensor>> replaced;
+  for (NamedTensor& target : targets) {
+    const Layout& layout = layout_of(target.tensor);
+    if (!layout.mapping.has(Use::partial)) continue;
+    const Tensor whole = TensorImpl::make(allocate(layout.on(layout.mapping.reduced())));
+    replaced.emplace_back(std::exchange(target.tensor, whole), whole);
+  }
+  return replaced;
+}
+
 // Runs a load's checks, so that a file that would fail them never takes a good one's place.
 void check_loadable(const optim::Optimizer& optimizer, const StateDict& state,
                     std::span<const NamedTensor> values) {
@@ -211,10 +223,10 @@ std::string fingerprint(const Metadata& metadata, Draw random, const LoadedState
                 std::hash<std::string>()(text));
 }
 
-Tensors tensors_of(const nn::Module& module, const optim::Optimizer& optimizer) {
+Processes processes_of(const nn::Module& module, const optim::Optimizer& optimizer) {
   Tensors all = parameters_of(optimizer);
   for (const ModuleTensor& member : ModuleAccess::tensors_of(module)) all.push_back(member.tensor);
-  return all;
+  return detail::processes_of(all);
 }
 
 }  // namespace
@@ -239,9 +251,7 @@ void save_checkpoint(const std::filesystem::path& path, const nn::Module& module
   std::ranges::move(name_extras(optimizer, names), std::back_inserter(tensors));
   StateDict state = optimizer.state_dict();
   erase_names(state);  // The file has its own, which are the keys of the values.
-  processes_of(tensors_of(module, optimizer)).together([&] {
-    check_loadable(optimizer, state, tensors);
-  });
+  processes_of(module, optimizer).together([&] { check_loadable(optimizer, state, tensors); });
 
   for (const auto& [key, value] : state) tensors.push_back({kOptimizer + key, value});
   for (size_t number = 0; const Tensor& parameter : parameters_of(optimizer)) {
@@ -259,11 +269,10 @@ Metadata load_checkpoint(const std::filesystem::path& path, nn::Module& module,
   const OpScope scope("load_checkpoint");
   const Immediately now;  // The old state must stay if the new cannot be made.
   const NoGradGuard no_grad;
-  const Tensors tensors = tensors_of(module, optimizer);
-  std::ranges::for_each(tensors, sum_if_partial);
-  const Processes processes = processes_of(tensors);
+  const Processes processes = processes_of(module, optimizer);
   std::unique_ptr<SafetensorsReader> reader;
   std::vector<NamedTensor> targets;
+  std::vector<std::pair<Tensor, Tensor>> partials;
   Metadata metadata;
   LoadedState state;
   Draw random{};
@@ -273,6 +282,7 @@ Metadata load_checkpoint(const std::filesystem::path& path, nn::Module& module,
     const int version = take_version(*reader, metadata);
     Names names;
     targets = match_values(*reader, version, module, optimizer, names);
+    partials = replace_partials(targets);
     state = match_optimizer(*reader, version, optimizer, names, targets);
     random = read_random_state(*reader);
   });
@@ -281,6 +291,7 @@ Metadata load_checkpoint(const std::filesystem::path& path, nn::Module& module,
   Tensors written;
   for (const NamedTensor& target : targets) written.push_back(target.tensor);
   MasterCopy::keep_through(written, [&] { read_together(processes, *reader, targets); });
+  for (const auto& [partial, whole] : partials) replace_data(partial, whole, partial.grad(), 0);
   for (auto& [parameter, entry] : state.parameters) entry.master.mark_loaded(entry.parameter);
   adopt_state(optimizer, std::move(state));
   GeneratorState::set(random);

@@ -162,6 +162,24 @@ TEST_CASE("mpi: parts that cancel between devices do not drift, however many pas
   }
 }
 
+TEST_CASE("mpi: nor do parts that cancel a term which every device has whole") {
+  const DeviceMesh mesh = mesh_like({{"dp", 2}});
+  const auto gradient = [&](DType dtype, double half, int passes) {
+    const Tensor w = ones({1, 1}, {.dtype = dtype, .on = mesh, .requires_grad = true});
+    const Tensor x = full({2, 1}, half + 0.0625, {.dtype = dtype, .on = split_on(mesh, 0)});
+    const Tensor penalty = full({1, 1}, -2 * half, {.dtype = dtype, .on = mesh});
+    const AccumulateGuard guard;
+    for (int pass = 0; pass < passes; ++pass) {
+      const Tensor fit = sum(x * w), cost = sum(matmul(penalty, w));
+      (pass % 2 == 0 ? fit + cost : fit).backward();
+      if (pass % 2 == 1) cost.backward();
+    }
+    return w.grad().item<double>();
+  };
+  CHECK_EQ(gradient(DType::float32, 8000, 400), 50);
+  CHECK_EQ(gradient(DType::bfloat16, 8, 100), 12.5);
+}
+
 TEST_CASE("the parts of a 16-bit gradient are accumulated in float32") {
   const Tensor w = ones({1, 1}, {.dtype = DType::bfloat16, .on = line(2), .requires_grad = true});
   const Tensor x = ones({2, 1}, {.dtype = DType::bfloat16, .on = split_on(line(2), 0)});
