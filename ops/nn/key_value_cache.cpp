@@ -12,9 +12,13 @@ namespace {
 
 constexpr int64_t kPositions = 2;
 
-// `copy_` would cross between them in silence, at every step.
+bool is_on_bare_cpu(const Tensor& x) { return layout_of(x).mapping.mesh->is_bare_cpu(); }
+
+// The rule for an op's operands. `copy_` would cross between meshes in silence, at every step.
 void check_same_mesh(const Tensor& a, const Tensor& b) {
-  if (thread_state.modes.dry_run || layout_of(a).mapping.mesh == layout_of(b).mapping.mesh) return;
+  if (thread_state.modes.dry_run || layout_of(a).mapping.mesh == layout_of(b).mapping.mesh ||
+      is_on_bare_cpu(a) != is_on_bare_cpu(b))
+    return;
   fail<ShardingError>("keys or values are on different devices: {} and {}; move one with to()",
                       a.mapping().mesh(), b.mapping().mesh());
 }
@@ -39,8 +43,7 @@ Tensor room_for(const Tensor& like, int64_t capacity) {
   return zeros(shape, {.dtype = like.dtype(), .on = Plain::wrap(mapping)});
 }
 
-Tensor grown(const Tensor& stored, int64_t length, int64_t capacity) {
-  Tensor room = room_for(stored, capacity);
+Tensor copied_to(Tensor room, const Tensor& stored, int64_t length) {
   narrow(room, kPositions, 0, length).copy_(narrow(stored, kPositions, 0, length));
   return room;
 }
@@ -94,7 +97,11 @@ std::pair<Tensor, Tensor> KeyValueCache::append(const Tensor& keys, const Tensor
   const int64_t capacity = length > capacity_ ? std::max(length, 2 * capacity_) : capacity_;
   const auto written = [&](const Tensor& stored, const Tensor& fresh) {
     Tensor room = stored.defined() ? stored : room_for(fresh, capacity);
-    if (room.size(kPositions) < capacity) room = grown(stored, length_, capacity);
+    if (is_on_bare_cpu(room) && !is_on_bare_cpu(fresh)) {
+      room = copied_to(room_for(fresh, capacity), stored, length_);
+    } else if (room.size(kPositions) < capacity) {
+      room = copied_to(room_for(stored, capacity), stored, length_);
+    }
     narrow(room, kPositions, length_, added).copy_(fresh);
     return room;
   };

@@ -182,11 +182,25 @@ TEST_CASE("a cache refuses what does not continue it, and stays as it was") {
   CHECK_ERROR(ValueError, cache.append(ones({1, 1, 3, 4}), ones({1, 1, 3, 4})), "keys",
               "[2, 1, 3, 4]");
   CHECK_ERROR(ValueError, cache.append(x, x.to(DType::bfloat16)), "values", "float32");
-  CHECK_ERROR(ShardingError, cache.append(x.to(line(2)), x.to(line(2))), "different devices");
+  CHECK_ERROR(ShardingError, cache.append(x.to(line(2)), x.to(line(3))), "different devices");
+  nn::KeyValueCache on_mesh;
+  on_mesh.append(x.to(line(2)), x.to(line(2)));
+  CHECK_ERROR(ShardingError, on_mesh.append(x.to(line(3)), x.to(line(3))), "different devices");
   CHECK_ERROR(ValueError, nn::KeyValueCache(-1), "capacity");
   CHECK(cache.length() == 3);
   CHECK_VALUES(cache.append(x, x).second, ones({2, 1, 6, 4}));
   CHECK(nn::KeyValueCache().append(x.to(meta()), x.to(meta())).first.device().is_meta());
+}
+
+TEST_CASE("a cache takes keys from the CPU before or after those on a mesh") {
+  const Tensor on_cpu = zeros({2, 1, 1, 1});
+  const Tensor split = ones({2, 1, 1, 1}, {.on = split_on(line(2), 0)});
+  nn::KeyValueCache cache(8);
+  cache.append(on_cpu, on_cpu);
+  cache.append(split, split);
+  const Tensor keys = cache.append(on_cpu, on_cpu).first;
+  CHECK(keys.mapping() == split.mapping());
+  CHECK_VALUES(keys, {0, 1, 0, 0, 1, 0});
 }
 
 }  // namespace testing
