@@ -22,7 +22,9 @@ void replace_data(const Tensor& leaf, const Tensor& replacement, const Tensor& g
   const ValuePtr& value = TensorImpl::of(replacement)->value;
   redirect(impl.value, value);
   if (grad.defined()) redirect(TensorImpl::of(impl.grad)->value, TensorImpl::of(grad)->value);
-  if (impl.value != value) unlink_view(impl);
+  // A write to a buffer that is a view still reaches its base, so autograd must follow it there.
+  const bool reaches_base = impl.base.use_count() > 1 && impl.base->value->root() == value->root();
+  if (impl.value != value && !reaches_base) unlink_view(impl);
   impl.value = value;
   impl.hints = {impl.hints.is_parameter || fully_sharded_axes != 0, fully_sharded_axes};
   impl.grad = grad;
@@ -37,7 +39,8 @@ void sum_if_partial(const Tensor& leaf) {
   const Mapping mapping = layout_of(leaf).mapping;
   if (!mapping.has(Use::partial) || !value_of(leaf)->is_writable() || thread_state.modes.dry_run)
     return;
-  replace_data(leaf, leaf.detach().to(Plain::wrap(mapping.reduced())), leaf.grad(), 0);
+  replace_data(leaf, leaf.detach().to(Plain::wrap(mapping.reduced())), leaf.grad(),
+               hints_of(leaf).fully_sharded_axes);
 }
 
 const Tensor& grad_of(TensorImpl& leaf) {
@@ -132,6 +135,7 @@ void Tensor::set_grad(const Tensor& gradient) const {
     placed = gradient.to(Plain::wrap(layout_of(*this).mapping.reduced()));
     const ValuePtr& given = TensorImpl::of(gradient)->value;
     // They would be one tensor on one device, as when gradients are views of a flat buffer.
+    // But one from another mesh stays as it is, since the host may refill it through a pointer.
     if (&given->mesh() == layout_of(placed).mapping.mesh) redirect(given, value_of(placed));
     if (base_of(placed) == impl_) placed = placed.detach();  // It would keep itself alive.
   }

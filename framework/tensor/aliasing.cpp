@@ -6,6 +6,7 @@
 
 #include "backends/base/on_host.h"
 #include "framework/communication/processes.h"
+#include "framework/communication/reshard.h"
 #include "framework/tensor/tensor_impl.h"
 
 namespace shardgrad::detail {
@@ -70,13 +71,32 @@ void compare_elements(std::span<const Extent> extents, intptr_t stop, Pairs& pai
   }
 }
 
+// The value and, if it is all of a mirror, the elements that it stands for.
+void add_with_originals(const ValuePtr& value, std::vector<ValuePtr>& values) {
+  values.push_back(value);
+  if (!value->storage->links) return;
+  const std::lock_guard lock(value->storage->links->mutex);
+  for (const MirrorLink& link : value->storage->links->all) {
+    if (numel(link.layout.shape) != numel(value->layout.shape) ||
+        !std::ranges::equal(link.shards, value->shards, {}, &Strided::data, &Strided::data)) {
+      continue;
+    }
+    add_with_originals(link.span ? cropped(*link.base, *link.span) : link.base, values);
+  }
+}
+
 }  // namespace
 
 std::vector<std::pair<size_t, size_t>> find_shared_memory(std::span<const Tensor> tensors) {
   std::vector<Extent> extents;
+  std::vector<ValuePtr> values;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    for (const Strided& shard : TensorImpl::of(tensors[i])->value->shards) {
-      if (shard.numel() > 0) extents.push_back(extent_of(shard, i));
+    const size_t known = values.size();
+    add_with_originals(TensorImpl::of(tensors[i])->value, values);
+    for (const ValuePtr& value : std::span(values).subspan(known)) {
+      for (const Strided& shard : value->shards) {
+        if (shard.numel() > 0) extents.push_back(extent_of(shard, i));
+      }
     }
   }
   std::ranges::sort(extents, {}, [](const Extent& e) { return std::pair(e.device(), e.start); });

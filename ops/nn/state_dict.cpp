@@ -110,17 +110,20 @@ LoadResult Module::load_state_dict(const StateDict& state, bool strict) {
   }
 
   std::set<const Storage*> own;
-  for (const ModuleTensor& member : members) {
-    sum_if_partial(member.tensor);
-    own.insert(value_of(member.tensor)->root().get());
-  }
-  std::vector<PreparedCopy> copies;
+  for (const ModuleTensor& member : members) own.insert(value_of(member.tensor)->root().get());
+  std::vector<std::pair<Tensor, Tensor>> loads;
   for (const ModuleTensor& member : members) {
     Tensor value = saved_value(member, state);
     if (!value.defined()) continue;
     // The module's own memory may be overwritten before it is read.
     if (own.contains(value_of(value)->root().get())) value = value.clone();
-    copies.emplace_back(member.tensor, std::move(value));
+    loads.emplace_back(member.tensor, std::move(value));
+  }
+  std::vector<PreparedCopy> copies;
+  copies.reserve(loads.size());
+  for (auto& [target, value] : loads) {
+    sum_if_partial(target);
+    copies.emplace_back(target, std::move(value));
   }
   for (const PreparedCopy& copy : copies) copy.commit();
   return result;

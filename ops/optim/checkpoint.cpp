@@ -291,7 +291,8 @@ Metadata load_checkpoint(const std::filesystem::path& path, nn::Module& module,
   Tensors written;
   for (const NamedTensor& target : targets) written.push_back(target.tensor);
   MasterCopy::keep_through(written, [&] { read_together(processes, *reader, targets); });
-  for (const auto& [partial, whole] : partials) replace_data(partial, whole, partial.grad(), 0);
+  for (const auto& [partial, whole] : partials)
+    replace_data(partial, whole, partial.grad(), hints_of(partial).fully_sharded_axes);
   for (auto& [parameter, entry] : state.parameters) entry.master.mark_loaded(entry.parameter);
   adopt_state(optimizer, std::move(state));
   GeneratorState::set(random);

@@ -10,6 +10,7 @@
 #include "backends/queue/scheduler.h"
 #include "framework/context/thread_state.h"
 #include "framework/graph/leaves.h"
+#include "framework/io/shared_file.h"
 #include "framework/primitives/across_meshes.h"
 #include "framework/tensor/aliasing.h"
 
@@ -35,12 +36,14 @@ void check_halves_apart(std::span<const Update> updates) {
   for (const Update& update : updates) {
     if (is_half(update.state->layout.dtype)) halves.push_back(update.state->parameter);
   }
-  for (const auto& [a, b] : find_shared_memory(halves)) {
-    fail<ValueError>(
-        "the 16-bit parameters {} and {} share memory, so they cannot each have a master copy; "
-        "keep one, and take the view in the forward pass",
-        describe_parameter(halves[a]), describe_parameter(halves[b]));
-  }
+  processes_of(halves).together([&] {
+    for (const auto& [a, b] : find_shared_memory(halves)) {
+      fail<ValueError>(
+          "the 16-bit parameters {} and {} share memory, so they cannot each have a master copy; "
+          "keep one, and take the view in the forward pass",
+          describe_parameter(halves[a]), describe_parameter(halves[b]));
+    }
+  });
 }
 
 }  // namespace

@@ -170,3 +170,64 @@ TEST_CASE("a channels-last image gets a channels-last gradient") {
   CHECK(image.grad().strides() == image.strides());
   CHECK_VALUES(image.grad(), weights * 2);
 }
+
+namespace {
+
+struct WeightAndBuffer : nn::Module {
+  WeightAndBuffer(const Tensor& first, const Tensor& second)
+      : weight(add_parameter("weight", first)), buffer(add_buffer("buffer", second)) {}
+  Tensor &weight, &buffer;
+};
+
+// Partial, as a sum over split rows is.
+Tensor twos() { return sum(ones({2, 2}, {.on = split_on(line(2), 0)}), 0); }
+
+}  // namespace
+
+TEST_CASE("autograd follows a write through a buffer that is a view, after a load or a move") {
+  for (const bool loads : {false, true}) {
+    const Tensor base = loads ? twos() : zeros({2}), added = leaf(ones({2}));
+    WeightAndBuffer model(ones({1}), unsqueeze(base, 0));
+    if (loads) {
+      model.load_state_dict({{"buffer", zeros({1, 2})}}, false);
+    } else {
+      model.to(line(2));
+    }
+    model.buffer += added;
+    sum(base * 2 + added).backward();
+    CHECK_VALUES(base, {1, 1});
+    CHECK_VALUES(added.grad(), {3, 3});
+  }
+}
+
+TEST_CASE("a load leaves alone a Partial parameter that it does not load") {
+  WeightAndBuffer model(twos(), zeros({1}));
+  optim::SGD optimizer(model.parameters());
+  model.load_state_dict({{"buffer", ones({1})}}, false);
+  CHECK_THROWS_AS(load_checkpoint("no such file", model, optimizer), IoError);
+  CHECK(model.weight.mapping() == twos().mapping());
+}
+
+TEST_CASE("a Partial parameter is still fully sharded after a step") {
+  const DeviceMesh mesh = cpu_mesh({{"a", 2}, {"dp", 2}});
+  WeightAndBuffer model(ones({4, 4}).to({mesh, {Partial{}, Replicated{}}}), zeros({1}).to(mesh));
+  nn::fully_shard(model, "dp");
+  const Tensor x = ones({4, 4}).to({mesh, {Replicated{}, Sharded{0}}});
+  sum(linear(x, model.weight)).backward();
+  optim::SGD(model.parameters()).step();
+  CHECK(linear(x, model.weight).mapping() == x.mapping());
+}
+
+TEST_CASE("16-bit parameters that overlap are refused, even where they are mirrors") {
+  const Tensor flat = zeros({6}, {.dtype = DType::bfloat16, .on = split_on(line(2), 0)});
+  const auto step = [](const Tensor& first, const Tensor& second) {
+    const Tensor a = first.detach().set_requires_grad(), b = second.detach().set_requires_grad();
+    sum(a + 2 * b).backward();
+    optim::SGD({a, b}, {.lr = 1}).step();
+  };
+  CHECK_ERROR(ValueError, step(flat(Slice{1, 4}), flat(Slice{2, 5})), "share memory");
+  const Tensor parts = flat.to({line(2), {Partial{}}});
+  CHECK_ERROR(ValueError, step(parts, parts), "share memory");
+  step(flat(Slice{0, 2}), flat(Slice{2, 4}));
+  CHECK_VALUES(flat, {-1, -1, -2, -2, 0, 0});
+}
