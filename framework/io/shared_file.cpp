@@ -157,10 +157,22 @@ void read_together(const Processes& processes, const SafetensorsReader& reader,
       staged.emplace_back(value_of(tensor), reader.file(), reader.entry(name));
     }
   });
+  const auto target = [&](size_t i) -> const Value& {
+    return *TensorImpl::of(tensors[i].tensor)->value;
+  };
   processes.together([&] {
-    for (const StagedTensor& tensor : staged) tensor.commit();
+    for (size_t i = 0; i < staged.size(); ++i) {
+      if (!target(i).storage->links) staged[i].commit();
+    }
   });
-  for (const NamedTensor& entry : tensors) write_back(*TensorImpl::of(entry.tensor)->value);
+  // One at a time, since a mirror may also hold another target's elements, and would send them
+  // back.
+  for (size_t i = 0; i < staged.size(); ++i) {
+    if (!target(i).storage->links) continue;
+    refresh(target(i));
+    processes.together([&] { staged[i].commit(); });
+    write_back(target(i));
+  }
 }
 
 }  // namespace shardgrad::detail

@@ -74,7 +74,8 @@ void compare_elements(std::span<const Extent> extents, intptr_t stop, Pairs& pai
 // The value and, if it is all of a mirror, the elements that it stands for.
 void add_with_originals(const ValuePtr& value, std::vector<ValuePtr>& values) {
   values.push_back(value);
-  if (!value->storage->links) return;
+  // With no element here, there is no telling which of the links is its own.
+  if (!value->storage->links || value->local_bytes() == 0) return;
   const std::lock_guard lock(value->storage->links->mutex);
   for (const MirrorLink& link : value->storage->links->all) {
     if (numel(link.layout.shape) != numel(value->layout.shape) ||
@@ -85,14 +86,36 @@ void add_with_originals(const ValuePtr& value, std::vector<ValuePtr>& values) {
   }
 }
 
+// `x(1)` taken twice gives two mirrors of the same elements. This gives a view of the second as it
+// would lie in the first, and any other value as it is.
+ValuePtr in_first_mirror(const ValuePtr& value, std::vector<const MirrorLink*>& seen) {
+  if (!value->storage->links || value->storage->links->all.size() != 1) return value;
+  const MirrorLink& own = value->storage->links->all[0];
+  const auto first = std::ranges::find_if(seen, [&](const MirrorLink* link) {
+    return link->base == own.base && link->layout == own.layout &&
+           link->span.value_or(Span{}).attributes() == own.span.value_or(Span{}).attributes();
+  });
+  if (first == seen.end()) {
+    seen.push_back(&own);
+    return value;
+  }
+  const std::shared_ptr<Value> twin = view_of(*value, value->layout);
+  twin->shards = value->shards;
+  for (size_t i = 0; i < twin->shards.size(); ++i)
+    twin->shards[i].data = (*first)->shards[i].data + (value->shards[i].data - own.shards[i].data);
+  return twin;
+}
+
 }  // namespace
 
 std::vector<std::pair<size_t, size_t>> find_shared_memory(std::span<const Tensor> tensors) {
   std::vector<Extent> extents;
   std::vector<ValuePtr> values;
+  std::vector<const MirrorLink*> mirrors;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const size_t known = values.size();
     add_with_originals(TensorImpl::of(tensors[i])->value, values);
+    values[known] = in_first_mirror(values[known], mirrors);
     for (const ValuePtr& value : std::span(values).subspan(known)) {
       for (const Strided& shard : value->shards) {
         if (shard.numel() > 0) extents.push_back(extent_of(shard, i));

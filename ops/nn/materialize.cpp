@@ -254,6 +254,8 @@ class Materializer {
       const Destination& destination = destinations_[i];
       const Tensor& tensor = destination.member->tensor;
       const bool is_overwritten = destination.is_read() && !destination.old()->mesh().is_meta();
+      // If it is a mirror, it may hold stale elements of a tensor that has just been loaded.
+      if (is_overwritten) refresh(*destination.old());
       replace_data(tensor, placed[i].first, placed[i].second, hints_of(tensor).fully_sharded_axes);
       if (!is_overwritten) continue;
       // Its earlier views must hear of the new values.

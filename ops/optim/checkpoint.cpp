@@ -184,18 +184,6 @@ LoadedState match_optimizer(const SafetensorsReader& reader, int version,
   return read_state(optimizer, saved, numbers, make);
 }
 
-// A Partial has no one place for its value. Gives each such target, and the tensor that is loaded.
-std::vector<std::pair<Tensor, Tensor>> replace_partials(std::vector<NamedTensor>& targets) {
-  std::vector<std::pair<Tensor, Tensor>> replaced;
-  for (NamedTensor& target : targets) {
-    const Layout& layout = layout_of(target.tensor);
-    if (!layout.mapping.has(Use::partial)) continue;
-    const Tensor whole = TensorImpl::make(allocate(layout.on(layout.mapping.reduced())));
-    replaced.emplace_back(std::exchange(target.tensor, whole), whole);
-  }
-  return replaced;
-}
-
 // Runs a load's checks, so that a file that would fail them never takes a good one's place.
 void check_loadable(const optim::Optimizer& optimizer, const StateDict& state,
                     std::span<const NamedTensor> values) {
@@ -272,7 +260,6 @@ Metadata load_checkpoint(const std::filesystem::path& path, nn::Module& module,
   const Processes processes = processes_of(module, optimizer);
   std::unique_ptr<SafetensorsReader> reader;
   std::vector<NamedTensor> targets;
-  std::vector<std::pair<Tensor, Tensor>> partials;
   Metadata metadata;
   LoadedState state;
   Draw random{};
@@ -282,7 +269,6 @@ Metadata load_checkpoint(const std::filesystem::path& path, nn::Module& module,
     const int version = take_version(*reader, metadata);
     Names names;
     targets = match_values(*reader, version, module, optimizer, names);
-    partials = replace_partials(targets);
     state = match_optimizer(*reader, version, optimizer, names, targets);
     random = read_random_state(*reader);
   });
@@ -290,9 +276,8 @@ Metadata load_checkpoint(const std::filesystem::path& path, nn::Module& module,
 
   Tensors written;
   for (const NamedTensor& target : targets) written.push_back(target.tensor);
+  std::ranges::for_each(written, sum_if_partial);
   MasterCopy::keep_through(written, [&] { read_together(processes, *reader, targets); });
-  for (const auto& [partial, whole] : partials)
-    replace_data(partial, whole, partial.grad(), hints_of(partial).fully_sharded_axes);
   for (auto& [parameter, entry] : state.parameters) entry.master.mark_loaded(entry.parameter);
   adopt_state(optimizer, std::move(state));
   GeneratorState::set(random);

@@ -85,3 +85,44 @@ TEST_CASE("mpi: processes that would materialize different models all fail") {
   CHECK(model.gain.mapping().mesh() == meta_mesh(grid()));
   manual_seed(0);
 }
+
+TEST_CASE(
+    "mpi: parameters that are parts of one tensor are all loaded, and it shows their values") {
+  struct Halves : nn::Module {
+    Halves(const Tensor& a, const Tensor& b)
+        : first(add_parameter("first", a)), second(add_parameter("second", b)) {}
+    Tensor &first, &second;
+    optim::SGD optimizer{parameters()};
+  };
+  const DeviceMesh mesh = job_line();
+  const Halves saved(full({2}, 100.0, {.on = mesh}), full({2}, 200.0, {.on = mesh}));
+  save_checkpoint(shared_path("halves"), saved, saved.optimizer);
+  save_safetensors(shared_path("weights"), saved.state_dict());
+  for (const Placement& placement : std::vector<Placement>{Replicated{}, Sharded{1}, Partial{}}) {
+    for (const bool resumes : {false, true}) {
+      INFO(placement, ", resumes: ", resumes);
+      const Tensor base = zeros({2, 2}).to({mesh, {placement}});
+      Halves model(flatten(base)(Slice{0, 2}), flatten(base)(Slice{2, 4}));
+      if (resumes) {
+        nn::fully_shard(model, "x");
+        load_checkpoint(shared_path("halves"), model, model.optimizer);
+      } else {
+        nn::materialize(model, mesh, shared_path("weights"));
+      }
+      CHECK_VALUES(cat({model.first, model.second}), {100, 100, 200, 200});
+      CHECK_VALUES(base, {100, 100, 200, 200});
+    }
+  }
+}
+
+TEST_CASE("mpi: slices of one stage's buffer do not count as shared when one has left") {
+  const DeviceMesh first = submesh(job_line(), "x", 0);
+  const Tensor flat = zeros({4}, {.dtype = DType::bfloat16, .on = first});
+  nn::Linear stays(2, 1, false), leaves(2, 1, false);
+  stays.weight = unsqueeze(flat(Slice{0, 2}), 0).detach().set_requires_grad();
+  leaves.weight = unsqueeze(flat(Slice{2, 4}), 0).detach().set_requires_grad();
+  leaves.to(submesh(job_line(), "x", session().size() - 1));
+  for (const Tensor& weight : {stays.weight, leaves.weight}) sum(weight).backward();
+  optim::SGD({stays.weight, leaves.weight}, {.lr = 1}).step();
+  CHECK_VALUES(leaves.weight.detach().to(job_line()), {-1, -1});
+}
