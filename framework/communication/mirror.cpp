@@ -87,6 +87,18 @@ bool is_linked(const Value& value) {
          (!value.mesh().is_all_local() || std::ranges::any_of(value.storage->links->all, covers));
 }
 
+// The value that a mirror is a plain copy of, or else the mirror. So repeated moves make no chain.
+const ValuePtr& original_of(const ValuePtr& mirror) {
+  const std::vector<MirrorLink>& links = mirror->storage->links->all;
+  if (links.size() != 1 || links[0].span || links[0].layout != mirror->layout) return mirror;
+  // The link of an earlier home may cover only part of it, and this may be another part.
+  for (const std::weak_ptr<Storage>& home : links[0].base->storage->earlier_homes) {
+    if (home.lock() == mirror->storage) return mirror;
+  }
+  const Shape plain = row_major_strides(mirror->layout.shape);
+  return mirror->strides == plain && links[0].base->strides == plain ? links[0].base : mirror;
+}
+
 // Else each move would add a link to a chain, and keep one more copy alive.
 void pass_on_earlier_homes(const ValuePtr& old, const ValuePtr& now) {
   for (const std::weak_ptr<Storage>& weak : old->storage->earlier_homes) {
@@ -137,7 +149,7 @@ void redirect(const ValuePtr& old, const ValuePtr& now) {
   }
   // If the old elements already follow some others, the new ones must follow those too.
   if (is_linked(*old)) {
-    link(*now, old, {});
+    link(*now, original_of(old), {});
   } else {
     // The new storage becomes the root, so it carries on the old one's record of writes.
     now->storage->version = old->root()->version.load();

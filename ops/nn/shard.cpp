@@ -3,6 +3,7 @@
 #include <shardgrad/ops/nn/shard.h>
 
 #include <algorithm>
+#include <map>
 
 #include "backends/api/dtypes.h"
 #include "backends/api/shapes.h"
@@ -10,6 +11,7 @@
 #include "framework/context/thread_state.h"
 #include "framework/dispatch/prefetch.h"
 #include "framework/graph/leaves.h"
+#include "framework/graph/views.h"
 #include "framework/inspection/plan.h"
 #include "framework/io/shared_file.h"
 #include "framework/primitives/across_meshes.h"
@@ -68,6 +70,19 @@ void check_ties_survive(const nn::Module& module, std::span<const Destination> d
       members, [&](size_t i) { return moving.contains(TensorImpl::of(members[i].tensor).get()); });
 }
 
+// Views of a tensor that nothing else holds would keep its old data alive after they have moved.
+void release_unheld_bases(std::span<const Destination> destinations) {
+  std::map<const TensorImpl*, std::vector<TensorImpl*>> views;
+  for (const Destination& destination : destinations) {
+    TensorImpl& view = *TensorImpl::of(destination.tensor);
+    if (view.base) views[view.base.get()].push_back(&view);
+  }
+  for (const auto& [base, all] : views) {
+    if (all[0]->base.use_count() > std::ssize(all)) continue;
+    for (TensorImpl* view : all) unlink_view(*view);
+  }
+}
+
 }  // namespace
 
 Mapping split_further(const Layout& layout, size_t axis) {
@@ -106,6 +121,7 @@ void place_all(const nn::Module& module, std::span<const Destination> destinatio
     };
     moved.emplace_back(move(destination.tensor), move(destination.tensor.grad()));
   }
+  release_unheld_bases(destinations);
   Tensors tensors;
   for (size_t i = 0; i < destinations.size(); ++i) {
     tensors.push_back(destinations[i].tensor);

@@ -226,8 +226,38 @@ TEST_CASE("16-bit parameters that overlap are refused, even where they are mirro
     optim::SGD({a, b}, {.lr = 1}).step();
   };
   CHECK_ERROR(ValueError, step(flat(Slice{1, 4}), flat(Slice{2, 5})), "share memory");
+  const auto middle = [&] { return flat(Slice{1, 5}); };
+  CHECK_ERROR(ValueError, step(middle()(Slice{0, 2}), middle()(Slice{1, 3})), "share memory");
   const Tensor parts = flat.to({line(2), {Partial{}}});
   CHECK_ERROR(ValueError, step(parts, parts), "share memory");
   step(flat(Slice{0, 2}), flat(Slice{2, 4}));
-  CHECK_VALUES(flat, {-1, -1, -2, -2, 0, 0});
+  step(middle()(Slice{0, 2}), middle()(Slice{2, 4}));
+  CHECK_VALUES(flat, {-1, -2, -3, -4, -2, 0});
+}
+
+TEST_CASE("moving views of a dropped tensor, again and again, keeps no pile of old copies") {
+  const auto live = [] {
+    return memory_stats(cpu(0)).live_bytes + memory_stats(cpu(1)).live_bytes;
+  };
+  const DeviceMapping rows = split_on(line(2), 0);
+  const auto halves = [](const Tensor& x) { return std::pair(x(Slice{0, 500}), x(Slice{500})); };
+  struct Tables : nn::Module {
+    explicit Tables(const std::pair<Tensor, Tensor>& both) {
+      add_buffer("cosines", both.first);
+      add_buffer("sines", both.second);
+    }
+  };
+  const int64_t before = live();
+  Tables plain(halves(zeros({1000})));
+  plain.to(rows);
+  CHECK_EQ(live() - before, 4000);
+
+  Tables mirrors(halves(zeros({1000}, {.on = rows})));
+  const auto round_trip = [&] {
+    mirrors.to(line(2));
+    mirrors.to(rows);
+    return live();
+  };
+  const int64_t after_one = round_trip();
+  for (int trip = 0; trip < 5; ++trip) CHECK_EQ(round_trip(), after_one);
 }
