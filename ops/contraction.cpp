@@ -79,17 +79,17 @@ class Matrices {
 
 // What `Matrices` makes of a shard that has two dimensions, for a fraction of the work. It is the
 // shard itself, or else lies in `room`.
-const Strided& as_matrix(const Strided& shard, bool transposes, Strided& room) {
+const Strided* as_matrix(const Strided& shard, bool transposes, Strided& room) {
   const size_t row = transposes ? 1 : 0, column = 1 - row;
   const int64_t rows = shard.shape.begin()[row], columns = shard.shape.begin()[column];
-  if (!transposes && rows != 1 && columns != 1) return shard;
+  if (!transposes && rows != 1 && columns != 1) return &shard;
   const int64_t step = columns == 1 ? 1 : shard.strides.begin()[column];
   room = shard;
   room.shape[0] = rows;
   room.shape[1] = columns;
   room.strides[0] = rows == 1 ? columns * step : shard.strides.begin()[row];
   room.strides[1] = step;
-  return room;
+  return &room;
 }
 
 // Inputs: a, b and the bias. Leading dimensions are merged only inside the kernel, on each shard,
@@ -137,9 +137,9 @@ struct Contract {
     const bool rows_lead = find_label(labels.a, labels.out[0]) >= 0;
     const int64_t m = labels.out[rows_lead ? 0 : 1], n = labels.out[rows_lead ? 1 : 0];
     Strided room_for_a, room_for_b, room_for_out;
-    const Strided& out = as_matrix(call.out(), !rows_lead, room_for_out);
-    call.backend().gemm(out, as_matrix(call.in(0), labels.a[0] != m, room_for_a),
-                        as_matrix(call.in(1), labels.b[1] != n, room_for_b),
+    const Strided& out = *as_matrix(call.out(), !rows_lead, room_for_out);
+    call.backend().gemm(out, *as_matrix(call.in(0), labels.a[0] != m, room_for_a),
+                        *as_matrix(call.in(1), labels.b[1] != n, room_for_b),
                         call.accumulates() ? &out : call.optional_in(2));
   }
 

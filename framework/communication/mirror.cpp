@@ -88,7 +88,7 @@ bool is_linked(const Value& value) {
 }
 
 // The value that a mirror is a plain copy of, or else the mirror. So repeated moves make no chain.
-const ValuePtr& original_of(const ValuePtr& mirror) {
+ValuePtr original_of(const ValuePtr& mirror) {
   const std::vector<MirrorLink>& links = mirror->storage->links->all;
   if (links.size() != 1 || links[0].span || links[0].layout != mirror->layout) return mirror;
   // The link of an earlier home may cover only part of it, and this may be another part.
