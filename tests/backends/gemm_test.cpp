@@ -56,7 +56,8 @@ TEST_CASE("gemm handles every edge of a tile") {
 }
 
 TEST_CASE("gemm handles sizes beyond one block") {
-  check_product(103, 35, 261, DType::float32);
+  check_product(103, 35, 293, DType::float32);
+  check_product(13, 225, 288, DType::float32);  // Only its padding takes it past one block.
   check_product(8, 290, 250, DType::float32);
   check_product(3, 267, 19, DType::float32);
   check_product(2, 5, 4200, DType::float32);
@@ -80,7 +81,8 @@ TEST_CASE("gemm adds up a long sum in halves") {
 
 TEST_CASE("gemm reads 16-bit factors of any size") {
   for (const DType dtype : {DType::bfloat16, DType::float16}) {
-    check_product(11, 291, 259, dtype);
+    check_product(11, 291, 288, dtype);
+    check_product(11, 19, 293, dtype);
     check_product(70, 1, 45, dtype);
     check_product(2, 5, 4200, dtype);
   }
@@ -121,7 +123,7 @@ TEST_CASE("a product that is cut into slices has the same bits on any number of 
 
 TEST_CASE("gemm copies an a that meets several blocks of b, some rows at a time") {
   const Threads threads(1);
-  const int64_t m = 1203, n = 530, k = 259;
+  const int64_t m = 1107, n = 1801, k = 291;
   // The rows repeat after 7, so that the answer is quick to find.
   const Values rows = values_of(random_array({7, k}, DType::float32, Order::row_major, 1));
   const Array b = random_array({k, n}, DType::float32, Order::row_major, 2);

@@ -88,11 +88,10 @@ struct Tiles {
   using V = Vector<T>;
   static constexpr int64_t kLanes = V::kCount;
   static constexpr int64_t kTileColumns = kTileVectors * kLanes;
-  static constexpr int64_t kBlockDepth = 256;
-  static constexpr int64_t kBlockSize = kBlockDepth * 1024 / sizeof(T);  // Of b.
-  static constexpr int64_t kBlockRows = 16 * kTileRows;                  // Of a, when it is packed.
-  static constexpr int64_t kGatheredRows =
-      4800 / sizeof(T);  // Of a, when it is copied to stay in L3.
+  static constexpr int64_t kBlockDepth = 288;
+  static constexpr int64_t kBlockSize = int64_t{256} * 1024 / sizeof(T);  // Of b.
+  static constexpr int64_t kBlockRows = 16 * kTileRows;       // Of a, when it is packed.
+  static constexpr int64_t kGatheredRows = 4416 / sizeof(T);  // Of a copy of a, which stays in L3.
   static constexpr int64_t kL1Size = 24576 / sizeof(T), kPageSize = 4096 / sizeof(T);
   static constexpr int64_t kRowsAhead = 4;  // The CPU does not foresee reads that are pages apart.
   static constexpr int64_t kRowPadding = 8;
@@ -216,8 +215,7 @@ struct Tiles {
   template <int64_t kRows>
   static HWY_INLINE void prefetch_around(const Strip& strip, int64_t column) {
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < kRows; ++i)
-      __builtin_prefetch(strip.c[i] + column + kTileColumns - 1, 1);
+    for (int64_t i = 0; i < kRows; ++i) prefetch_to_write(strip.c[i] + column + kTileColumns - 1);
     if (strip.next_a == nullptr || column >= strip.k) return;
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kRows; ++i) {
@@ -357,13 +355,15 @@ struct Tiles {
   template <class B>
   static void multiply_tiles(const Product<T, B>& product) {
     const auto& [m, n, k, a, b, c, start] = product;
-    if (k <= kBlockDepth && n <= kBlockSize / kBlockDepth) return multiply_block(product);
+    if (k <= kBlockDepth && k * round_up(n, kTileColumns) <= kBlockSize) {
+      return multiply_block(product);
+    }
     const int64_t depth = even_part(k, kBlockDepth);
     const int64_t width =
         kTileColumns * even_part(ceil_div(n, kTileColumns), kBlockSize / kTileColumns / depth);
-    // An a that meets several blocks of b is worth a copy, unless its rows already lie close.
-    const bool gathers =
-        n > width && (a.column_stride == 1 ? a.row_stride >= kPageSize : a.row_stride == 1);
+    // One copy of a beats packing it for each block of b. Rows that are only far apart cost less.
+    const bool gathers = a.column_stride == 1 ? a.row_stride >= kPageSize && n > 4 * width
+                                              : a.row_stride == 1 && n > width;
     const int64_t height = gathers ? even_part(m, kGatheredRows) : m;
     for (int64_t i = 0; i < m; i += height) {
       const int64_t rows = std::min(height, m - i);

@@ -183,6 +183,17 @@ HWY_INLINE T across_lanes(Lane<T> value, const Function& /*combine*/) {
 inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
+/// Also takes the line from other cores, which may have fetched it by running past their own part.
+/// Stores would wait for that one at a time. Highway's targets leave this instruction out, but any
+/// CPU with AVX2 accepts it.
+HWY_INLINE void prefetch_to_write(const void* address) {
+#if HWY_ARCH_X86 && SHARDGRAD_HAS_VECTORS
+  asm("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 /// The place of one vector in a row. Only the last may have fewer than V::kCount elements.
 template <class V>
 struct Place {
