@@ -200,7 +200,9 @@ class Grouping {
 
   [[nodiscard]] std::optional<Command> write(const Indices& members) const {
     SmallVector<Fusible, kLargestGroup> parts;
-    for (const uint32_t i : members) parts.push_back({&commands_[i], &nodes_[i].walk});
+    for (const uint32_t i : members) {
+      parts.push_back({&commands_[i], &nodes_[i].walk, writes_tensor(i, Age::old)});
+    }
     return write_kernel({parts.data(), parts.size()}, [&](uint32_t buffer, size_t part) {
       return is_needed(buffer, members[part], members);
     });

@@ -1,6 +1,7 @@
 // Errors and full devices in a compiled function.
 #include <future>
 
+#include "backends/api/local_device.h"
 #include "tests/framework/trainer.h"
 #include "tests/support/running.h"
 
@@ -172,6 +173,38 @@ TEST_CASE("a full device leaves the target of a fused product all old or all new
     CHECK_VALUES(w, Numbers(w.numel(), expected));
   }
   CHECK((failures > 0 && failures < 11));
+}
+
+TEST_CASE("working memory that is refused halfway leaves no tensor half written") {
+  const Threads threads(1);
+  const Tensor x = ones({1536, 4}), weight = ones({2048, 4}), strided = ones({2048, 2})(Slice{}, 0);
+  const Tensor huge = x.clone(), signs = tensor({1.0F, 1.0F, -1.0F, 0.0F}) * weight;
+  huge(Slice{1200, 1201}).fill_(3e38);  // Only that part of the product is made again in float64.
+  const std::vector<std::function<void(const Tensor&)>> updates{
+      [&](const Tensor& total) { total += linear(x, weight, strided); },
+      [&](const Tensor& total) { total.copy_(clamp(linear(huge, signs), 0, 1) + 1); },
+      [&](const Tensor& total) { total += layer_norm(total, {2048}, strided, strided); }};
+  static std::atomic<int64_t> allocations_left;
+  for (const auto& update : updates) {
+    for (int64_t allowed = 0; allowed == 0 || (allocations_left < 0 && allowed < 8); ++allowed) {
+      const Tensor total = zeros({1536, 2048});
+      const Compiled function = compile([&](const Tensors& /*in*/) {
+        update(total);
+        return Tensors{};
+      });
+      allocations_left = allowed;
+      detail::refuses_allocation = [] { return allocations_left-- == 0; };
+      bool has_failed = false;
+      try {
+        function();
+      } catch (const OutOfMemory&) {
+        has_failed = true;
+      }
+      detail::refuses_allocation = nullptr;
+      CAPTURE(allowed);
+      CHECK(sum(ne(total, 0)).item<int64_t>() == (has_failed ? 0 : total.numel()));
+    }
+  }
 }
 
 TEST_CASE("a failed call leaves a cache, a loader, a scaler and a copied module as they were") {

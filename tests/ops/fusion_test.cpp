@@ -208,7 +208,13 @@ TEST_CASE("a product fuses with the ops after it") {
         in[3] += relu(linear(in[0], in[1]));
         return Tensors{};
       };
-      CHECK_EQ(launches(in_place, inputs), 1);
+      CHECK_EQ(launches(in_place, inputs), 2);  // A failure must not leave the input half written.
+      const auto in_a_result = [](const Tensors& in) {
+        const Tensor total = softmax(in[3], 1);
+        total += relu(linear(in[0], in[1]));
+        return Tensors{total};
+      };
+      CHECK_EQ(launches(in_a_result, inputs), 2);  // One is the softmax.
       const auto twice = [](const Tensors& in) {
         const Tensor hidden = linear(in[0], in[1], in[2]);
         return Tensors{tanh(hidden), hidden * in[3]};
