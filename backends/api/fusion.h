@@ -81,8 +81,6 @@ struct Fused {
   std::vector<Strided> arrays;
   /// Like the arrays' addresses, these change from call to call.
   std::vector<Scalar> numbers;
-  /// Whether it writes to a tensor that has values, so that it must not fail once it has begun.
-  bool overwrites = false;
 };
 
 }  // namespace shardgrad::detail

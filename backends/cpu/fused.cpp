@@ -244,8 +244,6 @@ int64_t cpu_fused_product_needs(const Fused& kernel, int64_t threads) {
 // It refuses what the unfused kernels do faster.
 bool CpuBackend::can_fuse(const Fused& kernel) const {
   using Kind = Instruction::Kind;
-  // These two may take working memory for any part, and so find the device full halfway.
-  if (kernel.overwrites && (has(kernel, product) || has(kernel, Kind::normalize))) return false;
   const Shape& shape = kernel.shape;
   if (numel(shape) > kTaskElements) {
     if (shape[-2] * shape[-1] < kSmallMatrix) return false;

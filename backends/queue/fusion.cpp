@@ -23,6 +23,11 @@ struct Node {
   size_t fallible = 0;    // How many of the commands before it may fail.
   size_t effects = 0;     // How many of them write to a tensor that was there before.
 
+  // These are of its place. While a write to an older tensor is due, nothing may fail: the writes
+  // of one op's shards must all happen or none, and before any later op fails.
+  bool is_guarded = false;  // Such a write is here, or has moved through here.
+  bool is_tied = false;     // As in `Command`.
+
   // Its group is named by the member at whose place the group runs. The rest is kept there.
   uint32_t group = 0;
   Indices members;
@@ -39,7 +44,7 @@ class Grouping {
         memory_(buffers, commands) {
     std::set<const LocalDevice*> devices;
     for (const Buffer& buffer : buffers) devices.insert(buffer.device);
-    reach_ = kReach * devices.size();
+    device_count_ = devices.size();
     link();
   }
 
@@ -51,10 +56,13 @@ class Grouping {
       if (nodes_[i].members.size() == 1 && writes_needless_norm(i)) nodes_[i].kernel = write({i});
     }
     Commands result;
+    bool is_tied = false;
     for (uint32_t i = 0; i < nodes_.size(); ++i) {
       Node& node = nodes_[i];
+      is_tied = is_tied && node.is_tied;
       if (node.group != i) continue;
       result.push_back(std::move(node.kernel ? *node.kernel : commands_[i]));
+      result.back().is_tied = std::exchange(is_tied, true) && device_count_ > 1;
       result.back().parts.assign(node.members.begin(), node.members.end());
     }
     return result;
@@ -73,6 +81,18 @@ class Grouping {
     return found;
   }
 
+  [[nodiscard]] bool overwrites(const Indices& members) const {
+    return std::ranges::any_of(members, [&](uint32_t i) { return writes_tensor(i, Age::old); });
+  }
+
+  // Any other kernel may take working memory, and so find its device full.
+  [[nodiscard]] bool are_elementwise(const Indices& members) const {
+    return std::ranges::all_of(members, [&](uint32_t i) {
+      const CallKind kind = commands_[i].kind;
+      return nodes_[i].elements > 0 && (kind == CallKind::map || kind == CallKind::copy);
+    });
+  }
+
   void link() {
     std::vector<std::optional<uint32_t>> writer(buffers_.size());
     std::vector<size_t> old_readers(buffers_.size());  // How many came before the last write.
@@ -86,7 +106,9 @@ class Grouping {
       node.group = i;
       node.members.push_back(i);
       node.fallible = std::exchange(fallible, fallible + (commands_[i].may_fail ? 1 : 0));
-      node.effects = std::exchange(effects, effects + (writes_tensor(i, Age::old) ? 1 : 0));
+      node.is_guarded = writes_tensor(i, Age::old);
+      node.is_tied = node.is_guarded && i > 0 && nodes_[i - 1].is_guarded;
+      node.effects = std::exchange(effects, effects + (node.is_guarded ? 1 : 0));
       const auto follow = [&](uint32_t earlier) {
         Indices& after = nodes_[earlier].after;
         if (earlier == i || (!after.empty() && after.back() == i)) return;
@@ -117,7 +139,8 @@ class Grouping {
     for (const uint32_t other : neighbours) {
       const uint32_t early = std::min(nodes_[other].group, nodes_[i].group);
       const uint32_t late = std::max(nodes_[other].group, nodes_[i].group);
-      if (early == late || late - early > reach_ || nodes_[other].elements != nodes_[i].elements) {
+      if (early == late || late - early > kReach * device_count_ ||
+          nodes_[other].elements != nodes_[i].elements) {
         continue;
       }
       join(early, late);
@@ -132,9 +155,13 @@ class Grouping {
     const bool sinks = can_move(early, late);
     if (!sinks && !can_move(late, early)) return;
     std::ranges::sort(members);
-    std::optional<Command> kernel = write(members);
     const uint32_t place = sinks ? late : early;
+    if (nodes_[place].is_guarded && !are_elementwise(members)) return;
+    std::optional<Command> kernel = write(members);
     if (!kernel || !finds_room(*kernel, members, place, sinks ? early : late)) return;
+    if (sinks && overwrites(nodes_[early].members)) {
+      for (uint32_t i = early + 1; i <= late; ++i) nodes_[i].is_guarded = nodes_[i].is_tied = true;
+    }
     for (const uint32_t member : members) nodes_[member].group = place;
     nodes_[sinks ? early : late].members.clear();
     nodes_[sinks ? early : late].kernel.reset();
@@ -168,11 +195,15 @@ class Grouping {
   [[nodiscard]] bool can_move(uint32_t from, uint32_t to) const {
     // A call that fails leaves the tensors that it was given as eager code would. Any command may
     // find the device full, so a write to one of those never runs early, nor before an earlier
-    // result. It may run late, since `plan_rest` then makes up for it.
-    const bool keeps_effects = to > from && nodes_[to].fallible == nodes_[from].fallible;
+    // result. It may run after element-wise work, since `plan_rest` then makes up for it.
+    if (overwrites(nodes_[from].members)) {
+      if (to < from) return false;
+      for (uint32_t i = from; i <= to; ++i) {
+        if (!are_elementwise(nodes_[i].members)) return false;
+      }
+    }
     const bool passes_effect = to > from && nodes_[to].effects > nodes_[from + 1].effects;
     for (const uint32_t member : nodes_[from].members) {
-      if (!keeps_effects && writes_tensor(member, Age::old)) return false;
       if (passes_effect && writes_tensor(member, Age::fresh)) return false;
       for (const uint32_t other : to > from ? nodes_[member].after : nodes_[member].before) {
         const uint32_t place = nodes_[other].group;
@@ -184,7 +215,8 @@ class Grouping {
 
   // Whether anything but these commands may see what `writer` writes to the buffer.
   [[nodiscard]] bool is_needed(uint32_t buffer, uint32_t writer, const Indices& members) const {
-    if (buffers_[buffer].survives) return true;
+    // An old one would otherwise be freed early, and `plan_rest` could not give it memory again.
+    if (buffers_[buffer].survives || !buffers_[buffer].is_new) return true;
     const std::vector<uint32_t>& readers = readers_[buffer];
     for (auto reader = readers.rbegin(); reader != readers.rend() && *reader > writer; ++reader) {
       if (!std::ranges::binary_search(members, *reader)) return true;
@@ -200,9 +232,7 @@ class Grouping {
 
   [[nodiscard]] std::optional<Command> write(const Indices& members) const {
     SmallVector<Fusible, kLargestGroup> parts;
-    for (const uint32_t i : members) {
-      parts.push_back({&commands_[i], &nodes_[i].walk, writes_tensor(i, Age::old)});
-    }
+    for (const uint32_t i : members) parts.push_back({&commands_[i], &nodes_[i].walk});
     return write_kernel({parts.data(), parts.size()}, [&](uint32_t buffer, size_t part) {
       return is_needed(buffer, members[part], members);
     });
@@ -213,7 +243,7 @@ class Grouping {
   std::vector<Node> nodes_;                     // For each command.
   std::vector<std::vector<uint32_t>> readers_;  // For each buffer, in order.
   MemoryProfile memory_;
-  size_t reach_;
+  size_t device_count_;
 };
 
 }  // namespace

@@ -14,10 +14,7 @@ constexpr uint8_t kNone = Instruction::kNone;
 
 class KernelWriter {
  public:
-  KernelWriter(const Shape& shape, bool overwrites) {
-    fused_.kernel.shape = shape;
-    fused_.kernel.overwrites = overwrites;
-  }
+  explicit KernelWriter(const Shape& shape) { fused_.kernel.shape = shape; }
 
   // False if the command cannot follow those before it in one kernel.
   bool add(const Fusible& part, size_t index) {
@@ -244,7 +241,7 @@ std::optional<Command> write_kernel(std::span<const Fusible> parts,
     if (!shape || part.command->arrays[kResult].device != parts[0].command->arrays[kResult].device)
       return {};
   }
-  KernelWriter writer(*shape, std::ranges::any_of(parts, &Fusible::overwrites));
+  KernelWriter writer(*shape);
   for (size_t i = 0; i < parts.size(); ++i) {
     if (!writer.add(parts[i], i)) return std::nullopt;
   }

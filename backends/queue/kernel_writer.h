@@ -11,7 +11,6 @@ namespace shardgrad::detail {
 struct Fusible {
   const Command* command;
   const Walk* walk;
-  bool overwrites;  // As in `Fused`.
 };
 
 /// The one fused command that does the work of these, in this order. Nothing if there is none, or

@@ -53,6 +53,9 @@ KernelPlan place_memory(std::vector<Buffer> buffers, Commands commands);
 /// Lets a result overwrite an operand that dies in its kernel.
 void reuse_operands(KernelPlan& plan);
 
+/// Gives steps that are tied all their memory before the first of them.
+void allocate_together(std::vector<PlanStep>& steps);
+
 /// Finds the steps that the host's threads can share out whole, as they do an eager op's shards.
 void form_teams(std::vector<PlanStep>& steps);
 

@@ -7,7 +7,7 @@
 namespace shardgrad::detail {
 
 struct Placeholder : Allocation {
-  uint64_t maker = 0;  // The tag of the op that allocated it.
+  uint64_t maker = 0;  // See `Queue::maker`.
 };
 
 /// Slots that are not in use, linked by their `place`. A queue keeps its own, to need no lock.

@@ -151,6 +151,17 @@ void reuse_operands(KernelPlan& plan) {
   for (PlanStep& step : plan.steps) find_handovers(step, plan.buffers);
 }
 
+void allocate_together(std::vector<PlanStep>& steps) {
+  bool is_tied = false;
+  for (size_t i = steps.size(); i-- > 1;) {
+    // A collective may have moved in between two.
+    is_tied = steps[i].command.is_tied || (is_tied && is_collective(steps[i].command.kind));
+    if (!is_tied) continue;
+    std::ranges::copy(std::exchange(steps[i].allocated, {}),
+                      std::back_inserter(steps[i - 1].allocated));
+  }
+}
+
 KernelPlan make_plan(std::vector<Buffer> buffers, Commands commands) {
   drop_dead_work(buffers, commands);
   merge_products(buffers, commands);
@@ -158,6 +169,7 @@ KernelPlan make_plan(std::vector<Buffer> buffers, Commands commands) {
   overlap_collectives(commands);
   KernelPlan plan = place_memory(std::move(buffers), std::move(commands));
   reuse_operands(plan);
+  allocate_together(plan.steps);
   form_teams(plan.steps);
   return plan;
 }

@@ -55,7 +55,7 @@ std::byte* Queue::allocate(LocalDevice& device, int64_t bytes) {
   Placeholder& placeholder = placeholder_at(address);
   placeholder.device = &device;
   placeholder.bytes = bytes;
-  placeholder.maker = client_->tag();
+  placeholder.maker = maker();
   placeholder.users.store(bit_, kRelaxed);
   placeholder.writer.store(bit_, kRelaxed);  // Only this queue can give it memory.
   placeholder.place.store(buffers_.size(), kRelaxed);
@@ -111,11 +111,13 @@ void Queue::leave(QueuedBuffer& buffer) noexcept {
   try {
     for (const Scalar& number : call.numbers) numbers_.push_back(number);
     tags_.push_back(client_->tag());
+    makers_.push_back(joint_maker.value_or(tags_.back()));
     if (call.kept) kept_.push_back(call.kept);
     structure_.add(call, current_op, address_of);
   } catch (const std::bad_alloc&) {
     numbers_.resize(numbers, 0);
     tags_.resize(structure_.command_count());
+    makers_.resize(structure_.command_count());
     throw;
   }
   if (tags_.size() >= kLongestQueue || buffers_.size() >= kMostBuffers) run_or_throw();
@@ -203,6 +205,7 @@ void Queue::clear() noexcept {
   structure_.clear();
   numbers_.clear();
   tags_.clear();
+  makers_.clear();
   held_bytes_.store(0, kRelaxed);
 }
 

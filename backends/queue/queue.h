@@ -56,6 +56,7 @@ class Queue {
 
   FailureReport report = nullptr;  // See `on_queue_failure`.
   const void* report_subject = nullptr;
+  std::optional<uint64_t> joint_maker;  // See `OneMaker`.
 
  private:
   class Hold;
@@ -67,6 +68,9 @@ class Queue {
     uint64_t blocks_given_back = 0;
     Allocation* allocation = nullptr;
   };
+
+  // What this thread is doing. Memory that it allocates has no values until its writes have run.
+  [[nodiscard]] uint64_t maker() const { return joint_maker ? *joint_maker : client_->tag(); }
 
   // The rest need the lock.
   std::byte* memory_without_running(LocalDevice& device, int64_t bytes);
@@ -90,7 +94,7 @@ class Queue {
   Structure structure_;
   std::vector<QueuedBuffer> buffers_;
   std::vector<Scalar> numbers_;
-  std::vector<uint64_t> tags_;
+  std::vector<uint64_t> tags_, makers_;  // For each command.
   std::vector<std::shared_ptr<void>> kept_;
   std::vector<std::byte*> memory_;  // While a plan runs, where each buffer's origin really is.
   SpareSlots spares_;

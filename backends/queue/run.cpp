@@ -162,7 +162,7 @@ class Queue::Run {
         const std::byte* const address = queue_.buffers_[buffer].origin;
         if (!is_placeholder(address)) continue;
         Placeholder& placeholder = placeholder_at(address);
-        const auto is_maker = [&](uint32_t at) { return queue_.tags_[at] == placeholder.maker; };
+        const auto is_maker = [&](uint32_t at) { return queue_.makers_[at] == placeholder.maker; };
         if (plan().buffers[buffer].is_new || std::ranges::any_of(command.covers, is_maker)) {
           placeholder.is_lost = true;
         }

@@ -247,6 +247,15 @@ void run_as_one_kernel(LocalDevice& device, FunctionRef<void()> work) {
   own_queue->client()->run_unplanned(nullptr, device, work);
 }
 
+OneMaker::OneMaker() : is_outermost_(own_queue != nullptr && !own_queue->joint_maker) {
+  // The complement is no op's tag.
+  if (is_outermost_) own_queue->joint_maker = ~own_queue->client()->tag();
+}
+
+OneMaker::~OneMaker() {
+  if (is_outermost_) own_queue->joint_maker.reset();
+}
+
 void on_queue_failure(FailureReport report, const void* subject) {
   if (kernel_timing != Timing::deferred) return;
   own_queue->report = report;

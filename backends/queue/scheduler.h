@@ -50,6 +50,19 @@ void run_now(const FlatCall& call);
 /// Runs the queue, and then `work` as eager code, which counts as one kernel.
 void run_as_one_kernel(LocalDevice& device, FunctionRef<void()> work);
 
+/// While it lives, this thread's ops make their results together: if a plan fails before one of
+/// their writes to such a result, that has no values.
+class OneMaker {
+ public:
+  OneMaker();
+  OneMaker(const OneMaker&) = delete;
+  OneMaker& operator=(const OneMaker&) = delete;
+  ~OneMaker();
+
+ private:
+  bool is_outermost_;
+};
+
 /// If this thread is queueing, and one of its plans then fails, `report(subject, error)` is called.
 /// There is one for each compiled call: the latest.
 using FailureReport = void (*)(const void* subject, const std::exception& error);

@@ -32,6 +32,8 @@ bool can_join(std::span<const PlanStep> team, const PlanStep& step) {
   const LocalDevice* const device = host_of(step.command);
   if (device == nullptr || team.size() == kLargestTeam) return false;
   const Command& first = team[0].command;
+  // A team runs only if all of it finds memory.
+  if (first.is_tied && !step.allocated.empty()) return false;
   const int64_t work = elements_of(step.command), first_work = elements_of(first);
   return step.command.kind == first.kind && 2 * work > first_work && work < 2 * first_work &&
          std::ranges::none_of(

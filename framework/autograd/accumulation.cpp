@@ -5,6 +5,7 @@
 #include "framework/autograd/leaf_gradients.h"
 #include "framework/autograd/slot_sums.h"
 #include "framework/communication/processes.h"
+#include "framework/primitives/copies.h"
 #include "framework/primitives/gradient_sums.h"
 
 namespace shardgrad::detail {
@@ -70,9 +71,11 @@ GradientBuckets::Receiver Accumulation::set_aside(Slot& slot, GradientBuckets& b
   auto keep = [&leaf, group](Tensor part) { add_to_parts(leaf, std::move(part), group); };
   if (!on->joined && has_one_plain_sum(slot)) {
     // Then the all-reduce can start now, and overlap the rest of the pass.
-    if (Tensor earlier = take_part(leaf, layout_of(slot.sums[0])); earlier.defined()) {
-      accumulate(earlier, slot.sums[0]);
-      slot.sums[0] = std::move(earlier);
+    Tensor& sum = slot.sums[0];
+    if (!is_exclusive(sum)) sum = row_major_copy(sum);
+    if (const Tensor earlier = take_part(leaf, layout_of(sum)); earlier.defined()) {
+      // Not the other way round: a compiled call that failed would leave `earlier` as the total.
+      accumulate(sum, earlier);
       return keep;
     }
   }

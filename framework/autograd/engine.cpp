@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "backends/base/scoped.h"
+#include "backends/queue/scheduler.h"
 #include "framework/autograd/accumulation.h"
 #include "framework/autograd/leaf_fence.h"
 #include "framework/autograd/leaf_gradients.h"
@@ -54,6 +55,7 @@ class Pass {
     thread_state.modes.grad_enabled = options_.create_graph;
     thread_state.modes.autocast.reset();
     thread_state.modes.reshard_mode = ReshardMode::silent;
+    const OneMaker pass;  // It adds up and reduces its gradients in place.
     accumulation_.begin();
     BackwardGathers gathers;
     for (size_t i = steps_.size(); i-- > 0;) gathers.add(**steps_[i].node);

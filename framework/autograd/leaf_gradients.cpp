@@ -229,6 +229,7 @@ Tensor Tensor::grad() const {
   if (impl->parts) {
     const std::shared_ptr<detail::PartsGroup> group = impl->parts->group;
     lock.unlock();
+    const detail::Immediately now;  // The parts must stay if their sum cannot be made.
     sum_parts(impl->value->mesh(), group,
               [&](const detail::Vertex& leaf) { return &leaf == impl->vertex.get(); });
     lock.lock();

@@ -79,14 +79,17 @@ TEST_CASE("collectives keep their order, even if nothing reads their results") {
   CHECK((script.order() == Order{{0}, {1}, {2}, {3}}));
 }
 
-TEST_CASE("a write to a given tensor stays on its side of a command that may fail") {
-  for (const bool may_fail : {false, true}) {
-    Script script;
-    const uint32_t x = script.given(), y = script.given();
-    script.negate(x, x);
-    script.add(CallKind::scan, script.result(), y).may_fail = may_fail;
-    script.negate(x, x);
-    CHECK((script.order() == (may_fail ? Order{{0}, {1}, {2}} : Order{{1}, {0, 2}})));
+TEST_CASE("a write to a given tensor passes only element-wise commands that cannot fail") {
+  for (const CallKind kind : {CallKind::copy, CallKind::scan}) {
+    for (const bool may_fail : {false, true}) {
+      Script script;
+      const uint32_t x = script.given(), y = script.given();
+      script.negate(x, x);
+      script.add(kind, script.result(), y).may_fail = may_fail;
+      script.negate(x, x);
+      const bool passes = kind == CallKind::copy && !may_fail;
+      CHECK((script.order() == (passes ? Order{{1}, {0, 2}} : Order{{0}, {1}, {2}})));
+    }
   }
 }
 

@@ -185,13 +185,13 @@ TEST_CASE("a kernel serves every size, and another GPU finds it on disk") {
 TEST_CASE("NVRTC gives aligned rows 16-byte accesses, and no local memory") {
   setenv("SHARDGRAD_KERNEL_CACHE", "", 1);
   for (const int64_t width : {1536, 1535}) {
-    const Tensor x = narrow(ones({4, 1536}, {.dtype = DType::float16, .on = gpu()}), 1, 0, width);
-    const Tensor out =
-        narrow(zeros({4, 1536}, {.dtype = DType::float16, .on = gpu()}), 1, 0, width);
+    const Tensor whole = ones({4, 1536}, {.dtype = DType::float16, .on = gpu()});
+    const Tensor x = narrow(whole, 1, 0, width);
     const int64_t compiled = calls("nvrtcCompileProgram");
     compile([&](const Tensors&) {
-      out.copy_(layer_norm(x * x, {width}));
-      return Tensors{};
+      const Tensor out = cumsum(whole, 1);
+      narrow(out, 1, 0, width).copy_(layer_norm(x * x, {width}));
+      return Tensors{out};
     })();
     REQUIRE_EQ(calls("nvrtcCompileProgram") - compiled, 1);
     const std::string ptx = stand_in::last_ptx();

@@ -207,6 +207,106 @@ TEST_CASE("working memory that is refused halfway leaves no tensor half written"
   }
 }
 
+TEST_CASE("a full device leaves all the shards of a tensor old, or all new") {
+  const DeviceMesh mesh = cpu_mesh({{"dp", 2}});
+  const DeviceMapping by_rows(mesh, {Sharded{0}});
+  const Tensor x = ones({257, 8}, {.on = by_rows}), weight = ones({8, 256}, {.on = mesh});
+  const std::vector<std::function<Tensors(const Tensors&)>> updates{
+      [&](const Tensors& in) { return Tensors{in[0] += matmul(x, weight)}; },
+      [](const Tensors& in) { return Tensors{sum(in[0] += 1, 0)}; },
+      [](const Tensors& in) {
+        const Tensor before = in[0] * 2;
+        in[0] += 1;
+        return Tensors{cumsum(before, 1)};
+      },
+      [](const Tensors& in) { return Tensors{exp(in[0] += in[0] * 2 + 1)}; }};
+  for (size_t i = 0; i < updates.size(); ++i) {
+    for (const int64_t room : {0, 1000, 140'000, 270'000}) {
+      CAPTURE(i);
+      CAPTURE(room);
+      const Tensor total = zeros({257, 256}, {.on = by_rows});
+      std::optional<Profiler> profiler;  // It runs one shard at a time.
+      if (room % 10'000 == 0) profiler.emplace();
+      try {
+        const MemoryLimit limit(cpu(1), room);
+        compile(updates[i])({total});
+      } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): either end is right.
+      }
+      CHECK_VALUES(amin(total), amax(total));
+    }
+  }
+}
+
+TEST_CASE("writes have happened if a later kernel finds no working memory") {
+  const Device device = cpu(5);
+  const Tensor total = zeros({1024, 128}, {.on = device});
+  const Tensor halves = ones({128, 128}, {.dtype = DType::bfloat16, .on = device});
+  const Compiled multiply = compile([&](const Tensors& /*in*/) {
+    total += 1;
+    const Tensor product = matmul(halves, halves);
+    total *= 3;
+    return Tensors{product};
+  });
+  const Compiled add_up =
+      compile([&](const Tensors& /*in*/) { return Tensors{sum(total += 1, 0)}; });
+  {
+    const MemoryLimit limit(device, 40'000);
+    CHECK_ERROR(OutOfMemory, multiply(), "matmul: ");
+  }
+  {
+    const MemoryLimit limit(device, 1000);
+    CHECK_ERROR(OutOfMemory, add_up(), "sum: ");
+  }
+  CHECK_VALUES(total, Numbers(total.numel(), 2));
+}
+
+TEST_CASE("a failed call leaves no gradient that was still to be summed") {
+  const DeviceMesh mesh = cpu_mesh({{"dp", 2}});
+  const Tensor x = ones({8, 64}, {.on = DeviceMapping(mesh, {Sharded{0}})});
+  const Tensor weight = ones({64, 64}, {.on = mesh, .requires_grad = true});
+  const auto accumulate = [&] {
+    weight.set_grad({});
+    const AccumulateGuard guard;
+    sum(linear(x, weight)).backward();
+  };
+  const auto fails = [&](const std::function<Tensors()>& body) {
+    const MemoryLimit limit(cpu(1), 4000);
+    CHECK_THROWS_AS(compile([&](const Tensors& /*in*/) { return body(); })(), OutOfMemory);
+  };
+  accumulate();
+  fails([&] { return Tensors{weight.grad() * 2}; });
+  CHECK_VALUES(weight.grad(), Numbers(weight.numel(), 8));
+
+  accumulate();
+  fails([&] {
+    sum(linear(x, weight)).backward();
+    return Tensors{};
+  });
+  CHECK(!weight.grad().defined());
+}
+
+TEST_CASE("a gradient has no values if its pass ran in two plans, and the second failed") {
+  const Device device = cpu(5);
+  const Tensor x = ones({64, 64}, {.on = device});
+  const Tensor weight = ones({64, 64}, {.on = device, .requires_grad = true});
+  std::optional<MemoryLimit> limit;
+  const Compiled function = compile([&](const Tensors& /*in*/) {
+    const Tensors first = custom_op(
+        "fill the device", {matmul(x, weight)},
+        [](const Tensors& in) { return Tensors{in[0] * 1}; },
+        [&](const Tensors& /*in*/, const Tensors& /*out*/, const Tensors& gradients) {
+          synchronize(device);  // The other product's part of the gradient is now there.
+          limit.emplace(device, 0);
+          return Tensors{gradients[0] * cumsum(ones({1024, 64}, {.on = device}), 0)(0)};
+        });
+    sum(first[0] + matmul(x, weight)).backward();
+    return Tensors{};
+  });
+  CHECK_THROWS_AS(function(), OutOfMemory);
+  limit.reset();
+  CHECK(!weight.grad().defined());
+}
+
 TEST_CASE("a failed call leaves a cache, a loader, a scaler and a copied module as they were") {
   const Device device = cpu(5);
   const Tensor large = ones({1 << 16}, {.on = device});

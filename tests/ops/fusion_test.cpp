@@ -348,6 +348,25 @@ TEST_CASE("a plan that is refused memory at any step finishes unfused, with the 
   CHECK_GT(finished, 10);
 }
 
+TEST_CASE("a plan that goes on unfused does not write to a tensor that it has freed") {
+  const Tensor x = ones({4096}), large = ones({1 << 16});
+  Tensor dropped = zeros({4096}), bystander;
+  const Compiled function = compile([&](const Tensors& /*in*/) {
+    bystander = cumsum(x, 0);  // It would get that memory.
+    const Tensor between = cumsum(large, 0);
+    const Tensor result = dropped.copy_(x) + 1;
+    dropped = {};
+    return Tensors{between, result};
+  });
+  static std::atomic<int64_t> allocations_left;
+  allocations_left = 1;
+  detail::refuses_allocation = [] { return allocations_left-- == 0; };
+  const Tensors results = function();
+  detail::refuses_allocation = nullptr;
+  CHECK_VALUES(bystander, arange(1, 4097).to(DType::float32), 0);
+  CHECK_VALUES(results[1], x * 2, 0);
+}
+
 TEST_CASE("shards that run side by side give eager's answers") {
   const auto function = [](const Tensors& in) {
     const Tensor hidden = gelu(matmul(in[0], in[1])) + 1;
