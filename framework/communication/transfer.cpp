@@ -145,12 +145,13 @@ Started send_boxes(const Value& from, const Value& to) {
     routes.push_back({link.member_of(sender), link.member_of(receiver), in ? here : nullptr,
                       in ? nullptr : here});
   });
-  if (!crosses_processes) {
+  // A process outside the source's mesh has not followed its lineage, even if it gets no elements.
+  if (crosses_processes || !std::ranges::includes(owners_of(from.mesh()), owners_of(to.mesh()))) {
+    set_fresh_lineage(to);
+  } else {
     set_lineage(to, lineage_of(from));
-    return nullptr;
   }
-  // A process outside the source's mesh has not followed its lineage.
-  set_fresh_lineage(to);
+  if (!crosses_processes) return nullptr;
   Started started;
   link.processes().collective("transfer of " + describe(from.layout), hash_of(describe(to.layout)),
                               [&] { started = link.communicator().permute(routes); });

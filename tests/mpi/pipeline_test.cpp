@@ -80,6 +80,12 @@ TEST_CASE("mpi: any layout on one submesh becomes any on another") {
   }
 }
 
+TEST_CASE("mpi: a tensor from one process can go on though only that process gets elements") {
+  const Tensor x = ones({1, 3}).to(submesh(one_each(), "pp", 0)) * 2;
+  const Tensor split = x.to(DeviceMapping(job_line(), {Sharded{0}}));
+  CHECK_VALUES(sum(split * 2, 0), {4, 4, 4});
+}
+
 TEST_CASE("mpi: every op that reads no value runs in a process that holds no shard") {
   std::vector<OpCase> cases = op_cases();
   std::erase_if(cases, [](const OpCase& op) {
