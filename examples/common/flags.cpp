@@ -105,6 +105,10 @@ Parallelism CommonFlags::apply() const {
   const int64_t usual = process_count() > 1 ? process_count() : usual_devices;
   Parallelism chosen =
       Parallelism::from_flags(mesh, parallel, devices > 0 ? devices : usual, job_mesh);
+  if (!mesh.empty() && devices > 0 && chosen.batch_mapping().mesh().size() != devices) {
+    throw ValueError("--mesh " + mesh + " does not have --devices " + std::to_string(devices) +
+                     "; leave one of them out");
+  }
   if (chosen.mesh() || device == "cpu") return chosen;
   return {job_mesh({{"dp", process_count()}}), "none"};
 }

@@ -26,10 +26,8 @@ std::function<DeviceMesh(const std::vector<MeshAxis>&)> make_mesh = cpu_mesh,
 // Every process gives as many.
 std::vector<int64_t> first_process_numbers(const std::vector<int64_t>& numbers) {
   if (size == 1) return numbers;
-  // On CPUs: where each process has several GPUs, a mesh of one each would take a neighbour's.
-  const DeviceMesh processes = make_cpu_mesh({{"process", size}});
   const Tensor own = tensor(numbers);
-  const TensorLayout sum(DType::int64, own.shape(), {processes, {Partial{}}});
+  const TensorLayout sum(DType::int64, own.shape(), {process_mesh(), {Partial{}}});
   return from_locals(sum, {rank == 0 ? own : zeros_like(own)}).to_vector<int64_t>();
 }
 
@@ -76,6 +74,8 @@ void run_as_job(const std::function<void()>& program) {
 int process_count() { return size; }
 bool is_first_process() { return rank == 0; }
 DeviceMesh job_mesh(const std::vector<MeshAxis>& axes) { return make_mesh(axes); }
+// On CPUs: where each process has several GPUs, a mesh of one each would take a neighbour's.
+DeviceMesh process_mesh() { return make_cpu_mesh({{"process", size}}); }
 
 bool first_process_says(bool answer) { return first_process_numbers({int64_t{answer}})[0] != 0; }
 

@@ -19,6 +19,8 @@ int process_count();
 bool is_first_process();
 /// The one line that differs between one process and many.
 shardgrad::DeviceMesh job_mesh(const std::vector<shardgrad::MeshAxis>& axes);
+/// One CPU device in each process.
+shardgrad::DeviceMesh process_mesh();
 /// The first process's answer, for a choice that all must make alike.
 bool first_process_says(bool answer);
 std::string first_process_text(const std::string& text);

@@ -26,6 +26,11 @@ struct ModelFlags : CommonFlags {
 /// ValueError if the model cannot read that many tokens.
 void check_sequence(int64_t length, const LanguageModel& model);
 
+/// So that a slip of the hand cannot replace another kind of file, and a bad path wastes no work.
+/// `is_ours` gets the start of a file that is there, and may throw an Error for no.
+void check_output(const std::string& flag, const std::filesystem::path& path,
+                  const std::function<bool(const std::string&)>& is_ours);
+
 /// A UTF-8 file, without a byte-order mark and with "\n" for every kind of line end.
 std::string read_text(const std::string& path);
 /// FormatError if the folder's tokenizer has made an id that its model lacks.

@@ -131,10 +131,11 @@ void train(LanguageModel& model, nn::Module& trained, const FinetuneFlags& optio
   }
 }
 
-void save_adapters(const Lora& lora, const fs::path& folder) {
+void save_adapters(const Lora& lora, const fs::path& folder, const fs::path& base) {
   create_directories(folder);
   save_weights(folder / "adapter_model.safetensors", lora.peft_state());
-  if (is_first_process()) write_output(folder / "adapter_config.json", lora.peft_config());
+  if (is_first_process())
+    write_output(folder / "adapter_config.json", lora.peft_config(absolute(base)));
 }
 
 void print_peak_memory(const DeviceMesh& mesh) {
@@ -162,6 +163,10 @@ void check_flags(const FinetuneFlags& options) {
 void finetune(const FinetuneFlags& options) {
   check_flags(options);
   const Settings config(fs::path(options.folder) / "config.json");
+  // It is only copied, but the new folder would be of no use with one that is damaged.
+  if (const fs::path path = fs::path(options.folder) / "generation_config.json"; exists(path)) {
+    std::ignore = Settings(path);
+  }
   const Ids ids =
       Tokenizer(fs::path(options.folder) / "tokenizer.json").encode(read_text(options.file));
   const Course course = course_for(options, ids, *model_on_meta(config, 1));
@@ -182,7 +187,7 @@ void finetune(const FinetuneFlags& options) {
   if (lora) lora->merge();
   print_held_out(model, course, passes);
   output.finish([&] {
-    if (lora) save_adapters(*lora, folder / "adapter");
+    if (lora) save_adapters(*lora, folder / "adapter", options.folder);
     save_model(model, folder, options.folder);
   });
   print_peak_memory(passes.batch_mapping.mesh());

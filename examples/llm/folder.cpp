@@ -95,14 +95,13 @@ std::vector<fs::path> weight_files(const fs::path& folder) {
   return {files.begin(), files.end()};
 }
 
-void save_weights(const fs::path& path, const StateDict& weights) {
-  const bool has_all = std::ranges::all_of(weights, [](const auto& entry) {
-    const DeviceMapping mapping = entry.second.mapping();
-    return mapping == DeviceMapping(mapping.mesh()) && !mapping.mesh().local_positions().empty();
-  });
-  // If the first has them all, each process would write a whole file of its own.
-  if (!first_process_says(has_all) || is_first_process())
-    save_safetensors(path, weights, {{"format", "pt"}});
+void save_weights(const fs::path& path, StateDict weights) {
+  // A process that held them all would write alone. With one split among all, they write together.
+  Tensor& smallest = std::ranges::min_element(weights, {}, [](const auto& entry) {
+                       return entry.second.numel();
+                     })->second;
+  if (process_count() > 1) smallest = smallest.to(DeviceMapping(process_mesh(), {Sharded{0}}));
+  save_safetensors(path, weights, {{"format", "pt"}});
 }
 
 void save_model(const LanguageModel& model, const fs::path& folder, const fs::path& original) {
@@ -111,9 +110,7 @@ void save_model(const LanguageModel& model, const fs::path& folder, const fs::pa
   save_weights(folder / "model.safetensors", weights);
   if (!is_first_process()) return;
 
-  for (const char* name : {"added_tokens.json", "chat_template.jinja", "generation_config.json",
-                           "merges.txt", "special_tokens_map.json", "tokenizer.json",
-                           "tokenizer.model", "tokenizer_config.json", "vocab.json"}) {
+  for (const char* name : kCopiedFiles) {
     if (!exists(original / name)) continue;
     remove(folder / name);  // An earlier copy may be read-only.
     copy_file(original / name, folder / name);

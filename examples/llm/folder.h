@@ -2,6 +2,7 @@
 // model.safetensors or in the files that model.safetensors.index.json lists.
 #pragma once
 
+#include <array>
 #include <filesystem>
 
 #include "common/styles.h"
@@ -25,12 +26,17 @@ DType stored_dtype(const std::filesystem::path& folder);
 /// The safetensors files that hold the weights.
 std::vector<std::filesystem::path> weight_files(const std::filesystem::path& folder);
 
+inline constexpr std::array kCopiedFiles{
+    "added_tokens.json", "chat_template.jinja",     "generation_config.json",
+    "merges.txt",        "special_tokens_map.json", "tokenizer.json",
+    "tokenizer.model",   "tokenizer_config.json",   "vocab.json"};
+
 /// Writes the weights, and copies the settings and the tokenizer from the folder that the model
 /// came from. Every process makes the call.
 void save_model(const LanguageModel& model, const std::filesystem::path& folder,
                 const std::filesystem::path& original);
 
 /// Every process makes this call, and the first writes the file.
-void save_weights(const std::filesystem::path& path, const StateDict& weights);
+void save_weights(const std::filesystem::path& path, StateDict weights);
 
 }  // namespace examples

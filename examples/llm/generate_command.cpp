@@ -137,6 +137,10 @@ void run(const Options& options) {
   if (parallelism.axis_size("pp") * parallelism.axis_size("cp") > 1) {
     throw ValueError("the mesh axes pp and cp are for finetune; to split a model here, use tp");
   }
+  if (!options.logits.empty()) {
+    check_output("--logits", options.logits,
+                 [](const std::string& start) { return start.starts_with("\x93NUMPY"); });
+  }
   const GenerationConfig config = read_generation_config(options.folder);
   GenerationOptions generation = with_flags(config.options, options);
   generation.batch_mapping = parallelism.batch_mapping();

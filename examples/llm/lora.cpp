@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "llm/settings.h"
+
 namespace examples {
 
 Lora::Lora(LanguageModel& model, int64_t rank, double alpha)
@@ -33,11 +35,12 @@ void Lora::merge() {
   }
 }
 
-std::string Lora::peft_config() const {
+std::string Lora::peft_config(const std::string& base) const {
   const bool transposed = projections_.at(0)->order == Projection::Order::in_out;
   return R"({"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": "all-linear", "r": )" +
          std::to_string(rank_) + R"(, "lora_alpha": )" + std::to_string(alpha_) +
-         R"(, "fan_in_fan_out": )" + (transposed ? "true" : "false") + "}\n";
+         R"(, "fan_in_fan_out": )" + (transposed ? "true" : "false") +
+         R"(, "base_model_name_or_path": )" + Settings::quoted(base) + "}\n";
 }
 
 }  // namespace examples

@@ -16,8 +16,8 @@ class Lora : public nn::Module {
   void merge();
   /// By the names that the library `peft` gives them.
   [[nodiscard]] const StateDict& peft_state() const { return peft_state_; }
-  /// The text of its adapter_config.json.
-  [[nodiscard]] std::string peft_config() const;
+  /// The text of its adapter_config.json, for the model in that folder.
+  [[nodiscard]] std::string peft_config(const std::string& base) const;
 
  private:
   std::vector<Projection*> projections_;

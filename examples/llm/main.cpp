@@ -60,6 +60,21 @@ void check_sequence(int64_t length, const LanguageModel& model) {
                    std::to_string(model.context) + " tokens");
 }
 
+void check_output(const std::string& flag, const std::filesystem::path& path,
+                  const std::function<bool(const std::string&)>& is_ours) {
+  if (path.empty() || is_directory(path) || !is_directory(absolute(path).parent_path())) {
+    throw IoError(flag + " needs a file in a folder that exists, not '" + path.string() + "'");
+  }
+  if (!is_regular_file(path) || file_size(path) == 0) return;
+  std::string start(std::min<uintmax_t>(file_size(path), 4 << 20), '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  try {
+    if (is_ours(start)) return;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the message below says more.
+  }
+  throw ValueError(path.string() + " holds something else; choose another " + flag);
+}
+
 std::string read_text(const std::string& path) {
   const std::string bytes = read_without_mark(path);
   if (bytes.find('\0') != std::string::npos) {

@@ -19,6 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::chrono::seconds kLeastBetweenSaves(30);
+const char* const kMarkerPrefix = ".saving-";
 const char* const kWayOut = "; choose another --output, or remove that folder";
 
 // A save that was killed leaves only hidden files.
@@ -32,7 +33,24 @@ bool has_files(const fs::path& folder) {
 std::string marker_name(const Recipe& recipe) {
   std::string text;
   for (const auto& [name, value] : recipe) text.append(value).append("\n");
-  return ".saving-" + checksum(std::as_bytes(std::span(text)));
+  return kMarkerPrefix + checksum(std::as_bytes(std::span(text)));
+}
+
+// That of another run would let it replace this one's results.
+void remove_markers(const fs::path& folder) {
+  for (const fs::path& path : fs::directory_iterator(folder)) {
+    if (path.filename().string().starts_with(kMarkerPrefix)) remove(path);
+  }
+}
+
+// A checkpoint may have a log beside it, but nothing that the results would replace.
+void check_no_results(const fs::path& folder) {
+  std::vector<const char*> names{"adapter", "config.json", "model.safetensors"};
+  names.insert(names.end(), kCopiedFiles.begin(), kCopiedFiles.end());
+  for (const char* name : names) {
+    if (!exists(folder / name)) continue;
+    throw ValueError((folder / name).string() + " is not from this run; move it away to resume");
+  }
 }
 
 // The first process holds the lock until it drops this or ends. Some file systems have no locks.
@@ -91,11 +109,13 @@ OutputFolder::OutputFolder(const fs::path& path, const fs::path& model_folder, R
   }
   if (access(path.c_str(), W_OK) != 0) throw IoError("cannot write to " + path.string());
   lock_ = lock(path);
-  if (exists(checkpoint_)) {
-    check_recipe(checkpoint_, recipe_);
-  } else if (has_files(path) && !exists(marker_)) {
+  if (exists(checkpoint_)) check_recipe(checkpoint_, recipe_);
+  if (exists(marker_)) return;
+  if (!exists(checkpoint_) && has_files(path)) {
     throw ValueError(path.string() + " already has files, and no run to resume" + kWayOut);
   }
+  check_no_results(path);
+  if (is_first_process()) remove_markers(path);
 }
 
 int64_t OutputFolder::resume(nn::Module& trained, optim::Optimizer& optimizer) {

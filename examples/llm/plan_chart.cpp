@@ -173,4 +173,9 @@ std::string plan_chart(const std::vector<Plan>& all, const std::string& model_na
   return std::move(canvas).finish();
 }
 
+bool is_plan_chart(const std::string& text) {
+  const auto has = [&](const char* part) { return text.find(part) != std::string::npos; };
+  return text.starts_with("<svg ") && has(">Chosen: ") && has(">Estimated at ");
+}
+
 }  // namespace examples

@@ -10,4 +10,7 @@ namespace examples {
 std::string plan_chart(const std::vector<Plan>& all, const std::string& model_name,
                        int64_t memory_bytes);
 
+/// Whether `plan_chart` made this text.
+bool is_plan_chart(const std::string& text);
+
 }  // namespace examples

@@ -34,18 +34,6 @@ Workload workload_for(const Options& options, const Hardware& hardware,
           options.bf16 || (hardware.is_gpu && !options.float32), options.lora};
 }
 
-// So that a slip of the hand cannot replace config.json, and a bad path wastes no search.
-void check_output(const std::string& flag, const fs::path& path, const std::string& sign) {
-  if (path.empty() || is_directory(path) || !is_directory(absolute(path).parent_path())) {
-    throw IoError(flag + " needs a file in a folder that exists, not '" + path.string() + "'");
-  }
-  if (!is_regular_file(path) || file_size(path) == 0) return;
-  std::string start(1 << 16, '\0');
-  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
-  if (start.find(sign) != std::string::npos) return;
-  throw ValueError(path.string() + " holds something else; choose another " + flag);
-}
-
 void print_estimates(const Plan& plan, const Workload& workload, const Hardware& hardware) {
   const double rate = static_cast<double>(workload.batch * workload.sequence) / plan.seconds;
   std::printf(
@@ -87,15 +75,19 @@ void print_runners_up(const std::vector<Plan>& plans, int64_t memory_bytes) {
 void plan(const Options& options) {
   const fs::path chart = options.chart.empty() ? fs::path(options.output).replace_extension(".svg")
                                                : fs::path(options.chart);
-  check_output("--output", options.output, "\"strategy\"");
-  check_output("--chart", chart, "<svg");
+  check_output("--output", options.output, [](const std::string& text) {
+    return Plan::from_json(text, "the plan").devices() > 0;
+  });
+  check_output("--chart", chart, is_plan_chart);
   if (weakly_canonical(absolute(chart)) == weakly_canonical(fs::absolute(options.output))) {
     throw ValueError(
         "the plan and its chart need two files; give --output a name that ends in .json");
   }
   Hardware hardware = hardware_named(options.hardware);
   if (!options.save_hardware.empty()) {
-    check_output("--save-hardware", options.save_hardware, "\"memory_bytes\"");
+    check_output("--save-hardware", options.save_hardware, [&](const std::string& /*text*/) {
+      return Hardware::load(options.save_hardware).memory_bytes > 0;
+    });
     if (is_first_process()) hardware.save(options.save_hardware);
   }
   if (options.memory_limit) {

@@ -223,6 +223,8 @@ std::string Settings::dump(const std::vector<std::string>& keys, const std::stri
   return json.dump(2) + '\n';
 }
 
-std::string Settings::quoted(const std::string& text) { return Json(text).dump(); }
+std::string Settings::quoted(const std::string& text) {
+  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
 
 }  // namespace examples

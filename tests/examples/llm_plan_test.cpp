@@ -27,6 +27,15 @@ TEST_CASE_FIXTURE(Models, "llm plan needs only config.json, and finetune follows
   CHECK(tuned.text.starts_with("plan: " + plan.summary() + "\ntraining"));
   check_refused("examples/llm plan wide" + flags + "1", "the smallest peak found is 2.");
   check_refused("examples/llm plan wide --output wide/config.json", "holds something else");
+  write("floor.svg", R"(<svg xmlns="http://www.w3.org/2000/svg"><text>Kitchen</text></svg>)");
+  write("sales.json", R"({"strategy": "grow", "memory_bytes": 1})");
+  for (const std::string flag :
+       {"--output floor.json", "--output sales.json", "--save-hardware sales.json"}) {
+    check_refused("examples/llm plan wide " + flag, "holds something else");
+  }
+  for (int i = 0; i < 2; ++i) {  // Its own files are replaced.
+    CHECK(attempt("examples/llm plan wide --save-hardware h100.json" + flags + "4").status == 0);
+  }
   check_refused("examples/llm plan wide --hardware h1000", "a100, h100 or a JSON file");
 }
 

@@ -1,5 +1,6 @@
 // examples/llm, on tiny models. scripts/check_llm.py compares many more with `transformers`.
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "llm/config.h"
@@ -225,6 +226,10 @@ TEST_CASE_FIXTURE(Models, "a killed run resumes with the same losses, and only a
     check_refused(command, "the text's checksum");
     write("text.txt", text);
 
+    write("text-tuned/model.safetensors", "mine");
+    check_refused(command, "model.safetensors is not from this run");
+    fs::rename(path() / "text-tuned/model.safetensors", path() / "text-tuned/notes");
+
     fs::copy(path() / "text-tuned", path() / "staged");
     const Outcome resumed = run(command);
     check_losses(losses_of(run(command + "--output staged --mesh pp=2,cp=2")), losses_of(resumed));
@@ -255,6 +260,13 @@ TEST_CASE_FIXTURE(Models, "a run has its folder to itself, and can repeat a save
   check_refused(command + " --lr 0.5", "already has files");
   CHECK(losses_of(run(command)).size() == 1);
   check_refused(command, "already has files");
+
+  // A run whose save left nothing has no claim on the folder once another has used it.
+  const std::string whole = "examples/llm finetune llama text.txt --steps 1 --output next";
+  write("kill.sh", "ulimit -c 0 -f 16; \"$PROGRAMS\"/" + whole);
+  CHECK(attempt("kill.sh", "bash ").status != 0);
+  CHECK(losses_of(run(whole + " --lr 0.5")).size() == 1);
+  check_refused(whole, "already has files");
 }
 
 TEST_CASE_FIXTURE(Models, "a setting that is not implemented is refused by name") {
@@ -334,6 +346,10 @@ TEST_CASE_FIXTURE(Models, "llm names a text or a flag that it cannot use") {
   check_refused("examples/llm finetune llama text.txt --mesh ep=2", "this model has none");
   check_refused("examples/llm generate llama prompt.txt --mesh cp=2", "are for finetune");
   check_refused("examples/llm generate nowhere prompt.txt", "nowhere/config.json");
+  check_refused("examples/llm generate llama prompt.txt --mesh dp=2 --devices 3", "--devices 3");
+  check_refused("examples/llm generate llama prompt.txt --logits text.txt", "holds something else");
+  write("gpt2/generation_config.json", R"({"eos_tok)");
+  check_refused("examples/llm finetune gpt2 text.txt", "generation_config.json is cut off");
   write("gpt2/tokenizer.json", "version https://git-lfs.github.com/spec/v1\n");
   check_refused("examples/llm tokenize gpt2 prompt.txt", "git lfs pull");
   check_refused("examples/llm train", "llm finetune FOLDER FILE");
@@ -393,6 +409,19 @@ TEST_CASE_FIXTURE(Models, "llm gives the same results elsewhere" * doctest::skip
                                   staged + " text.txt");
   check_same_run(there, finetune(staged));
   CHECK(held_out_of(finetune("text-tuned")).front() == doctest::Approx(held_out_of(there).back()));
+
+  // The middle one of three stages lies in both processes, and the second gets no position of it.
+  write_model("deep", config_of(kLlama, R"("num_hidden_layers": 3)"));
+  const std::string narrow = "finetune --sequence 1 --steps 4 --lr 0.01 deep text.txt --output ";
+  check_same_run(elsewhere(narrow + "three --mesh pp=3,cp=2"),
+                 run("examples/llm " + narrow + "one"));
+
+  // The middle one of three processes holds all of both stages. The launcher ends with its count.
+  const std::string three = std::string(launcher).substr(0, std::strlen(launcher) - 1) + "3 ";
+  const Outcome shared =
+      run("examples/llm " + tuning + " llama text.txt --mesh pp=2,dp=3 --output shared",
+          three + kPrograms);
+  CHECK(held_out_of(finetune("shared")).front() == doctest::Approx(held_out_of(shared).back()));
 
   check_same_run(
       elsewhere(tuning + " llama text.txt --output found --parallel search --hardware h100"),
