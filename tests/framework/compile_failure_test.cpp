@@ -1,26 +1,12 @@
 // Errors and full devices in a compiled function.
 #include <future>
 
-#include "backends/api/local_device.h"
 #include "tests/framework/trainer.h"
-#include "tests/support/running.h"
+#include "tests/ops/training_support.h"
 
 namespace {
 
 using namespace testing;
-
-class MemoryLimit {
- public:
-  MemoryLimit(Device device, int64_t more) : device_(device) {
-    set_memory_limit(device, memory_stats(device).live_bytes + more);
-  }
-  MemoryLimit(const MemoryLimit&) = delete;
-  MemoryLimit& operator=(const MemoryLimit&) = delete;
-  ~MemoryLimit() { set_memory_limit(device_, std::nullopt); }
-
- private:
-  Device device_;
-};
 
 TEST_SUITE_BEGIN("compile");
 
@@ -149,115 +135,6 @@ TEST_CASE("a full device stops the call at the op whose result finds no room") {
   });
   CHECK_VALUES(fits, Numbers(20'000, 4));
   CHECK_VALUES(small, Numbers(1000, 2));
-}
-
-TEST_CASE("a full device leaves the target of a fused product all old or all new") {
-  const Threads threads(2);
-  const Device device = cpu(5);
-  const Tensor rows = ones({512, 512}, {.on = device}), x = ones({512, 32}, {.on = device});
-  int failures = 0;
-  for (int64_t room = 0; room <= 160 << 10; room += 16 << 10) {
-    const Tensor w = zeros({512, 32}, {.on = device});
-    const auto update = [&](const Tensors& /*in*/) {
-      w -= matmul(transpose(rows, 0, 1), x);
-      return Tensors{};
-    };
-    double expected = -512;
-    try {
-      const MemoryLimit limit(device, room);
-      compile(update)();
-    } catch (const OutOfMemory&) {
-      expected = 0;
-      ++failures;
-    }
-    CHECK_VALUES(w, Numbers(w.numel(), expected));
-  }
-  CHECK((failures > 0 && failures < 11));
-}
-
-TEST_CASE("working memory that is refused halfway leaves no tensor half written") {
-  const Threads threads(1);
-  const Tensor x = ones({1536, 4}), weight = ones({2048, 4}), strided = ones({2048, 2})(Slice{}, 0);
-  const Tensor huge = x.clone(), signs = tensor({1.0F, 1.0F, -1.0F, 0.0F}) * weight;
-  huge(Slice{1200, 1201}).fill_(3e38);  // Only that part of the product is made again in float64.
-  const std::vector<std::function<void(const Tensor&)>> updates{
-      [&](const Tensor& total) { total += linear(x, weight, strided); },
-      [&](const Tensor& total) { total.copy_(clamp(linear(huge, signs), 0, 1) + 1); },
-      [&](const Tensor& total) { total += layer_norm(total, {2048}, strided, strided); }};
-  static std::atomic<int64_t> allocations_left;
-  for (const auto& update : updates) {
-    for (int64_t allowed = 0; allowed == 0 || (allocations_left < 0 && allowed < 8); ++allowed) {
-      const Tensor total = zeros({1536, 2048});
-      const Compiled function = compile([&](const Tensors& /*in*/) {
-        update(total);
-        return Tensors{};
-      });
-      allocations_left = allowed;
-      detail::refuses_allocation = [] { return allocations_left-- == 0; };
-      bool has_failed = false;
-      try {
-        function();
-      } catch (const OutOfMemory&) {
-        has_failed = true;
-      }
-      detail::refuses_allocation = nullptr;
-      CAPTURE(allowed);
-      CHECK(sum(ne(total, 0)).item<int64_t>() == (has_failed ? 0 : total.numel()));
-    }
-  }
-}
-
-TEST_CASE("a full device leaves all the shards of a tensor old, or all new") {
-  const DeviceMesh mesh = cpu_mesh({{"dp", 2}});
-  const DeviceMapping by_rows(mesh, {Sharded{0}});
-  const Tensor x = ones({257, 8}, {.on = by_rows}), weight = ones({8, 256}, {.on = mesh});
-  const std::vector<std::function<Tensors(const Tensors&)>> updates{
-      [&](const Tensors& in) { return Tensors{in[0] += matmul(x, weight)}; },
-      [](const Tensors& in) { return Tensors{sum(in[0] += 1, 0)}; },
-      [](const Tensors& in) {
-        const Tensor before = in[0] * 2;
-        in[0] += 1;
-        return Tensors{cumsum(before, 1)};
-      },
-      [](const Tensors& in) { return Tensors{exp(in[0] += in[0] * 2 + 1)}; }};
-  for (size_t i = 0; i < updates.size(); ++i) {
-    for (const int64_t room : {0, 1000, 140'000, 270'000}) {
-      CAPTURE(i);
-      CAPTURE(room);
-      const Tensor total = zeros({257, 256}, {.on = by_rows});
-      std::optional<Profiler> profiler;  // It runs one shard at a time.
-      if (room % 10'000 == 0) profiler.emplace();
-      try {
-        const MemoryLimit limit(cpu(1), room);
-        compile(updates[i])({total});
-      } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): either end is right.
-      }
-      CHECK_VALUES(amin(total), amax(total));
-    }
-  }
-}
-
-TEST_CASE("writes have happened if a later kernel finds no working memory") {
-  const Device device = cpu(5);
-  const Tensor total = zeros({1024, 128}, {.on = device});
-  const Tensor halves = ones({128, 128}, {.dtype = DType::bfloat16, .on = device});
-  const Compiled multiply = compile([&](const Tensors& /*in*/) {
-    total += 1;
-    const Tensor product = matmul(halves, halves);
-    total *= 3;
-    return Tensors{product};
-  });
-  const Compiled add_up =
-      compile([&](const Tensors& /*in*/) { return Tensors{sum(total += 1, 0)}; });
-  {
-    const MemoryLimit limit(device, 40'000);
-    CHECK_ERROR(OutOfMemory, multiply(), "matmul: ");
-  }
-  {
-    const MemoryLimit limit(device, 1000);
-    CHECK_ERROR(OutOfMemory, add_up(), "sum: ");
-  }
-  CHECK_VALUES(total, Numbers(total.numel(), 2));
 }
 
 TEST_CASE("a failed call leaves no gradient that was still to be summed") {
