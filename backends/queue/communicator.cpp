@@ -1,8 +1,6 @@
 // Collectives as calls. The arrays are each member's input and then its output, value after value,
 // or each route's two ends. The attributes are the communicator's address, and then either the
 // routes' members, or the number of values, the combination, and each value's two cuts.
-#include <deque>
-
 #include "backends/api/process_group.h"
 #include "backends/queue/front.h"
 #include "backends/queue/scheduler.h"
@@ -10,7 +8,16 @@
 namespace shardgrad::detail {
 namespace {
 
+// Long enough for a small bucket, which the heap would cost as much as its kernels.
+using Uses = SmallVector<ArrayUse, 32>;
+using Attributes = SmallVector<int64_t, 48>;
+
 int64_t as_integer(const void* address) { return reinterpret_cast<intptr_t>(address); }
+
+void add_pair(Attributes& attributes, int64_t first, int64_t second) {
+  attributes.push_back(first);
+  attributes.push_back(second);
+}
 
 template <class T>
 T& object_at(int64_t address) {
@@ -33,6 +40,7 @@ class QueuedCollective final : public InFlight {
   QueuedCollective(CallKind kind, std::span<const ArrayUse> uses,
                    std::span<const int64_t> attributes, bool spans_processes)
       : spans_processes_(spans_processes) {
+    arrays_.reserve(uses.size());
     for (const ArrayUse& use : uses) {
       if (use.array == nullptr) continue;
       arrays_.emplace_back(*use.array, writes(use.access) ? Access::update : Access::read);
@@ -61,8 +69,7 @@ class QueuedCollective final : public InFlight {
   void wait() override {
     const std::shared_ptr<Ticket> ticket = std::move(ticket_);
     if (!ticket) return;
-    std::vector<ArrayUse> uses;
-    uses.reserve(arrays_.size());
+    Uses uses;
     for (const auto& [array, access] : arrays_) uses.push_back({&array, access});
     const Scalar number = as_integer(ticket.get());
     send({.kind = CallKind::wait, .arrays = uses, .numbers = {&number, 1}, .kept = ticket},
@@ -99,12 +106,13 @@ class FrontCommunicator final : public Communicator {
 
   Started permute(std::span<const Route> routes) override {
     if (deferral() == nullptr) return real_->permute(routes);
-    std::vector<ArrayUse> uses;
-    std::vector<int64_t> attributes{as_integer(real_.get())};
+    Uses uses;
+    Attributes attributes{as_integer(real_.get())};
     for (const auto& [from, to, in, out] : routes) {
       if (in == nullptr && out == nullptr) continue;
-      uses.insert(uses.end(), {{in, Access::read}, {out, Access::write}});
-      attributes.insert(attributes.end(), {from, to});
+      uses.push_back({in, Access::read});
+      uses.push_back({out, Access::write});
+      add_pair(attributes, from, to);
     }
     if (uses.empty()) return nullptr;
     return QueuedCollective::start(CallKind::permute, uses, attributes, spans_processes_);
@@ -113,9 +121,9 @@ class FrontCommunicator final : public Communicator {
  private:
   [[nodiscard]] Started start(CallKind kind, std::span<const Exchange> values,
                               Combine combine = Combine::sum) const {
-    std::vector<ArrayUse> uses;
-    std::vector<int64_t> attributes{as_integer(real_.get()), std::ssize(values),
-                                    static_cast<int64_t>(combine)};
+    Uses uses;
+    Attributes attributes{as_integer(real_.get()), std::ssize(values),
+                          static_cast<int64_t>(combine)};
     for (const Exchange& value : values) {
       for (size_t i = 0; i < value.in.size(); ++i) {
         uses.push_back({value.in[i], Access::read});
@@ -123,9 +131,8 @@ class FrontCommunicator final : public Communicator {
             {value.out[i], kind == CallKind::all_reduce ? Access::update : Access::write});
       }
       for (const Cut& cut : {value.joined, value.split}) {
-        attributes.insert(attributes.end(), {cut.dim, std::ssize(cut.ranges)});
-        for (const auto [first, stop] : cut.ranges)
-          attributes.insert(attributes.end(), {first, stop});
+        add_pair(attributes, cut.dim, std::ssize(cut.ranges));
+        for (const auto [first, stop] : cut.ranges) add_pair(attributes, first, stop);
       }
     }
     return QueuedCollective::start(kind, uses, attributes, spans_processes_);
@@ -145,13 +152,15 @@ Started start_permute(Communicator& communicator, const FlatCall& call) {
 }
 
 Started start_exchange(Communicator& communicator, const FlatCall& call) {
-  std::vector<Exchange> values(call.attributes[1]);
-  std::deque<std::vector<Range>> cuts;
+  SmallVector<Exchange, 8> values(call.attributes[1]);
+  SmallVector<Range, 24> ranges;
+  ranges.reserve(call.attributes.size() / 2);  // So that they stay where they are.
   const int64_t* next = &call.attributes[3];
   const auto take_cut = [&] {
     const int64_t dim = *next++;
-    for (Range& range : cuts.emplace_back(*next++)) range = {*next++, *next++};
-    return Cut{dim, cuts.back()};
+    const Range* const first = ranges.end();
+    for (int64_t left = *next++; left > 0; --left) ranges.push_back({*next++, *next++});
+    return Cut{dim, {first, ranges.end()}};
   };
   const ArrayUse* use = call.arrays.data();
   for (Exchange& value : values) {
