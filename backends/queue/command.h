@@ -95,6 +95,8 @@ struct Command {
   std::vector<uint32_t> parts = {};
   /// It may find a bad index or a divisor of 0, so it is neither dropped nor fused.
   bool may_fail = false;
+  /// The one before it in the queue is of the same op.
+  bool continues_op = false;
   /// It must run if the one before it has, or a write might reach only some of a tensor's shards.
   bool is_tied = false;
   /// Of a fused command: the shape and the program. Its arrays and numbers are filled in to run it.

@@ -107,7 +107,8 @@ class Grouping {
       node.members.push_back(i);
       node.fallible = std::exchange(fallible, fallible + (commands_[i].may_fail ? 1 : 0));
       node.is_guarded = writes_tensor(i, Age::old);
-      node.is_tied = node.is_guarded && i > 0 && nodes_[i - 1].is_guarded;
+      node.is_tied =
+          node.is_guarded && commands_[i].continues_op && i > 0 && nodes_[i - 1].is_guarded;
       node.effects = std::exchange(effects, effects + (node.is_guarded ? 1 : 0));
       const auto follow = [&](uint32_t earlier) {
         Indices& after = nodes_[earlier].after;

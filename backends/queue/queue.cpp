@@ -110,10 +110,12 @@ void Queue::leave(QueuedBuffer& buffer) noexcept {
   const size_t numbers = numbers_.size();
   try {
     for (const Scalar& number : call.numbers) numbers_.push_back(number);
-    tags_.push_back(client_->tag());
-    makers_.push_back(joint_maker.value_or(tags_.back()));
+    const uint64_t tag = client_->tag();
+    const bool continues_op = !tags_.empty() && tags_.back() == tag;
+    tags_.push_back(tag);
+    makers_.push_back(joint_maker.value_or(tag));
     if (call.kept) kept_.push_back(call.kept);
-    structure_.add(call, current_op, address_of);
+    structure_.add(call, current_op, continues_op, address_of);
   } catch (const std::bad_alloc&) {
     numbers_.resize(numbers, 0);
     tags_.resize(structure_.command_count());
@@ -189,6 +191,7 @@ void Queue::run_and_keep_error(bool is_own_thread) noexcept {
 [[gnu::noinline]] void Queue::run_or_throw() {
   run_and_keep_error(true);
   if (!error_) return;
+  has_failed_ = false;
   try {
     std::rethrow_exception(std::exchange(error_, nullptr));
   } catch (const std::exception& error) {

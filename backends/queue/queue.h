@@ -51,6 +51,11 @@ class Queue {
   /// An error is kept, and the queue's own thread gets it when it next uses the queue.
   void flush_and_keep_error(bool is_own_thread) noexcept;
 
+  /// For the queue's own thread, before it touches memory that the failed work might have written.
+  void throw_kept_error() {
+    if (has_failed_) flush();
+  }
+
   /// `LocalDevice::find`, which remembers. For the queue's own thread.
   Allocation* find(LocalDevice& device, const std::byte* address);
 
@@ -99,6 +104,7 @@ class Queue {
   std::vector<std::byte*> memory_;  // While a plan runs, where each buffer's origin really is.
   SpareSlots spares_;
   std::exception_ptr error_;
+  std::atomic<bool> has_failed_ = false;  // From before it lets go of its buffers.
 };
 
 }  // namespace shardgrad::detail

@@ -213,6 +213,7 @@ void Queue::run(bool is_own_thread) {
     Run(*this, *plan, is_own_thread && client_->is_watching()).run();
     client_->on_plan(plan, tags_);
   } catch (...) {
+    has_failed_ = true;
     for (const QueuedBuffer& buffer : buffers_) {
       Allocation* const each = buffer.allocation;
       if (each != nullptr && each->memory == nullptr) each->is_lost = true;

@@ -86,6 +86,10 @@ void revive(Allocation& lost, const Strided& array, Access access) {
   lost.is_lost = false;
 }
 
+void throw_kept_error() {
+  if (own_queue != nullptr && kernel_timing != Timing::nested) own_queue->throw_kept_error();
+}
+
 std::byte* ready_address(const Strided& array, Access access) {
   const bool is_real = !is_placeholder(array.data);
   if (is_real && Queue::busy == 0) return array.data;
@@ -128,8 +132,15 @@ bool try_to_queue(Queue& queue, const FlatCall& call) {
   return true;
 }
 
+bool overwrites(const ArrayUse& use) {
+  if (!writes(use.access) || !use.touches_memory()) return false;
+  const Allocation* const allocation = allocation_at(*use.array->device, use.array->data);
+  return allocation != nullptr && allocation->memory != nullptr;
+}
+
 // The arrays are ready.
 void launch_now(const FlatCall& call) {
+  throw_kept_error();
   LocalDevice& device = call.device();
   const auto launch_it = [&] { launch(device.kernels(), call); };
   const bool is_compiled = kernel_timing == Timing::deferred;
@@ -173,7 +184,10 @@ class Scheduler final : public Deferral {
     return placeholder_at(placeholder);
   }
   std::byte* address_for_host(const Strided& array, Access access) override {
-    return kernel_timing == Timing::nested ? array.data : ready_address(array, access);
+    if (kernel_timing == Timing::nested) return array.data;
+    std::byte* const address = ready_address(array, access);
+    throw_kept_error();
+    return address;
   }
   std::byte* real_address(std::byte* placeholder) override {
     std::byte* const memory = placeholder_at(placeholder).memory;
@@ -217,7 +231,11 @@ void run_queue() {
 }
 
 void submit(const FlatCall& call) {
-  if (kernel_timing != Timing::deferred || !try_to_queue(*own_queue, call)) run_now(call);
+  if (kernel_timing != Timing::deferred) return run_now(call);
+  if (try_to_queue(*own_queue, call)) return;
+  // Or the write to another shard could be the one that meets an earlier op's error.
+  if (std::ranges::any_of(call.arrays, overwrites)) own_queue->flush();
+  run_now(call);
 }
 
 void run_now(const FlatCall& call) {

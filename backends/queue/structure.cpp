@@ -22,11 +22,13 @@ Structure::Contents Structure::contents() const {
     found.ops.emplace_back(reinterpret_cast<const char*>(from), header.name_bytes);
     from += words_for(header.name_bytes);
 
-    Command& command = found.commands.emplace_back(
-        Command{.kind = header.kind, .covers = {place}, .may_fail = header.may_fail});
+    Command& command = found.commands.emplace_back(Command{.kind = header.kind,
+                                                           .covers = {place},
+                                                           .may_fail = header.may_fail,
+                                                           .continues_op = header.continues_op});
     command.attributes.assign(from, from + header.attributes);
     from += header.attributes;
-    for (uint16_t i = 0; i < header.numbers; ++i) command.numbers.push_back(numbers++);
+    for (uint8_t i = 0; i < header.numbers; ++i) command.numbers.push_back(numbers++);
     command.arrays.resize(header.arrays);
     for (Strided& array : command.arrays) {
       const auto [access, is_present, rank, dtype] = std::bit_cast<ArrayHeader>(*from++);

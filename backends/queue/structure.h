@@ -14,7 +14,8 @@ class Structure {
   /// `address_of(i)` is what `address_in` gives for that array, or null. If it throws, nothing is
   /// added.
   template <class AddressOf>
-  void add(const FlatCall& call, std::string_view op, const AddressOf& address_of);
+  void add(const FlatCall& call, std::string_view op, bool continues_op,
+           const AddressOf& address_of);
   /// The buffers follow the last command.
   void add(const Buffer& buffer) {
     int64_t* const to = room_for(2);
@@ -38,8 +39,8 @@ class Structure {
   // A command is this, its op's name, its attributes, and its arrays.
   struct CommandHeader {
     CallKind kind;
-    bool may_fail;
-    uint16_t numbers;
+    bool may_fail, continues_op;
+    uint8_t numbers;
     uint32_t arrays, attributes, name_bytes;
   };
 
@@ -65,7 +66,8 @@ class Structure {
 };
 
 template <class AddressOf>
-void Structure::add(const FlatCall& call, std::string_view op, const AddressOf& address_of) {
+void Structure::add(const FlatCall& call, std::string_view op, bool continues_op,
+                    const AddressOf& address_of) {
   size_t count = 2 + words_for(op.size()) + call.attributes.size() + 3 * call.arrays.size();
   for (const ArrayUse& use : call.arrays) {
     if (use.array != nullptr) count += 2 * use.array->shape.size();
@@ -73,7 +75,8 @@ void Structure::add(const FlatCall& call, std::string_view op, const AddressOf& 
   int64_t* to = room_for(count);
   const CommandHeader header{call.kind,
                              call.may_fail,
-                             static_cast<uint16_t>(call.numbers.size()),
+                             continues_op,
+                             static_cast<uint8_t>(call.numbers.size()),
                              static_cast<uint32_t>(call.arrays.size()),
                              static_cast<uint32_t>(call.attributes.size()),
                              static_cast<uint32_t>(op.size())};

@@ -69,7 +69,8 @@ GradientBuckets::Receiver Accumulation::set_aside(Slot& slot, GradientBuckets& b
   const std::shared_ptr<PartsGroup> group = on->joined ? on->joined : group_of(leaf);
   if (!group) return {};
   auto keep = [&leaf, group](Tensor part) { add_to_parts(leaf, std::move(part), group); };
-  if (!on->joined && has_one_plain_sum(slot)) {
+  // With a gradient beside the parts, nothing would show that a failed compiled call had lost them.
+  if (!on->joined && has_one_plain_sum(slot) && !has_grad(leaf)) {
     // Then the all-reduce can start now, and overlap the rest of the pass.
     Tensor& sum = slot.sums[0];
     if (!is_exclusive(sum)) sum = row_major_copy(sum);

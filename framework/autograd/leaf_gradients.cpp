@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backends/api/dtypes.h"
+#include "backends/queue/scheduler.h"
 #include "framework/autograd/gradient_buckets.h"
 #include "framework/communication/processes.h"
 #include "framework/graph/leaves.h"
@@ -204,6 +205,8 @@ void sum_parts(const Mesh& mesh, const std::shared_ptr<PartsGroup>& group,
   const OpScope scope("backward");
   const Scoped unrecorded(thread_state.modes.grad_enabled, false);
   const Scoped silent(thread_state.modes.reshard_mode, ReshardMode::silent);
+  run_queue();
+  const Immediately now;  // The parts must stay if their sum cannot be made.
   Digest digest;
   Parts parts = parts_in(group, digest);
   if (!Processes(mesh).agree("a sum of gradients", digest.value())) {
@@ -229,7 +232,6 @@ Tensor Tensor::grad() const {
   if (impl->parts) {
     const std::shared_ptr<detail::PartsGroup> group = impl->parts->group;
     lock.unlock();
-    const detail::Immediately now;  // The parts must stay if their sum cannot be made.
     sum_parts(impl->value->mesh(), group,
               [&](const detail::Vertex& leaf) { return &leaf == impl->vertex.get(); });
     lock.lock();

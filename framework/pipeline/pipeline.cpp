@@ -3,6 +3,7 @@
 #include <shardgrad/framework/autograd.h>
 #include <shardgrad/framework/pipeline.h>
 
+#include "backends/queue/scheduler.h"
 #include "framework/communication/agreement.h"
 #include "framework/communication/link.h"
 #include "framework/dispatch/sent_parameters.h"
@@ -239,6 +240,7 @@ Tensor pipeline_backward(const std::vector<Stage>& stages, const Tensors& batch,
   const Mesh& hosts = hosts_of_job(mesh_of(stages[0]));
   check_processes_agree(hosts, stages, batch, cut.size());
   scope.reset();
+  const OneMaker passes;  // Their gradients are scaled and reduced in place at the end.
   return Pipeline(stages, std::move(cut), hosts).run();
 }
 

@@ -1,6 +1,7 @@
 #include "framework/primitives/writes.h"
 
 #include "backends/api/dtypes.h"
+#include "backends/queue/scheduler.h"
 #include "framework/dispatch/dispatch.h"
 
 namespace shardgrad {
@@ -59,6 +60,11 @@ void record_write(const Tensor& target, const Tensor& source, bool is_update) {
   const std::shared_ptr<TensorImpl>& base = base_of(target);
   const Value& value = *base->value;
   if (thread_state.modes.dry_run != value.mesh().is_dry_run() || was_written_earlier(value)) return;
+  // If a compiled call fails before the write, old values stay, and so must their history.
+  const auto has_values = [](const Strided& shard) {
+    return shard.data != nullptr && !is_placeholder(real_address(shard.data));
+  };
+  if (std::ranges::any_of(value.shards, has_values)) run_queue();
   const std::shared_ptr<const ViewStep>& last_step = TensorImpl::of(target)->last_step;
   const Tensor before = is_update && !last_step ? Tensor() : TensorImpl::handle(base);
   const Tensor after = TensorImpl::make(base->value);

@@ -154,11 +154,19 @@ TEST_CASE("a failed call leaves no gradient that was still to be summed") {
   fails([&] { return Tensors{weight.grad() * 2}; });
   CHECK_VALUES(weight.grad(), Numbers(weight.numel(), 8));
 
-  accumulate();
-  fails([&] {
+  const auto pass = [&] {
     sum(linear(x, weight)).backward();
     return Tensors{};
-  });
+  };
+  {
+    const AccumulateGuard guard;  // Beside the gradient that is there.
+    pass();
+  }
+  fails(pass);
+  CHECK_VALUES(weight.grad(), Numbers(weight.numel(), 16));
+
+  accumulate();
+  fails(pass);
   CHECK(!weight.grad().defined());
 }
 

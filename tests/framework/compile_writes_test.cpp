@@ -193,6 +193,94 @@ TEST_CASE("writes have happened if a later kernel finds no working memory") {
   CHECK_VALUES(total, Numbers(total.numel(), 2));
 }
 
+TEST_CASE("after an error that could not be thrown at once, no old value is read") {
+  const Device device = cpu(5);
+  const Tensor large = ones({1 << 16}, {.on = device}), count = zeros({}, {.on = device});
+  double seen = -1;
+  const Compiled function = compile([&](const Tensors& /*in*/) {
+    const Tensor sums = cumsum(large, 0);
+    count += 1;
+    std::ignore = memory_stats(device);
+    seen = count.item<double>();
+    return Tensors{sums};
+  });
+  const MemoryLimit limit(device, 1000);
+  CHECK_ERROR(OutOfMemory, function(), "cumsum: ");
+  CHECK(seen == -1);
+}
+
+TEST_CASE("a failed call leaves a tensor's exposed shards, and its history, as they were") {
+  const Device device = cpu(5);
+  const Tensor large = ones({1 << 16}, {.on = device});
+  const auto fails_before = [&](const std::function<Tensor()>& body) {
+    const MemoryLimit limit(device, 1000);
+    const auto function = [&](const Tensors& /*in*/) { return Tensors{cumsum(large, 0), body()}; };
+    CHECK_ERROR(OutOfMemory, compile(function)(), "cumsum: ");
+  };
+  const Tensor split = zeros({2}, {.on = DeviceMapping(cpu_mesh({{"dp", 2}}), {Sharded{0}})});
+  std::ignore = split.local(0).at<const float>(0);
+  fails_before([&] {
+    Tensor read = split.local(1) * 2;
+    split += 1;
+    return read;
+  });
+  CHECK_VALUES(split, {0, 0});
+
+  const Tensor weight = ones({2}, {.requires_grad = true}), hidden = weight + 0;
+  fails_before([&] { return hidden *= 3; });
+  sum(hidden).backward();
+  CHECK_VALUES(hidden, {1, 1});
+  CHECK_VALUES(weight.grad(), {1, 1});
+}
+
+TEST_CASE("wherever memory is refused, a pipeline leaves whole gradients or none") {
+  const DeviceMesh mesh = cpu_mesh({{"pp", 2}, {"dp", 2}});
+  const DeviceMesh first = submesh(mesh, "pp", 0), second = submesh(mesh, "pp", 1);
+  const Tensor weight = ones({6, 6}, {.on = first, .requires_grad = true});
+  const Tensor last = ones({6, 6}, {.on = second, .requires_grad = true}), x = ones({12, 6});
+  const std::vector<Stage> stages{{DeviceMapping(first, {Sharded{0}}),
+                                   [&](const Tensors& /*previous*/, const Tensors& batch) {
+                                     return Tensors{linear(batch[0], weight)};
+                                   }},
+                                  {second, [&](const Tensors& previous, const Tensors& /*batch*/) {
+                                     return Tensors{sum(linear(previous[0], last)), full({}, 4.0)};
+                                   }}};
+  const Compiled step =
+      compile([&](const Tensors& in) { return Tensors{pipeline_backward(stages, in, 3)}; });
+  for (int64_t allowed = 0; allowed == 0 || Refusal::left < 0; ++allowed) {
+    CAPTURE(allowed);
+    weight.set_grad({});
+    last.set_grad({});
+    try {
+      const Refusal refusal(allowed, true);
+      step({x});
+    } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): either end is right.
+    }
+    if (weight.grad().defined()) CHECK_VALUES(weight.grad(), Numbers(36, 6));
+  }
+  CHECK(weight.grad().defined());
+}
+
+TEST_CASE("an optimizer that makes new state on a mesh does not hold all of it at once") {
+  const DeviceMesh mesh = cpu_mesh({{"dp", 2}});
+  Tensors weights, means;
+  for (int i = 0; i < 24; ++i) {
+    for (Tensors* list : {&weights, &means}) list->push_back(ones({128, 128}, {.on = mesh}));
+  }
+  const int64_t before = memory_stats(cpu(1)).live_bytes;
+  reset_peak_memory(cpu(1));
+  compile([&](const Tensors& /*in*/) {
+    for (size_t i = 0; i < weights.size(); ++i) {
+      weights[i] *= 0.5;
+      means[i] = means[i] * 0.5 + 1;
+      weights[i] -= means[i];
+    }
+    return Tensors{};
+  })();
+  CHECK(memory_stats(cpu(1)).peak_bytes - before <= 2 * 128 * 128 * int64_t{4});
+  CHECK_VALUES(weights.back(), Numbers(weights.back().numel(), -1));
+}
+
 TEST_SUITE_END();
 
 }  // namespace
