@@ -8,7 +8,7 @@
 namespace shardgrad::detail {
 namespace {
 
-// Long enough for a small bucket, which the heap would cost as much as its kernels.
+// For a small bucket, the heap would cost as much as the kernels do.
 using Uses = SmallVector<ArrayUse, 32>;
 using Attributes = SmallVector<int64_t, 48>;
 

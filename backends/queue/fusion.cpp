@@ -20,8 +20,7 @@ struct Node {
   int64_t elements = 0;   // Of the walk, or 0 if the command cannot be fused.
   Indices before, after;  // The commands that must run before this one, and after it.
   Indices siblings;       // For each operand, the last command that read it.
-  size_t fallible = 0;    // How many of the commands before it may fail.
-  size_t effects = 0;     // How many of them write to a tensor that was there before.
+  size_t effects = 0;     // How many of the commands before it write to an older tensor.
 
   // These are of its place. While a write to an older tensor is due, nothing may fail: the writes
   // of one op's shards must all happen or none, and before any later op fails.
@@ -96,7 +95,7 @@ class Grouping {
   void link() {
     std::vector<std::optional<uint32_t>> writer(buffers_.size());
     std::vector<size_t> old_readers(buffers_.size());  // How many came before the last write.
-    size_t fallible = 0, effects = 0;
+    size_t effects = 0;
     for (uint32_t i = 0; i < nodes_.size(); ++i) {
       Node& node = nodes_[i];
       if (std::optional<Walk> walk = walk_of(commands_[i])) {
@@ -105,7 +104,6 @@ class Grouping {
       }
       node.group = i;
       node.members.push_back(i);
-      node.fallible = std::exchange(fallible, fallible + (commands_[i].may_fail ? 1 : 0));
       node.is_guarded = writes_tensor(i, Age::old);
       node.is_tied =
           node.is_guarded && commands_[i].continues_op && i > 0 && nodes_[i - 1].is_guarded;
