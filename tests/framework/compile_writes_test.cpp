@@ -277,7 +277,7 @@ TEST_CASE("an optimizer that makes new state on a mesh does not hold all of it a
     }
     return Tensors{};
   })();
-  CHECK(memory_stats(cpu(1)).peak_bytes - before <= 2 * 128 * 128 * int64_t{4});
+  CHECK(memory_stats(cpu(1)).peak_bytes - before <= int64_t{2} * 128 * 128 * 4);
   CHECK_VALUES(weights.back(), Numbers(weights.back().numel(), -1));
 }
 
