@@ -1,25 +1,11 @@
 // What a compiled call that finds its device full leaves in the tensors that it writes to.
-#include "backends/api/local_device.h"
 #include "tests/ops/training_support.h"
+#include "tests/support/refusal.h"
 #include "tests/support/running.h"
 
 namespace {
 
 using namespace testing;
-
-// Refuses one allocation, or every one from there on.
-class Refusal {
- public:
-  Refusal(int64_t allowed, bool lasts) {
-    left = allowed;
-    detail::refuses_allocation = lasts ? +[] { return left-- <= 0; } : +[] { return left-- == 0; };
-  }
-  Refusal(const Refusal&) = delete;
-  Refusal& operator=(const Refusal&) = delete;
-  ~Refusal() { detail::refuses_allocation = nullptr; }
-
-  static inline std::atomic<int64_t> left = 0;  // Negative once one has been refused.
-};
 
 // One op on values from the pool, which it may write to or add to. Values stay small integers.
 void random_op(Dice& dice, Tensors& pool, const Tensor& weight) {

@@ -2,7 +2,7 @@
 // enough to be cut into several blocks and tasks.
 #include <shardgrad/shardgrad.h>
 
-#include "backends/api/local_device.h"
+#include "tests/support/refusal.h"
 #include "tests/support/running.h"
 #include "tests/support/tensors.h"
 
@@ -329,20 +329,17 @@ TEST_CASE("a plan that is refused memory at any step finishes unfused, with the 
                        noise({16, 16}).to(mesh), noise({16, 16}).to(mesh)};
   const Tensors wanted = function(clones(inputs));
   const Compiled compiled = compile(function);
-  static std::atomic<int64_t> allocations_left;
   int64_t finished = 0;
-  for (int64_t allowed = 0; allowed == 0 || allocations_left < 0; ++allowed) {
+  for (int64_t allowed = 0; allowed == 0 || Refusal::left < 0; ++allowed) {
     CAPTURE(allowed);
     const Tensors given = clones(inputs);
     Tensors got;
-    allocations_left = allowed;
-    detail::refuses_allocation = [] { return allocations_left-- == 0; };
     try {
+      const Refusal refusal(allowed, false);
       got = compiled(given);
       ++finished;
     } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): a kernel's own working space.
     }
-    detail::refuses_allocation = nullptr;
     for (size_t i = 0; i < got.size(); ++i) CHECK_VALUES(got[i], wanted[i], 1e-4);
   }
   CHECK_GT(finished, 10);
@@ -358,11 +355,9 @@ TEST_CASE("a plan that goes on unfused does not write to a tensor that it has fr
     dropped = {};
     return Tensors{between, result};
   });
-  static std::atomic<int64_t> allocations_left;
-  allocations_left = 1;
-  detail::refuses_allocation = [] { return allocations_left-- == 0; };
+  const Refusal refusal(1, false);
   const Tensors results = function();
-  detail::refuses_allocation = nullptr;
+  CHECK_LT(Refusal::left, 0);
   CHECK_VALUES(bystander, arange(1, 4097).to(DType::float32), 0);
   CHECK_VALUES(results[1], x * 2, 0);
 }

@@ -4,29 +4,23 @@
 #include <fstream>
 #include <future>
 
-#include "backends/api/local_device.h"
 #include "backends/base/sanitizers.h"
+#include "tests/support/refusal.h"
 #include "tests/support/training_run.h"
 
 using namespace testing;
 
 namespace {
 
-std::atomic<int64_t> allocations_left = 0;
-
 // Whether the work finishes when it may allocate only so often, kernels' working space included.
 bool fits(int64_t allocations, const std::function<void()>& work) {
-  allocations_left = allocations;
-  detail::refuses_allocation = [] { return allocations_left-- <= 0; };
-  struct Reset {
-    ~Reset() { detail::refuses_allocation = nullptr; }
-  } const reset;
+  const Refusal refusal(allocations, true);
   try {
     work();
   } catch (const OutOfMemory&) {
     return false;
   }
-  CHECK(allocations_left >= 0);  // No refusal was swallowed.
+  CHECK(Refusal::left >= 0);  // No refusal was swallowed.
   return true;
 }
 
