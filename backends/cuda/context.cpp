@@ -20,7 +20,6 @@ constexpr int64_t kSlabBytes = int64_t{16} << 20;
 // A queue has ten marks, so the host may get 640 to 704 launches ahead. That leaves room for calls
 // that queue more than one thing, as cuBLAS may.
 constexpr int64_t kLaunchesPerMark = 64;
-constexpr size_t kMostFaults = 64;
 
 // While this thread is recording: the GPUs that it has recorded for.
 thread_local std::vector<Context*>* recorded_contexts = nullptr;
@@ -84,11 +83,7 @@ Context::Context(LocalDevice& device)
   for (cudaStream_t* stream : {&compute_.handle, &communication_.handle}) {
     check(cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
   }
-  void* memory = nullptr;
-  check(cudaMalloc(&memory, kMostFaults * sizeof(Fault)), "cudaMalloc");
-  faults_ = static_cast<Fault*>(memory);
-  check(cudaMemsetAsync(faults_, 0, kMostFaults * sizeof(Fault), compute_.handle),
-        "cudaMemsetAsync");
+  faults_.open(device.handle(), compute_.handle);
 }
 
 Context::~Context() = default;
@@ -176,25 +171,10 @@ void record_and_run(FunctionRef<void()> work) {
     work();
   });
   for (Context* context : contexts) attempt([&] { context->end_recording(); });
-  for (Context* context : contexts) attempt([&] { context->check_recorded_faults(); });
+  for (Context* context : contexts) {
+    if (context->faults_.has_recorded()) attempt([&] { context->finish(); });
+  }
   if (first) std::rethrow_exception(first);
-}
-
-Fault* Context::fault() {
-  may_have_fault_ = true;
-  if (!is_recording()) return faults_;
-  const std::lock_guard lock(queue_mutex_);
-  const size_t place = std::ranges::find(fault_ops_, current_op) - fault_ops_.begin();
-  if (place + 1 == kMostFaults) return faults_;
-  if (place == fault_ops_.size()) fault_ops_.emplace_back(current_op);
-  return faults_ + 1 + place;
-}
-
-void Context::check_recorded_faults() {
-  std::unique_lock lock(queue_mutex_);
-  if (fault_ops_.empty()) return;
-  lock.unlock();
-  finish();
 }
 
 // A collective whose peer has died never ends, so a blocking wait would not either.
@@ -225,29 +205,7 @@ void Context::drain() {
 
 void Context::finish() {
   wait_for(Event(stream()));
-  if (!may_have_fault_.exchange(false)) return;
-  const OnDevice on(index());
-  std::unique_lock lock(queue_mutex_);
-  const std::vector<std::string> ops = std::exchange(fault_ops_, {});
-  lock.unlock();
-  std::array<Fault, kMostFaults> faults{};
-  const size_t bytes = (1 + ops.size()) * sizeof(Fault);
-  check(cudaMemcpyAsync(faults.data(), faults_, bytes, cudaMemcpyDeviceToHost, compute_.handle),
-        "cudaMemcpyAsync");
-  check(cudaStreamSynchronize(compute_.handle), "cudaStreamSynchronize");
-  size_t first = 0;
-  while (first <= ops.size() && faults[first].kind == Fault::none) ++first;
-  if (first > ops.size()) return;
-  check(cudaMemsetAsync(faults_, 0, bytes, compute_.handle), "cudaMemsetAsync");
-
-  const Scoped<std::string_view> name(current_op,
-                                      first == 0 ? current_op : std::string_view(ops[first - 1]));
-  const std::string when =
-      first == 0 ? detail::format(", in an earlier op on {}", device_.handle()) : "";
-  const Fault& fault = faults[first];
-  if (fault.kind == Fault::division_by_zero) fail<ValueError>("integer division by zero{}", when);
-  fail<IndexError>("index {} is out of range for a dimension of size {}{}", fault.index, fault.size,
-                   when);
+  faults_.throw_first();
 }
 
 // The host waits only if it is a whole ring of slabs ahead of the GPU.

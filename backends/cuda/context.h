@@ -15,6 +15,7 @@
 
 #include "backends/api/strided.h"
 #include "backends/base/function_ref.h"
+#include "backends/cuda/faults.h"
 #include "backends/cuda/recording.h"
 
 namespace shardgrad::detail::cuda {
@@ -60,13 +61,6 @@ class Event {
   Owned<cudaEvent_t, cudaEventDestroy> handle_;
 };
 
-/// The first bad input that a kernel has met, in device memory. The kernel skips it and goes on.
-struct Fault {
-  enum Kind : uint8_t { none, bad_index, division_by_zero };
-  int kind;
-  int64_t index, size;
-};
-
 /// Work that is held back, in case more of its kind follows and can share its launch.
 class Deferred {
  public:
@@ -109,8 +103,8 @@ class Context {
   bool join_deferred(FunctionRef<bool(Deferred&)> join);
 
   /// For a kernel that may meet bad input. In a recording, each op has its own.
-  Fault* fault();
-  [[nodiscard]] bool may_have_fault() const { return may_have_fault_; }
+  Fault* fault() { return faults_.slot(); }
+  [[nodiscard]] bool may_have_fault() { return faults_.may_have_any(); }
   /// Waits for both streams.
   void drain();
   /// Waits for the compute stream, and throws for the fault that a kernel has left, if any.
@@ -154,16 +148,13 @@ class Context {
   void join_recording();
 
   void end_recording();
-  void check_recorded_faults();
   void upload_on(Stream compute, std::byte* to, const std::byte* from, int64_t bytes);
   void wait_for(const Event& event);
   Slab& slab_with_room(int64_t bytes);
 
   LocalDevice& device_;
   Queue compute_, communication_;
-  Fault* faults_ = nullptr;  // That of eager ops, and then one for each of `fault_ops_`.
-  std::vector<std::string> fault_ops_;
-  std::atomic<bool> may_have_fault_ = false;
+  Faults faults_;
   std::atomic<void (*)(bool)> watch_ = nullptr;
 
   // No tensor memory is allocated under these locks, since the pool holds its own while it frees.
