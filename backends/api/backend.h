@@ -127,8 +127,8 @@ class Backend {
   [[nodiscard]] virtual bool can_fuse(const Fused& kernel) const = 0;
   virtual void run_fused(const Fused& kernel) = 0;
   /// Runs `work`, which calls kernels and collectives, allocates and frees, but waits for no
-  /// result. `plan` is the same number whenever the work is the same, so a GPU can replay a graph.
-  virtual void run_plan(uint64_t /*plan*/, FunctionRef<void()> work) { work(); }
+  /// result, so a GPU can replay a graph. Bad input that a kernel meets is thrown from here.
+  virtual void run_plan(FunctionRef<void()> work) { work(); }
 };
 
 /// Copies between any two devices, by the back end that can reach both.

@@ -209,7 +209,7 @@ void CudaBackend::call_user(UserKernel kernel, std::span<const Strided> outputs,
 }
 
 // The launches themselves show whether they repeat.
-void CudaBackend::run_plan(uint64_t /*plan*/, FunctionRef<void()> work) { record_and_run(work); }
+void CudaBackend::run_plan(FunctionRef<void()> work) { record_and_run(work); }
 
 }  // namespace detail::cuda
 

@@ -66,7 +66,7 @@ class CudaBackend final : public Backend {
                  std::span<const Strided> inputs) override;
   [[nodiscard]] bool can_fuse(const Fused& kernel) const override;
   void run_fused(const Fused& kernel) override;
-  void run_plan(uint64_t plan, FunctionRef<void()> work) override;
+  void run_plan(FunctionRef<void()> work) override;
 };
 
 }  // namespace shardgrad::detail::cuda

@@ -41,7 +41,7 @@ bool MetaBackend::can_fuse(const Fused& kernel) const {
                                    : LocalDevice::of(cpu()).kernels().can_fuse(kernel);
 }
 
-void MetaBackend::run_plan(uint64_t /*plan*/, FunctionRef<void()> work) {
+void MetaBackend::run_plan(FunctionRef<void()> work) {
   Simulation* simulation = Simulation::current();
   if (simulation == nullptr) return work();
   const Scoped in_plan(simulation->is_in_plan, true);

@@ -20,7 +20,7 @@ class MetaBackend final : public Backend {
   std::unique_ptr<Communicator> make_communicator(std::span<const Device> members) override;
   void launch_each(int64_t count, int64_t work, FunctionRef<void(int64_t)> launch) override;
   [[nodiscard]] bool can_fuse(const Fused& kernel) const override;
-  void run_plan(uint64_t plan, FunctionRef<void()> work) override;
+  void run_plan(FunctionRef<void()> work) override;
 
   using Array = const Strided&;
 

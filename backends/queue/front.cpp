@@ -296,7 +296,7 @@ class Front final : public Backend {
     const Scoped nested(kernel_timing, Timing::nested);
     kernels_.run_fused(real);
   }
-  void run_plan(uint64_t plan, FunctionRef<void()> work) override { kernels_.run_plan(plan, work); }
+  void run_plan(FunctionRef<void()> work) override { kernels_.run_plan(work); }
 
  private:
   void evaluate(const CallBuilder& call, const Expression& expression) const {

@@ -34,6 +34,17 @@ class Queue::Hold {
 void Queue::set_client(QueueClient* client) noexcept {
   const Hold hold(*this);
   client_ = client;
+  if (client == nullptr) reports_ = {};
+}
+
+void Queue::add_listener(FailureListener listener) {
+  const Hold hold(*this);
+  reports_.add(client_->tag(), listener);
+}
+
+bool Queue::has_reported(const void* subject, const std::exception& error) {
+  const Hold hold(*this);
+  return reports_.was_sent(subject, error);
 }
 
 Allocation* Queue::find(LocalDevice& device, const std::byte* address) {
@@ -195,12 +206,13 @@ void Queue::run_and_keep_error(bool is_own_thread) noexcept {
   try {
     std::rethrow_exception(std::exchange(error_, nullptr));
   } catch (const std::exception& error) {
-    if (report != nullptr) report(report_subject, error);
+    reports_.send(error);
     throw;
   }
 }
 
 void Queue::clear() noexcept {
+  reports_.end_run();
   kept_.clear();
   for (QueuedBuffer& buffer : buffers_) leave(buffer);
   buffers_.clear();

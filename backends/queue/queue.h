@@ -1,6 +1,7 @@
 // The commands that one thread has queued, and the memory that they use.
 #pragma once
 
+#include "backends/queue/failure_reports.h"
 #include "backends/queue/placeholder.h"
 #include "backends/queue/scheduler.h"
 
@@ -59,8 +60,10 @@ class Queue {
   /// `LocalDevice::find`, which remembers. For the queue's own thread.
   Allocation* find(LocalDevice& device, const std::byte* address);
 
-  FailureReport report = nullptr;  // See `on_queue_failure`.
-  const void* report_subject = nullptr;
+  /// See `on_queue_failure`. For the queue's own thread.
+  void add_listener(FailureListener listener);
+  [[nodiscard]] bool has_reported(const void* subject, const std::exception& error);
+
   std::optional<uint64_t> joint_maker;  // See `OneMaker`.
 
  private:
@@ -103,6 +106,7 @@ class Queue {
   std::vector<std::shared_ptr<void>> kept_;
   std::vector<std::byte*> memory_;  // While a plan runs, where each buffer's origin really is.
   SpareSlots spares_;
+  FailureReports reports_;
   std::exception_ptr error_;
   std::atomic<bool> has_failed_ = false;  // From before it lets go of its buffers.
 };

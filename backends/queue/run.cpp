@@ -51,29 +51,40 @@ class Queue::Run {
 
   // It stops before the first step that finds its device full.
   void run_plan() {
-    const auto run_steps = [&] {
+    run_as_plan([&] {
       while (done_ < plan().steps.size()) {
         const size_t count = is_watched_ ? 1 : plan().steps[done_].team;
         if (!try_to_allocate(count)) return;
         run_team(count);
       }
-    };
-    try {
-      cached_->accelerator != nullptr ? cached_->accelerator->run_plan(cached_->id, run_steps)
-                                      : run_steps();
-    } catch (const DeviceError&) {
-      if (cached_->accelerator != nullptr) done_ = 0;  // It may have held back any step's launches.
-      throw;
-    }
+    });
   }
 
   void run_rest() {
     rest_ = std::make_unique<CachedPlan>(queue_.structure_, std::span(plan().steps).subspan(done_));
     cached_ = rest_.get();
-    for (done_ = 0; done_ < plan().steps.size();) {
-      current_op = cached_->launches[done_].op;
-      for (const uint32_t buffer : plan().steps[done_].allocated) allocate(buffer);
-      run_team(1);
+    done_ = 0;
+    run_as_plan([&] {
+      while (done_ < plan().steps.size()) {
+        current_op = cached_->launches[done_].op;
+        for (const uint32_t buffer : plan().steps[done_].allocated) allocate(buffer);
+        run_team(1);
+      }
+    });
+  }
+
+  void run_as_plan(FunctionRef<void()> steps) {
+    if (cached_->accelerator == nullptr) return steps();
+    try {
+      cached_->accelerator->run_plan(steps);
+    } catch (const DeviceError&) {
+      done_ = 0;  // It may have held back any step's launches.
+      throw;
+    } catch (const OutOfMemory&) {
+      throw;
+    } catch (const Error&) {  // A kernel has met bad input, and spoilt the results after it.
+      for (const uint64_t tag : queue_.tags_) queue_.reports_.note_undone(tag, false);
+      throw;
     }
   }
 
@@ -155,19 +166,30 @@ class Queue::Run {
     for (size_t index = done_; index < plan().steps.size(); ++index) {
       const Command& command = plan().steps[index].command;
       if (command.kind == CallKind::wait) end_collective(index);
+      bool drops_write = false;
       for (size_t i = 0; i < command.arrays.size(); ++i) {
         if (!writes(command.access[i])) continue;
         const uint32_t buffer = buffer_of(command.arrays[i].data);
         if (!plan().buffers[buffer].survives) continue;
-        const std::byte* const address = queue_.buffers_[buffer].origin;
-        if (!is_placeholder(address)) continue;
-        Placeholder& placeholder = placeholder_at(address);
-        const auto is_maker = [&](uint32_t at) { return queue_.makers_[at] == placeholder.maker; };
-        if (plan().buffers[buffer].is_new || std::ranges::any_of(command.covers, is_maker)) {
-          placeholder.is_lost = true;
+        if (is_made_by(command, buffer)) {
+          placeholder_at(queue_.buffers_[buffer].origin).is_lost = true;
+        } else {
+          drops_write = true;
         }
       }
+      for (const uint32_t at : command.covers) {
+        queue_.reports_.note_undone(queue_.tags_[at], drops_write);
+      }
     }
+  }
+
+  // Whether a buffer that the command writes to has no values without it.
+  [[nodiscard]] bool is_made_by(const Command& command, uint32_t buffer) const {
+    const std::byte* const address = queue_.buffers_[buffer].origin;
+    if (!is_placeholder(address)) return false;
+    const uint64_t maker = placeholder_at(address).maker;
+    const auto is_maker = [&](uint32_t at) { return queue_.makers_[at] == maker; };
+    return plan().buffers[buffer].is_new || std::ranges::any_of(command.covers, is_maker);
   }
 
   // It may have started, and must not go on using memory that is freed.
@@ -214,6 +236,9 @@ void Queue::run(bool is_own_thread) {
     client_->on_plan(plan, tags_);
   } catch (...) {
     has_failed_ = true;
+    if (plan == nullptr) {
+      for (const uint64_t tag : tags_) reports_.note_undone(tag, true);
+    }
     for (const QueuedBuffer& buffer : buffers_) {
       Allocation* const each = buffer.allocation;
       if (each != nullptr && each->memory == nullptr) each->is_lost = true;

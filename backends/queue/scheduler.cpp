@@ -34,7 +34,6 @@ class Claim {
     if (own_queue == nullptr) return;
     own_queue->set_client(client_.outer);
     if (outer_ != nullptr) return;
-    own_queue->report = nullptr;
     claimed &= ~std::exchange(own_queue, nullptr)->bit();
   }
 
@@ -142,10 +141,14 @@ bool overwrites(const ArrayUse& use) {
 void launch_now(const FlatCall& call) {
   throw_kept_error();
   LocalDevice& device = call.device();
-  const auto launch_it = [&] { launch(device.kernels(), call); };
+  Backend& kernels = device.kernels();
+  const auto launch_it = [&] { launch(kernels, call); };
   const bool is_compiled = kernel_timing == Timing::deferred;
   const Scoped nested(kernel_timing, Timing::nested);
-  is_compiled ? own_queue->client()->run_unplanned(&call, device, launch_it) : launch_it();
+  if (!is_compiled) return launch_it();
+  // Outside a plan, a GPU would tell of bad input only after the call.
+  own_queue->client()->run_unplanned(
+      &call, device, [&] { call.may_fail ? kernels.run_plan(launch_it) : launch_it(); });
 }
 
 class Scheduler final : public Deferral {
@@ -255,7 +258,7 @@ void run_now(const FlatCall& call) {
     use.array = &moved.emplace_back(*array);
     moved.back().data = address;
   }
-  launch_now({call.kind, uses, call.attributes, call.numbers});
+  launch_now({call.kind, uses, call.attributes, call.numbers, call.may_fail});
 }
 
 void run_as_one_kernel(LocalDevice& device, FunctionRef<void()> work) {
@@ -274,10 +277,12 @@ OneMaker::~OneMaker() {
   if (is_outermost_) own_queue->joint_maker.reset();
 }
 
-void on_queue_failure(FailureReport report, const void* subject) {
-  if (kernel_timing != Timing::deferred) return;
-  own_queue->report = report;
-  own_queue->report_subject = subject;
+void on_queue_failure(FailureListener listener) {
+  if (kernel_timing == Timing::deferred) own_queue->add_listener(listener);
+}
+
+bool queue_has_reported(const void* subject, const std::exception& error) {
+  return own_queue != nullptr && own_queue->has_reported(subject, error);
 }
 
 }  // namespace shardgrad::detail

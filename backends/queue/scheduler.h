@@ -63,9 +63,16 @@ class OneMaker {
   bool is_outermost_;
 };
 
-/// If this thread is queueing, and one of its plans then fails, `report(subject, error)` is called.
-/// There is one for each compiled call: the latest.
-using FailureReport = void (*)(const void* subject, const std::exception& error);
-void on_queue_failure(FailureReport report, const void* subject);
+struct FailureListener {
+  /// `dropped_writes` is a hash of which of the subject's ops were to write to tensors that have
+  /// kept their old values.
+  void (*report)(const void* subject, const std::exception& error, uint64_t dropped_writes);
+  const void* subject;
+};
+/// If this thread is queueing, and a kernel of its current op then fails or never runs, the
+/// listener hears of it, once for each error, just before that is thrown.
+void on_queue_failure(FailureListener listener);
+/// Whether the subject has heard of this error in that way.
+bool queue_has_reported(const void* subject, const std::exception& error);
 
 }  // namespace shardgrad::detail

@@ -161,16 +161,31 @@ bool Processes::all_succeeded(std::string_view call,
   return !found && !failure;
 }
 
-void Processes::report_failure(const std::exception& error) const noexcept {
+void Processes::report_failure(const std::exception& error, uint64_t progress) const noexcept {
   if (!checks_calls()) return;
   try {
     // Messages may differ, as when each process has a bad label of its own.
-    const uint64_t kind = hash_next(hash_of(current_op), Errors::code_of(error));
+    const uint64_t kind = hash_next(progress, Errors::code_of(error));
     ProcessGroup::of(devices_[0])
         ->report_failure({kind, 0, format("a call that failed ({})", error.what())}, devices_);
   } catch (const std::exception&) {
     return;  // Communication has ended, so nobody waits for this process.
   }
+}
+
+void report_failure(const Mesh& mesh, const std::exception& error) {
+  const Processes processes(mesh);
+  if (processes.checks_calls() && !queue_has_reported(&mesh, error))
+    processes.report_failure(error, hash_of(current_op));
+}
+
+// Every process has gone past the op, wherever its own plan stopped. What could differ unseen is
+// which writes were dropped: a result that was never computed cannot be used.
+void report_queued_failure(const Mesh& mesh) {
+  const auto report = [](const void* subject, const std::exception& error, uint64_t dropped) {
+    Processes(*static_cast<const Mesh*>(subject)).report_failure(error, dropped);
+  };
+  if (!mesh.is_dry_run() && Processes(mesh).checks_calls()) on_queue_failure({report, &mesh});
 }
 
 std::vector<int> owners_of(const Mesh& mesh) {

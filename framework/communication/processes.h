@@ -45,13 +45,18 @@ class Processes {
   /// Whether none of them has come to this call with a failure. They stay in step either way.
   [[nodiscard]] bool all_succeeded(std::string_view call,
                                    const std::optional<std::string>& failure) const;
-  /// Says that the current op has failed here, and does not wait. The processes stay in step only
-  /// if it fails in all.
-  void report_failure(const std::exception& error) const noexcept;
+  /// Says that a call has failed here, and does not wait. The processes stay in step only if all
+  /// say so, with the same type of error and the same `progress`.
+  void report_failure(const std::exception& error, uint64_t progress) const noexcept;
 
  private:
   std::span<const Device> devices_;
 };
+
+/// Tells the mesh's other processes that the current op has failed here.
+void report_failure(const Mesh& mesh, const std::exception& error);
+/// Sees that they are told if its kernels are queued, and fail later.
+void report_queued_failure(const Mesh& mesh);
 
 /// Null if each process has its own copy of the mesh.
 inline ProcessGroup* job_of(const Mesh& mesh) {

@@ -257,7 +257,7 @@ void read_window(const Strided& out, const Shape& start, const Value& value) try
   for_each_holder(value.layout, window, positions[here == nearby.end() ? 0 : here - nearby.begin()],
                   [&](int64_t at) { read_overlap(out, start, value, value.mesh().shard_at(at)); });
 } catch (const std::exception& error) {
-  Processes(value.mesh()).report_failure(error);  // A GPU tells of a bad label only now.
+  report_failure(value.mesh(), error);  // A GPU tells of a bad label only now.
   throw;
 }
 

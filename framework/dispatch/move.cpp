@@ -1,5 +1,6 @@
 // The path of `to`: a copy in the layout that the program asked for.
 #include "framework/communication/lineage.h"
+#include "framework/communication/processes.h"
 #include "framework/communication/reshard.h"
 #include "framework/dispatch/operands.h"
 #include "framework/dispatch/recorded_op.h"
@@ -24,6 +25,7 @@ Tensor move(std::string_view name, const Tensor& x, const Mapping& target) {
   call.mesh = target.mesh;
   return call.run([&] {
     static_cast<void>(call.rule.layout(0));  // It must be defined.
+    if (!target.mesh->is_all_local()) report_queued_failure(*target.mesh);
     {
       // The result may be written to, so it is never a cached copy itself.
       const CollectivesFor note(x);

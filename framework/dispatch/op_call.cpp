@@ -1,6 +1,5 @@
 #include "framework/dispatch/op_call.h"
 
-#include "backends/queue/scheduler.h"
 #include "framework/communication/lineage.h"
 #include "framework/communication/processes.h"
 #include "framework/communication/transfer.h"
@@ -20,12 +19,6 @@ ValuePtr stand_in_for(const ValuePtr& value) {
   repeat_like(*stand_in, *value);
   stand_in->read_only = value->read_only;
   return stand_in;
-}
-
-// As `OpCall::report_failure`, for a kernel that fails after its op has returned.
-void report_to_processes_of(const void* mesh, const std::exception& error) {
-  const Mesh& shared = *static_cast<const Mesh*>(mesh);
-  if (!shared.is_dry_run()) Processes(shared).report_failure(error);
 }
 
 }  // namespace
@@ -70,7 +63,7 @@ void OpCall::run_kernel_on_any_mesh(const Results& results, bool accumulates) co
     op.type.kernel(op.attributes, KernelCall(operands, results, *mesh, shard, accumulates));
   };
   if (!mesh->is_all_local()) [[unlikely]]
-    on_queue_failure(report_to_processes_of, mesh);
+    report_queued_failure(*mesh);
   const auto count = std::ssize(mesh->local_positions);
   if (count == 1) return run_at(0);
   if (count == 0) return;
@@ -138,7 +131,7 @@ void OpCall::report_failure(const std::exception& error) const {
     }
   }
   if (thread_state.modes.dry_run) return;
-  if (shared != nullptr) Processes(*shared).report_failure(error);
+  if (shared != nullptr) detail::report_failure(*shared, error);
   forget_prefetched(shared);
 }
 

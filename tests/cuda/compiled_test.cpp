@@ -1,10 +1,12 @@
 // Compiled functions on a GPU, called often enough to run as graphs.
 #include <algorithm>
 #include <cstdlib>
+#include <future>
 #include <thread>
 
 #include "tests/cuda/training.h"
 #include "tests/ops/sweep.h"
+#include "tests/support/refusal.h"
 
 using namespace testing;
 
@@ -116,6 +118,43 @@ TEST_CASE("bad input is an error of that call, which names the op, and the next 
     CHECK_ERROR(ValueError, lookup(), "remainder: integer division by zero");
     divisors(0).fill_(3);
   }
+}
+
+TEST_CASE(
+    "a bad index is the call's error if its kernel cannot wait, or its plan goes on unfused") {
+  const Tensor bad = integers({1, 9}).to(gpu()), good = integers({1, 0}).to(gpu());
+  const Tensor table = floats({3, 4}).to(gpu());
+  const Compiled pick =
+      compile([&](const Tensors& in) { return Tensors{index_select(table, 0, in[0])}; });
+  {
+    const Refusal once(0, false);
+    CHECK_ERROR(IndexError, pick({bad}), "index_select: index 9");
+  }
+  CHECK_VALUES(pick({good})[0], Numbers{4, 3});
+  static_cast<void>(table.unsafe_ptr<float>());
+  CHECK_ERROR(IndexError, pick({bad}), "index_select: index 9");
+  CHECK_VALUES(pick({good})[0], Numbers{4, 3});
+}
+
+TEST_CASE("one thread's bad index is no error of another's call") {
+  const Tensor table = floats({3, 4}).to(gpu());
+  const Compiled pick =
+      compile([&](const Tensors& in) { return Tensors{index_select(table, 0, in[0])}; });
+  const auto errors_with = [&](int64_t index) {
+    const Tensor ids = integers({index}).to(gpu());
+    int errors = 0;
+    for (int i = 0; i < 500; ++i) {
+      try {
+        pick({ids});
+      } catch (const IndexError&) {
+        ++errors;
+      }
+    }
+    return errors;
+  };
+  auto other = std::async(std::launch::async, errors_with, 9);
+  CHECK_EQ(errors_with(1), 0);
+  CHECK_EQ(other.get(), 500);
 }
 
 TEST_CASE("threads share a GPU, compiled or not") {

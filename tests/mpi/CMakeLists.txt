@@ -12,7 +12,7 @@ shardgrad_configure(test_mpi)
 shardgrad_use_internals(test_mpi)
 target_link_libraries(test_mpi PRIVATE test_support shardgrad::mpi)
 
-add_executable(test_mpi_disagreement disagreement_test.cpp)
+add_executable(test_mpi_disagreement compiled_failure_test.cpp disagreement_test.cpp)
 shardgrad_configure(test_mpi_disagreement)
 shardgrad_use_internals(test_mpi_disagreement)
 target_link_libraries(test_mpi_disagreement PRIVATE test_support shardgrad::mpi MPI::MPI_CXX)

@@ -7,6 +7,7 @@
 #include <map>
 #include <thread>
 
+#include "tests/mpi/own_session.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/staged_model.h"
 
@@ -15,29 +16,6 @@ using namespace testing;
 namespace {
 
 std::atomic<int> open_requests = 0;
-
-int world_rank() {
-  int rank = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  return rank;
-}
-
-int world_size() {
-  int size = 0;
-  MPI_Comm_size(MPI_COMM_WORLD, &size);
-  return size;
-}
-
-DeviceMapping rows_of(const mpi::Session& session) {
-  return split_on(session.cpu_mesh({{"x", session.size()}}), 0);
-}
-
-// Runs the program in a session of its own, with a mapping that splits rows.
-template <class Program>
-void in_session(const Program& program) {
-  const mpi::Session session;
-  program(rows_of(session));
-}
 
 // Training as a list of calls, each of which bears on what a later one communicates.
 class Program {
@@ -315,35 +293,6 @@ TEST_CASE("the others hear of a bad label before its process makes another call"
     }
     MPI_Barrier(MPI_COMM_WORLD);
     CHECK_ERROR(DeviceError, sum(logits), "a call that failed");
-  });
-}
-
-TEST_CASE("the others hear of a kernel that fails at the end of a compiled call") {
-  in_session([](const DeviceMapping& rows) {
-    const Tensor x = ones({world_size(), 2}, {.on = rows});
-    const Compiled twice = compile([](const Tensors& in) { return Tensors{in[0] * 2}; });
-    if (world_rank() == 1) {
-      set_memory_limit(cpu(), 0);
-      CHECK_ERROR(OutOfMemory, twice({x}), "mul: ");
-      set_memory_limit(cpu(), std::nullopt);
-    } else {
-      CHECK_ERROR(DeviceError, sum(twice({x})[0]), "process 1 is in a call that failed", "mul");
-    }
-    MPI_Barrier(MPI_COMM_WORLD);
-    CHECK_ERROR(DeviceError, sum(x), "a call that failed");
-  });
-}
-
-TEST_CASE("one process may read inside a compiled call while the others go on") {
-  in_session([](const DeviceMapping& rows) {
-    const Tensors results = compile([](const Tensors& in) {
-      const Tensor total = sum(in[0] * 2);
-      const Tensor next = total + 1;
-      if (world_rank() == 0) CHECK(next.item<int>() == 4 * world_size() + 1);
-      MPI_Barrier(MPI_COMM_WORLD);
-      return Tensors{sum(in[0] * next)};
-    })({ones({world_size(), 2}, {.on = rows})});
-    CHECK_VALUES(results[0], {2.0 * world_size() * (4 * world_size() + 1)});
   });
 }
 
