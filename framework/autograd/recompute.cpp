@@ -5,6 +5,7 @@
 #include <shardgrad/framework/autograd.h>
 
 #include "backends/base/scoped.h"
+#include "backends/queue/scheduler.h"
 #include "framework/autograd/provenance.h"
 
 namespace shardgrad {
@@ -145,9 +146,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     modes_.generator = nullptr;                 // It may be gone by then.
     FirstRun run(trace_, shared_from_this());
     Tensors results = function_(inputs);
-    for (const Entry& entry : trace_.entries) {
-      if (const std::shared_ptr<Dropped> dropped = entry.dropped.lock()) dropped->value = {};
-    }
+    drop_values();
     return results;
   }
 
@@ -157,14 +156,26 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     modes.dry_run = thread_state.modes.dry_run;
     const Scoped as_before(thread_state.modes, modes);
     const OutsideOp under_their_own_names;
-    SecondRun run(trace_);
-    function_(inputs_);
-    if (!run.is_complete()) fail_differed();
+    try {
+      SecondRun run(trace_);
+      function_(inputs_);
+      if (!run.is_complete()) fail_differed();
+      run_queue();
+    } catch (...) {
+      drop_values();  // Queued ones may never be computed, and backward may be tried again.
+      throw;
+    }
     // The values now stay. A leaf that the function has captured may come to hold this graph.
     if (!modes.dry_run) function_ = nullptr;
   }
 
  private:
+  void drop_values() {
+    for (const Entry& entry : trace_.entries) {
+      if (const std::shared_ptr<Dropped> dropped = entry.dropped.lock()) dropped->value = {};
+    }
+  }
+
   Function function_;
   Tensors inputs_;
   Modes modes_;

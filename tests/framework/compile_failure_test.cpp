@@ -240,6 +240,19 @@ TEST_CASE("a failed call leaves a cache, a loader, a scaler and a copied module 
   CHECK(copy.lr() == 0.2);
 }
 
+TEST_CASE("a failed pass leaves a graph of recompute that can be used again") {
+  const Tensor x = leaf(zeros({1000}));
+  const Tensor y =
+      sum(recompute([](const Tensors& in) { return Tensors{exp(in[0] * 2)}; }, {x})[0]);
+  const Compiled slope =
+      compile([&](const Tensors& /*in*/) { return grad({y}, {x}, {}, {.retain_graph = true}); });
+  {
+    const MemoryLimit limit(cpu(), 100);
+    CHECK_THROWS_AS(slope(), OutOfMemory);
+  }
+  CHECK_VALUES(slope()[0], Numbers(1000, 2));
+}
+
 TEST_CASE("tensors that are made of the program's data do not pile up in the queue") {
   const Device device = cpu(5);
   const std::vector<float> batch(1 << 18, 1);  // 1 MiB.
