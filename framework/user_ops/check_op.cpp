@@ -44,12 +44,29 @@ Shape index_of(int64_t element, const Shape& shape) {
   return index;
 }
 
+// The lower quartile of the sizes above 0, which huge values such as a mask's do not raise.
+double typical(Numbers values) {
+  std::erase_if(values, [](double value) { return value == 0 || !std::isfinite(value); });
+  if (values.empty()) return 0;
+  for (double& value : values) value = std::abs(value);
+  const auto quartile = values.begin() + std::ssize(values) / 4;
+  std::nth_element(values.begin(), quartile, values.end());
+  return *quartile;
+}
+
+struct Tolerance {
+  double absolute = 0, relative = 0;
+};
+
 // Where two tensors of one shape are further apart than this, in words.
-std::optional<std::string> difference(const Tensor& got, const Tensor& wanted, double tolerance) {
+std::optional<std::string> difference(const Tensor& got, const Tensor& wanted,
+                                      Tolerance tolerance = {}) {
   const Numbers a = got.to_vector<double>();
   const Numbers b = wanted.to_vector<double>();
   for (size_t i = 0; i < a.size(); ++i) {
-    if (a[i] == b[i] || std::abs(a[i] - b[i]) <= tolerance) continue;
+    const double size = std::isfinite(b[i]) ? std::abs(b[i]) : 0;
+    if (a[i] == b[i] || std::abs(a[i] - b[i]) <= tolerance.absolute + tolerance.relative * size)
+      continue;
     if (std::isnan(a[i]) && std::isnan(b[i])) continue;
     return format("is {:.7g} at {}, not {:.7g}", a[i],
                   index_of(static_cast<int64_t>(i), got.shape()), b[i]);
@@ -140,7 +157,8 @@ class OpCheck {
     return answer;
   }
 
-  // Runs the kernel on copies of the inputs, with two different backgrounds in its outputs.
+  // Runs the kernel on copies of the inputs, with different backgrounds in its outputs. A running
+  // maximum or minimum shows only the extreme ones.
   void check_writes() {
     const auto run_over = [&](double background) {
       Tensors copies;
@@ -149,34 +167,43 @@ class OpCheck {
           std::make_shared<DefinedOp>(DefinedOp{op_->definition, op_->signature, background}),
           copies);
       for (size_t i = 0; i < copies.size(); ++i) {
-        if (const auto where = difference(copies[i], inputs_[i], 0)) {
+        if (const auto where = difference(copies[i], inputs_[i])) {
           reject(format("the kernel writes to input {}, which afterwards {}", i, *where));
         }
       }
       return outputs;
     };
     wanted_.outputs = run_over(0);
-    const Tensors again = run_over(is_floating_point(inputs_[0].dtype()) ? std::nan("") : 1);
-    for (size_t i = 0; i < again.size(); ++i) {
-      if (const auto where = difference(again[i], wanted_.outputs[i], tolerance_for(i))) {
-        reject(
-            format("on a second run, output {} {}; the kernel must write every element, and "
-                   "its outputs start uninitialised",
-                   i, *where));
+    const bool is_real = is_floating_point(inputs_[0].dtype());
+    const double extreme = is_real ? HUGE_VAL : INT32_MAX;
+    for (const double background : {is_real ? std::nan("") : 1, extreme, -extreme}) {
+      const Tensors again = run_over(background);
+      for (size_t i = 0; i < again.size(); ++i) {
+        if (const auto where = mismatch(i, again[i], wanted_.outputs[i], false)) {
+          reject(
+              format("on a second run, output {} {}; the kernel must write every element, and "
+                     "its outputs start uninitialised",
+                     i, *where));
+        }
       }
     }
   }
 
-  // A different order of the same arithmetic may lose half of the digits.
-  [[nodiscard]] double tolerance_for(size_t output) const {
-    const Tensor& wanted = wanted_.outputs[output];
-    if (!is_floating_point(wanted.dtype())) return 0;
-    return std::sqrt(epsilon_) * largest(wanted.to_vector<double>());
+  // A different order of the same arithmetic may lose half of each element's digits, and more where
+  // terms cancel. Only if sums are known to be `reordered` may a whole output be just rounding.
+  [[nodiscard]] std::optional<std::string> mismatch(size_t output, const Tensor& got,
+                                                    const Tensor& wanted, bool reordered) const {
+    if (!is_floating_point(wanted.dtype())) return difference(got, wanted);
+    const Numbers values = wanted.to_vector<double>();
+    const double relative = std::sqrt(epsilon_), absolute = relative * typical(values);
+    if (!difference(got, wanted, {absolute, relative})) return std::nullopt;
+    const double most = reordered ? HUGE_VAL : relative * largest(values);
+    return difference(got, wanted, {absolute + std::min(4 * rounding_of(output), most), relative});
   }
 
   // The terms of a sum may cancel, and leave a result far smaller than their rounding. Moving each
-  // input by about its own rounding shows how large that is.
-  [[nodiscard]] Numbers rounding_of_sums() const {
+  // input by about its own rounding shows how large that is, beyond the result's own.
+  [[nodiscard]] double rounding_of(size_t output) const {
     Tensors shaken = inputs_;
     for (size_t i = 0; i < shaken.size(); ++i) {
       Tensor& input = shaken[i];
@@ -186,24 +213,21 @@ class OpCheck {
       for (size_t j = 0; j < values.size(); ++j) values[j] *= 1 + 2 * epsilon_ * noise[j];
       input = tensor(values, input.shape(), {.dtype = input.dtype(), .on = device_});
     }
-    Numbers changes;
-    for (const Tensor& output : call_defined(op_, shaken)) {
-      Numbers values = output.to_vector<double>();
-      const Numbers wanted = wanted_.outputs[changes.size()].to_vector<double>();
-      std::ranges::transform(values, wanted, values.begin(), std::minus());
-      changes.push_back(is_floating_point(output.dtype()) ? largest(values) : 0);
-    }
-    return changes;
+    Numbers changes = call_defined(op_, shaken)[output].to_vector<double>();
+    std::ranges::transform(changes, wanted_.outputs[output].to_vector<double>(), changes.begin(),
+                           [&](double after, double before) {
+                             const double own = 16 * epsilon_ * std::abs(before);
+                             return std::max(std::abs(after - before) - own, 0.0);
+                           });
+    return largest(changes);
   }
 
   void check_cpu_kernel() const {
     Tensors inputs;
     for (const Tensor& input : inputs_) inputs.push_back(input.to(cpu()));
     const Tensors outputs = call_defined(op_, inputs);
-    const Numbers rounding = rounding_of_sums();
     for (size_t i = 0; i < outputs.size(); ++i) {
-      const double tolerance = tolerance_for(i) + 4 * rounding[i];
-      if (const auto where = difference(wanted_.outputs[i], outputs[i], tolerance)) {
+      if (const auto where = mismatch(i, wanted_.outputs[i], outputs[i], true)) {
         reject(format("from the cuda kernel, output {} {} as from the cpu kernel", i, *where));
       }
     }
@@ -273,10 +297,8 @@ class OpCheck {
     } catch (const std::exception& error) {
       reject(format("{}, it fails: {}", when, error.what()));
     }
-    const Numbers rounding = has_sum ? rounding_of_sums() : Numbers(got.outputs.size());
     for (size_t i = 0; i < got.outputs.size(); ++i) {
-      const double tolerance = tolerance_for(i) + 4 * rounding[i];
-      if (const auto where = difference(got.outputs[i], wanted_.outputs[i], tolerance)) {
+      if (const auto where = mismatch(i, got.outputs[i], wanted_.outputs[i], has_sum)) {
         reject(format("{}, output {} {} as on one device; {}", when, i, *where, blame));
       }
     }
@@ -288,7 +310,7 @@ class OpCheck {
       const Tensor& wanted = wanted_.gradients[i];
       const double tolerance =
           std::sqrt(epsilon_) * largest(wanted.to_vector<double>()) + 8 * epsilon_ * scale;
-      if (const auto where = difference(got.gradients[i], wanted, tolerance)) {
+      if (const auto where = difference(got.gradients[i], wanted, {tolerance})) {
         reject(
             format("{}, the gradient of input {} {} as on one device; check the ops that "
                    "backward calls",

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "tests/support/user_ops.h"
 
@@ -130,6 +131,32 @@ TEST_CASE("check_op says which split a rule should not allow") {
   CHECK_ERROR(ValueError, check(numbered, {arange(4)}), "n split", "fails", "out of range");
 }
 
+TEST_CASE("a huge value does not hide a wrong rule, and cancelling terms do not make one") {
+  OpDefinition log_softmax{.name = "log_softmax", .rule = "d->d"};
+  log_softmax.cpu = [](const KernelContext& shard) {
+    const auto x = elements<float>(shard.input(0)), y = elements<float>(shard.output(0));
+    float total = 0;
+    for (const float each : x) total += std::exp(each);
+    for (size_t i = 0; i < x.size(); ++i) y[i] = x[i] - std::log(total);
+  };
+  for (const double mask : {-1e4, -1e9, -1e30}) {
+    CHECK_ERROR(ValueError, check(log_softmax, {floats({0.3, mask, 1.2, mask, mask, 0.1})}),
+                "with d split in 2");
+  }
+  // Nearly every result is rounding, in an order that depends on the shard's size.
+  OpDefinition centred{.name = "centred", .rule = "nd->n"};
+  centred.cpu = [](const KernelContext& shard) {
+    const auto x = elements<float>(shard.input(0)), y = elements<float>(shard.output(0));
+    const size_t width = x.size() / y.size();
+    for (size_t row = 0; row < y.size(); ++row) {
+      y[row] = 0;
+      for (size_t i = 0; i < width; ++i) y[row] += x[row * width + (i + y.size()) % width];
+    }
+  };
+  const Tensor x = drawn({12, 30});
+  CHECK_NOTHROW(check(centred, {cat({x - mean(x, 1, true), ones({1, 30})}, 0)}));
+}
+
 TEST_CASE("check_op finds a wrong rule inside backward") {
   OpDefinition wrong = shares_definition();
   wrong.rule = "...d,d->...d";
@@ -157,9 +184,27 @@ TEST_CASE("check_op finds a kernel that writes too little or too much") {
   definition.cpu = [](const KernelContext& shard) { elements<float>(shard.output(0))[0] = 1; };
   const Tensor x = floats({1, 2});
   CHECK_ERROR(ValueError, check(definition, {x}), "at [1]", "must write every element");
+  for (const float sign : {1.0F, -1.0F}) {  // A maximum or minimum that is never started.
+    definition.cpu = [=](const KernelContext& shard) {
+      for (float& y : elements<float>(shard.output(0))) y = sign * std::fmax(sign * y, 1.0F);
+    };
+    CHECK_ERROR(ValueError, check(definition, {x}), "must write every element");
+  }
   definition.cpu = [](const KernelContext& shard) { elements<float>(shard.input(0))[1] = 7; };
   CHECK_ERROR(ValueError, check(definition, {x}), "writes to input 0", "is 7 at [1]");
   CHECK_VALUES(x, {1, 2});
+}
+
+TEST_CASE("check_op passes a copy of any dtype") {
+  const OpDefinition copy{.name = "copy", .rule = "n->n", .cpu = [](const KernelContext& shard) {
+                            const TensorSpec spec = shard.input(0).spec();
+                            std::memcpy(shard.output(0).data(), shard.input(0).data(),
+                                        spec.shape[0] * element_size(spec.dtype));
+                          }};
+  using enum DType;
+  for (const DType dtype : {boolean, uint8, int32, int64, float16, bfloat16, float64}) {
+    CHECK_NOTHROW(check(copy, {arange(4).to(dtype)}));
+  }
 }
 
 TEST_CASE("check_op takes inputs on a mesh, heeds no guard, and changes nothing") {
