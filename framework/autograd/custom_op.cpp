@@ -17,7 +17,15 @@ void run_user_gradient(const BackwardFunction& function, Backward& backward) {
     outputs.push_back(backward.output(i));
     output_grads.push_back(backward.grad(i).defined() ? backward.grad(i) : zeros_like(outputs[i]));
   }
+  // Other ops may be about to read the same memory, and which ones depends on the layout.
+  std::vector<WriteWatch> watches;
+  for (const Tensor& grad : output_grads) watches.emplace_back(*value_of(grad));
   const Tensors grads = function(inputs, outputs, output_grads);
+  for (size_t i = 0; i < watches.size(); ++i) {
+    if (const char* writer = watches[i].writer()) {
+      fail<AutogradError>("wrote to the gradient of output {}, by {}; clone() it first", i, writer);
+    }
+  }
   if (grads.size() != inputs.size()) {
     fail<AutogradError>("gave {} gradients for {} inputs", grads.size(), inputs.size());
   }

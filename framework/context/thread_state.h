@@ -76,6 +76,11 @@ class OpScope {
   std::vector<NodeCollective> collectives_;
 };
 
+/// Whether an op of this name is part of a backward pass. A user's "scan_backward" is not.
+constexpr bool is_backward(std::string_view op) {
+  return op == "backward" || op == "pipeline_backward" || op.ends_with(" backward");
+}
+
 /// While it lives, ops are the outermost again, as when an op calls the user's code.
 class OutsideOp {
   Scoped<std::string_view> op_{current_op, {}};

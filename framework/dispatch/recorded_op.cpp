@@ -52,7 +52,7 @@ bool enter(RecordedOp& record) {
   return record.count <= kMostRecordedOps;
 }
 
-bool is_recording() { return !thread_state.modes.dry_run && !current_op.ends_with("backward"); }
+bool is_recording() { return !thread_state.modes.dry_run && !is_backward(current_op); }
 
 // Reading real values must not communicate, since the op on meta would not have.
 bool can_read(const Value& value) {

@@ -57,7 +57,7 @@ Shares shares_of(std::span<const double> amounts, FunctionRef<std::string(size_t
 }
 
 MemoryKind kind_made_by(std::string_view op) {
-  return op.ends_with("backward") ? MemoryKind::backward : MemoryKind::activations;
+  return is_backward(op) ? MemoryKind::backward : MemoryKind::activations;
 }
 
 class Estimator final : public Simulation, public Observer {

@@ -14,7 +14,7 @@ const TensorImpl* as_parameter(const Tensor& tensor) {
 }
 
 ModuleId ModuleTracker::on_op(Inputs inputs) {
-  if (current_op.ends_with("backward")) {
+  if (is_backward(current_op)) {
     note(in_backward_);
     return in_backward_;
   }

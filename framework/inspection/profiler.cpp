@@ -123,7 +123,7 @@ std::string Profiler::chrome_trace() const {
     for (const auto& [index, start_ns, end_ns] : track.intervals) {
       const ProfileEvent& event = timed[index];
       trace.push_back({{"name", event.op},
-                       {"cat", event.op.ends_with("backward") ? "backward" : "forward"},
+                       {"cat", is_backward(event.op) ? "backward" : "forward"},
                        {"ph", "X"},
                        {"ts", static_cast<double>(start_ns) / 1e3},
                        {"dur", static_cast<double>(end_ns - start_ns) / 1e3},

@@ -152,7 +152,9 @@ TEST_CASE("a parameter that a user's op made on meta can be materialized") {
     explicit Model(const Tensor& values) : weight(add_parameter("weight", values)) {}
     Tensor weight;
   };
-  const Op twice = define_op(map_definition([](float x) { return 2 * x; }, {}));
+  OpDefinition doubling = map_definition([](float x) { return 2 * x; }, {});
+  doubling.name = "scan_backward";  // It is no gradient, whatever it is called.
+  const Op twice = define_op(doubling);
   const Op shares = define_op(shares_definition());
   const auto values = [&](Device on) {
     return twice(
@@ -161,6 +163,20 @@ TEST_CASE("a parameter that a user's op made on meta can be materialized") {
   Model model(values(meta()));
   nn::materialize(model, line(2));
   CHECK_VALUES(model.weight, values(cpu()));
+}
+
+TEST_CASE("a user's backward may not write to a gradient, which other ops may share") {
+  OpDefinition twice = map_definition([](float x) { return 2 * x; }, {});
+  twice.backward = [](const Tensors& /*in*/, const Tensors& /*out*/, const Tensors& g) {
+    g[0] *= 2;
+    return g;
+  };
+  const Op op = define_op(twice);
+  for (const DeviceMapping& on : {DeviceMapping(cpu()), split_on(line(2), 0)}) {
+    const Tensor x = leaf(ones({2})), z = leaf(ones({2}, {.on = on}));
+    CHECK_ERROR(AutogradError, grad({sum((op({x})[0] + z) * floats({1, 2}))}, {x, z}),
+                "map backward", "gradient of output 0", "clone()");
+  }
 }
 
 TEST_CASE("a malformed rule is refused, with its cause") {
