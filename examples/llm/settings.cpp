@@ -25,8 +25,11 @@ Json parse_object(std::istream& text, const std::string& name) {
   try {
     Json json = Json::parse(text);
     if (json.is_object() && !is_deeper(json, kMostDepth)) return json;
-  } catch (const Json::exception& error) {
-    throw FormatError(name + " is cut off, or is not JSON in UTF-8: " + error.what());
+  } catch (const Json::parse_error& error) {  // Its own text may quote megabytes, of any bytes.
+    throw FormatError(name + " is cut off, or is not JSON in UTF-8, at byte " +
+                      std::to_string(error.byte));
+  } catch (const Json::out_of_range&) {
+    throw FormatError(name + " has a number that is too large");
   }
   throw FormatError(name + " is not a JSON object of at most 64 levels");
 }

@@ -290,6 +290,11 @@ TEST_CASE_FIXTURE(Models, "a setting that is not implemented is refused by name"
     write("llama/config.json", config_of(base, more));
     CHECK_ERROR(FormatError, load_model(path() / "llama"), "llama/config.json", cause);
   }
+  write("llama/config.json", "{\"caf\xE9\": 1}");  // The message must not repeat that byte.
+  CHECK_THROWS_WITH(
+      load_model(path() / "llama"),
+      ((path() / "llama/config.json").string() + " is cut off, or is not JSON in UTF-8, at byte 7")
+          .c_str());
   write("llama/config.json",
         "\xEF\xBB\xBF" + config_of(kLlama, "\r\n\"_name_or_path\": \"x\", \"rope_scaling\": null"));
   CHECK(load_model(path() / "llama")->context == 32);
