@@ -107,8 +107,9 @@ Tensors meshgrid(const Tensors& axes) {
     require_same_dtype(axes[0], axis);
     shape.push_back(axis.numel());
   }
-  const auto placed = std::ranges::min_element(
-      axes, {}, [](const Tensor& axis) { return layout_of(axis).mapping.mesh->is_bare_cpu(); });
+  const auto placed = std::ranges::max_element(axes, [](const Tensor& a, const Tensor& b) {
+    return layout_of(a).mapping.mesh->may_join(*layout_of(b).mapping.mesh);
+  });
   Tensors grids;
   for (int64_t dim = 0; dim < rank(shape); ++dim) {
     const Tensor axis = uploaded_for(*placed, axes[dim]);

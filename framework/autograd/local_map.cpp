@@ -131,8 +131,9 @@ Tensors local_map(std::function<Tensors(const Tensors&)> function, const Tensors
       const Mesh& mesh = outputs.empty() ? *layout_of(inputs[0]).mapping.mesh
                                          : *Plain::of(outputs[0]).mapping.mesh;
       // Few functions mean anything on the parts of a sum.
-      arrivals.push_back(
-          Plain::wrap(mapping.mesh->is_bare_cpu() ? Mapping{&mesh} : mapping.reduced()));
+      arrivals.push_back(Plain::wrap(mapping.mesh->is_bare_cpu() || mapping.mesh->may_join(mesh)
+                                         ? Mapping{&mesh}
+                                         : mapping.reduced()));
     }
   }
   return local_map(std::move(function), inputs, arrivals, outputs);

@@ -17,12 +17,10 @@ std::string describe_with_mesh(const Layout& layout) {
   return format("{} of {} from {}", describe(layout), mesh.handle(), mesh.devices[0]);
 }
 
-// A tensor on one CPU device may join those on any mesh or GPU.
 const Mesh& mesh_of_op(const OpCall& call) {
   const Value* leader = nullptr;
   for (const Value* operand : call.operands) {
-    if (operand != nullptr &&
-        (leader == nullptr || (leader->mesh().is_bare_cpu() && !operand->mesh().is_bare_cpu()))) {
+    if (operand != nullptr && (leader == nullptr || leader->mesh().may_join(operand->mesh()))) {
       leader = operand;
     }
   }
@@ -31,7 +29,7 @@ const Mesh& mesh_of_op(const OpCall& call) {
   if (thread_state.modes.dry_run) return mesh;  // The plan will move them anyway.
   for (const Value* operand : call.operands) {
     if (operand == nullptr || &operand->mesh() == &mesh) continue;
-    if (!operand->mesh().is_bare_cpu() || mesh.is_bare_cpu()) {
+    if (!operand->mesh().may_join(mesh)) {
       fail<ShardingError>("the operands are on different devices: {} and {}; move one with to()",
                           describe_with_mesh(leader->layout), describe_with_mesh(operand->layout));
     }

@@ -66,7 +66,7 @@ Tensor row_major_copy(const Tensor& x) { return compute(Clone{}, x); }
 Tensor uploaded_for(const Tensor& other, const Tensor& x) {
   if (!x.defined() || thread_state.modes.dry_run) return x;
   const Mesh& mesh = *layout_of(other).mapping.mesh;
-  if (mesh.is_bare_cpu() || !layout_of(x).mapping.mesh->is_bare_cpu()) return x;
+  if (!layout_of(x).mapping.mesh->may_join(mesh)) return x;
   const ValuePtr& value = value_of(x);
   const CollectivesFor note(x);
   ValuePtr moved = upload(value, Mapping{&mesh});

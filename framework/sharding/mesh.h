@@ -36,8 +36,13 @@ class Mesh {
     return other + (index - coordinate(other, axis)) * strides_[static_cast<int64_t>(axis)];
   }
   [[nodiscard]] bool is_bare_device() const { return is_bare_device_; }
-  /// A tensor here may meet one on any mesh, where it counts as replicated.
   [[nodiscard]] bool is_bare_cpu() const { return is_bare_device_ && devices[0].is_cpu(); }
+  /// Whether a tensor here may meet one on that other mesh, where it counts as replicated. A bare
+  /// meta device stands for the CPU in a program that has made it the default.
+  [[nodiscard]] bool may_join(const Mesh& other) const {
+    if (is_bare_cpu()) return !other.is_bare_cpu();
+    return is_bare_device_ && is_meta_ && other.is_meta_ && !other.is_bare_device_;
+  }
   /// Whether no other process owns any of its devices.
   [[nodiscard]] bool is_all_local() const { return is_all_local_; }
   [[nodiscard]] bool is_meta() const { return is_meta_; }

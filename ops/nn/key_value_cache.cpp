@@ -12,12 +12,14 @@ namespace {
 
 constexpr int64_t kPositions = 2;
 
-bool is_on_bare_cpu(const Tensor& x) { return layout_of(x).mapping.mesh->is_bare_cpu(); }
+bool may_join(const Tensor& x, const Tensor& other) {
+  return layout_of(x).mapping.mesh->may_join(*layout_of(other).mapping.mesh);
+}
 
 // The rule for an op's operands. `copy_` would cross between meshes in silence, at every step.
 void check_same_mesh(const Tensor& a, const Tensor& b) {
   if (thread_state.modes.dry_run || layout_of(a).mapping.mesh == layout_of(b).mapping.mesh ||
-      is_on_bare_cpu(a) != is_on_bare_cpu(b))
+      may_join(a, b) || may_join(b, a))
     return;
   fail<ShardingError>("keys or values are on different devices: {} and {}; move one with to()",
                       a.mapping().mesh(), b.mapping().mesh());
@@ -44,6 +46,7 @@ Tensor room_for(const Tensor& like, int64_t capacity) {
 }
 
 Tensor copied_to(Tensor room, const Tensor& stored, int64_t length) {
+  const Scoped keeps_history(thread_state.modes.grad_enabled, true);  // As if it had not moved.
   narrow(room, kPositions, 0, length).copy_(narrow(stored, kPositions, 0, length));
   return room;
 }
@@ -97,7 +100,7 @@ std::pair<Tensor, Tensor> KeyValueCache::append(const Tensor& keys, const Tensor
   const int64_t capacity = length > capacity_ ? std::max(length, 2 * capacity_) : capacity_;
   const auto written = [&](const Tensor& stored, const Tensor& fresh) {
     Tensor room = stored.defined() ? stored : room_for(fresh, capacity);
-    if (is_on_bare_cpu(room) && !is_on_bare_cpu(fresh)) {
+    if (may_join(room, fresh)) {
       room = copied_to(room_for(fresh, capacity), stored, length_);
     } else if (room.size(kPositions) < capacity) {
       room = copied_to(room_for(stored, capacity), stored, length_);

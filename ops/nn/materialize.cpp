@@ -31,6 +31,11 @@ struct Destination {
   [[nodiscard]] std::string name() const { return in_quotes(member->names[0]); }
   [[nodiscard]] bool is_read() const { return !stored_names.empty(); }
   [[nodiscard]] bool is_drawn() const { return !is_read() && old()->mesh().is_meta(); }
+  /// From one real device, which takes no communication.
+  [[nodiscard]] bool is_copied() const {
+    return !is_read() && !is_drawn() && old()->mesh().is_bare_device() &&
+           &old()->mesh() != mapping.mesh && old()->layout.mapping.is_replicated();
+  }
 };
 
 // Runs work on one tensor, whose name any error then carries.
@@ -163,6 +168,7 @@ class Materializer {
       if (files_) read();
       for (Destination& destination : destinations_) {
         if (destination.is_drawn()) for_tensor(destination, [&] { draw(destination); });
+        if (destination.is_copied()) for_tensor(destination, [&] { copy_whole(destination); });
       }
     });
     for (const Destination& destination : destinations_) {
@@ -195,7 +201,7 @@ class Materializer {
   }
 
   static void make_memory(Destination& destination) {
-    if (!destination.is_read() && !destination.is_drawn()) return;
+    if (!destination.is_read() && !destination.is_drawn() && !destination.is_copied()) return;
     const Value& old = *destination.old();
     destination.value = allocate(old.layout.dtype, old.layout.shape, destination.mapping.reduced(),
                                  old.repeats_elements() ? Shape() : old.memory_order());
@@ -226,11 +232,16 @@ class Materializer {
     }
   }
 
+  static void copy_whole(const Destination& destination) {
+    for (const Strided& shard : destination.value->shards)
+      copy(shard, destination.old()->shards[0]);
+  }
+
   // Each process has made its shards alone, perhaps from another seed or another machine's file.
   void check_processes_agree(const Destination& destination) const {
     const Value& value = *destination.value;
     set_fresh_lineage(value);
-    if (destination.is_read()) {
+    if (!destination.is_drawn()) {
       return for_tensor(destination, [&] { check_replicas(value.layout, value.shards); });
     }
     processes_.check_arguments(
@@ -246,9 +257,11 @@ class Materializer {
       const DeviceMapping mapping = Plain::wrap(destination.mapping);
       const Tensor grad = tensor.grad();
       const bool keeps_grad = grad.defined() && !destination.old()->mesh().is_meta();
-      placed.emplace_back(
-          (destination.value ? TensorImpl::make(destination.value) : tensor).to(mapping),
-          keeps_grad ? grad.to(mapping) : Tensor());
+      for_tensor(destination, [&] {
+        placed.emplace_back(
+            (destination.value ? TensorImpl::make(destination.value) : tensor).to(mapping),
+            keeps_grad ? grad.to(mapping) : Tensor());
+      });
     }
     for (size_t i = 0; i < destinations_.size(); ++i) {
       const Destination& destination = destinations_[i];

@@ -59,8 +59,11 @@ std::string listed(std::span<const std::string> names) { return escaped(abridged
 // As values of the target.
 bool differ(const Tensor& first, const Tensor& second, const Tensor& target) {
   if (value_of(first) == value_of(second)) return false;
-  const Tensor a = first.to(target.mapping()).to(target.dtype());
-  const Tensor b = second.to(target.mapping()).to(target.dtype());
+  const auto is_meta = [](const Tensor& x) { return layout_of(x).mapping.mesh->is_meta(); };
+  if (is_meta(first) || is_meta(second)) return false;
+  const DeviceMapping where = is_meta(target) ? first.mapping() : target.mapping();
+  const Tensor a = first.to(where).to(target.dtype());
+  const Tensor b = second.to(where).to(target.dtype());
   const Tensor unlike = logical_and(ne(a, b), logical_not(logical_and(isnan(a), isnan(b))));
   return sum_across_meshes({any(unlike)}).item<bool>();
 }

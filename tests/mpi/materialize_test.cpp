@@ -86,6 +86,19 @@ TEST_CASE("mpi: processes that would materialize different models all fail") {
   manual_seed(0);
 }
 
+TEST_CASE("mpi: a device that is too full for a real buffer fails materialize in all") {
+  const DeviceMesh mesh = session().cpu_mesh(grid());
+  struct : nn::Module {
+    Tensor& table = add_buffer("table", ones({1000}));
+  } model;
+  {
+    const MemoryLimit limit(cpu(), session().rank() == 1 ? 100 : 100000);
+    CHECK_ERROR(OutOfMemory, (nn::materialize(model, mesh), 0), "'table'", "in process 1");
+  }
+  nn::materialize(model, mesh);
+  CHECK_VALUES(sum(model.table.to(DeviceMapping::from_spec(mesh, {"dp"}))), {1000});
+}
+
 TEST_CASE(
     "mpi: parameters that are parts of one tensor are all loaded, and it shows their values") {
   struct Halves : nn::Module {

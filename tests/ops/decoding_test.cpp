@@ -173,6 +173,21 @@ TEST_CASE("gradients reach all that was appended to a cache") {
   CHECK_VALUES(b.grad(), Numbers{30});
 }
 
+TEST_CASE("a cache keeps its history if it grows or moves while no gradient is recorded") {
+  for (const DeviceMapping& on : {DeviceMapping(cpu()), DeviceMapping(line(2))}) {
+    for (const int64_t capacity : {1, 16}) {
+      nn::KeyValueCache cache(capacity);
+      const Tensor first = leaf(ones({1, 1, 1, 1})), other = ones({1, 1, 1, 1}, {.on = on});
+      cache.append(first * 2, first);
+      {
+        const NoGradGuard no_grad;
+        cache.append(other, other);
+      }
+      CHECK_VALUES(grad({sum(cache.append(first * 3, first).first)}, {first})[0], {5});
+    }
+  }
+}
+
 TEST_CASE("a cache refuses what does not continue it, and stays as it was") {
   const Tensor x = ones({2, 1, 3, 4});
   nn::KeyValueCache cache;

@@ -386,3 +386,26 @@ TEST_CASE("load_state_dict needs no room on a device") {
     }
   }
 }
+
+TEST_CASE("load_state_dict compares tied values for a model that is on meta") {
+  struct Tied : nn::Module {
+    Tied() { add_parameter("b", add_parameter("a", zeros({2}, {.on = meta()}))); }
+  } model;
+  CHECK_ERROR(ValueError, model.load_state_dict({{"a", ones({2})}, {"b", zeros({2})}}), "tied");
+  model.load_state_dict({{"a", floats({1, 2})}, {"b", floats({1, 2})}});
+  nn::materialize(model, cpu());
+  CHECK_VALUES(model.parameters()[0], {1, 2});
+}
+
+TEST_CASE("what the default meta device makes may meet a meta mesh, as a CPU's meets any") {
+  const auto program = [](const DeviceMesh& mesh) {
+    const Tensor x = reshape(arange(8.0), {2, 4}).to(split_on(mesh, 0));
+    x += arange(4.0);
+    return cat({x * arange(4.0), meshgrid({arange(1.0), x(0)})[1]}, 0);
+  };
+  const Tensor wanted = program(line(2));
+  const DefaultDeviceGuard guard(meta());
+  const Tensor x = program(meta_mesh({{"x", 2}}));
+  CHECK_VALUES(materialized(x), wanted, 0);
+  CHECK_ERROR(ShardingError, wanted + ones({4}), "different devices");
+}
