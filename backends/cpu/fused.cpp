@@ -19,13 +19,18 @@ constexpr int64_t kMostPartialResults = 64;
 // The part of a product that is made at once, and is still in cache for the instructions after it.
 // A narrower one would fit in L2, but the other arrays would arrive slowly, in short runs.
 constexpr int64_t kPartRows = 512, kPartColumns = 2048;
-// A product that is no larger stays in L1, so fusing it would save less than interpreting costs.
-constexpr int64_t kSmallProduct = 4096;
+// A result that is no larger stays in L1, so reading it back costs less than interpreting does.
+constexpr int64_t kSmallResult = 4096;
 // A block lies within one matrix, so a walk over many smaller ones would be mostly interpreting.
 constexpr int64_t kSmallMatrix = 256;
 
 bool has(const Fused& kernel, Instruction::Kind kind) {
   return std::ranges::find(kernel.program, kind, &Instruction::kind) != kernel.program.end();
+}
+
+bool stores_every_value(const Fused& kernel) {
+  return std::ranges::count(kernel.program, formula, &Instruction::kind) <=
+         std::ranges::count(kernel.program, store, &Instruction::kind);
 }
 
 // The rows and columns of a block, and of a task, which is a whole number of blocks.
@@ -253,7 +258,9 @@ bool CpuBackend::can_fuse(const Fused& kernel) const {
       if (moves_elements && lies_across(kernel.arrays[step.arrays[0]])) return false;
     }
   }
-  if (has(kernel, product)) return numel(shape) > kSmallProduct && !has(kernel, Kind::reduce);
+  if (has(kernel, product)) return numel(shape) > kSmallResult && !has(kernel, Kind::reduce);
+  if (has(kernel, Kind::reduce) && numel(shape) <= kSmallResult && stores_every_value(kernel))
+    return false;
   if (has(kernel, Kind::normalize))
     return shape[1] <= std::min(kLargeBlock, Registers(kernel).largest_block());
   return !has(kernel, Kind::normalize_backward);  // Its sums would be added up for every block.
