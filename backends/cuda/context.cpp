@@ -83,7 +83,7 @@ Context::Context(LocalDevice& device)
   for (cudaStream_t* stream : {&compute_.handle, &communication_.handle}) {
     check(cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
   }
-  faults_.open(device.handle(), compute_.handle);
+  faults_.open(device, compute_.handle);
 }
 
 Context::~Context() = default;
@@ -170,7 +170,10 @@ void record_and_run(FunctionRef<void()> work) {
     const Scoped recording(recorded_contexts, &contexts);
     work();
   });
+  // Launches that were lost matter more than what stopped the work.
+  const std::exception_ptr stop = std::exchange(first, nullptr);
   for (Context* context : contexts) attempt([&] { context->end_recording(); });
+  if (!first) first = stop;
   for (Context* context : contexts) {
     if (context->faults_.has_recorded()) attempt([&] { context->finish(); });
   }

@@ -13,8 +13,8 @@ constexpr size_t kSlots = 64;  // Of a log. Any further ops share the last.
 
 }  // namespace
 
-void Faults::open(Device gpu, cudaStream_t stream) {
-  gpu_ = gpu;
+void Faults::open(LocalDevice& gpu, cudaStream_t stream) {
+  gpu_ = &gpu;
   stream_ = stream;
   eager_ = allocate(1 + kSlots);
   logs_.push_back({eager_ + 1});
@@ -93,7 +93,8 @@ void Faults::throw_first() {
   if (!found) return;
   const auto& [fault, op] = *found;
   const Scoped<std::string_view> name(current_op, op.empty() ? current_op : op);
-  const std::string when = op.empty() ? detail::format(", in an earlier op on {}", *gpu_) : "";
+  const std::string when =
+      op.empty() ? detail::format(", in an earlier op on {}", gpu_->handle()) : "";
   if (fault.kind == Fault::division_by_zero) fail<ValueError>("integer division by zero{}", when);
   fail<IndexError>("index {} is out of range for a dimension of size {}{}", fault.index, fault.size,
                    when);

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
-#include <shardgrad/backends/device.h>
 
 #include <list>
 #include <mutex>
@@ -12,6 +11,8 @@
 #include <string>
 #include <thread>
 #include <vector>
+
+#include "backends/api/local_device.h"
 
 namespace shardgrad::detail::cuda {
 
@@ -27,7 +28,7 @@ struct Fault {
 class Faults {
  public:
   /// All of the GPU's kernels run on this stream.
-  void open(Device gpu, cudaStream_t stream);
+  void open(LocalDevice& gpu, cudaStream_t stream);
 
   /// For a kernel of the current op.
   Fault* slot();
@@ -53,7 +54,7 @@ class Faults {
   [[nodiscard]] std::optional<Found> take(Fault* slots, std::span<const std::string> ops) const;
   Log* log_of(std::thread::id owner);
 
-  std::optional<Device> gpu_;
+  LocalDevice* gpu_ = nullptr;
   cudaStream_t stream_ = nullptr;
   std::mutex mutex_;
   Fault* eager_ = nullptr;

@@ -24,9 +24,9 @@ void FailureReports::note_undone(uint64_t tag, bool drops_write) noexcept {
 // Ops are counted from the last, since a read may have run the earlier ones in one process alone.
 uint64_t FailureReports::dropped_writes_of(const void* subject) const {
   uint64_t hash = 0, place = 0;
-  for (auto op = ops_.rbegin(); op != ops_.rend(); ++op) {
-    if (op->listener.subject != subject) continue;
-    if (op->drops_write) hash = hash_next(hash, place);
+  for (size_t i = ops_.size(); i-- > 0;) {
+    if (ops_[i].listener.subject != subject) continue;
+    if (ops_[i].drops_write) hash = hash_next(hash, place);
     ++place;
   }
   return hash;

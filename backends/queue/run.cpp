@@ -77,10 +77,10 @@ class Queue::Run {
     if (cached_->accelerator == nullptr) return steps();
     try {
       cached_->accelerator->run_plan(steps);
+    } catch (const OutOfMemory&) {
+      throw;  // The steps before this one have been launched.
     } catch (const DeviceError&) {
       done_ = 0;  // It may have held back any step's launches.
-      throw;
-    } catch (const OutOfMemory&) {
       throw;
     } catch (const Error&) {  // A kernel has met bad input, and spoilt the results after it.
       for (const uint64_t tag : queue_.tags_) queue_.reports_.note_undone(tag, false);

@@ -6,6 +6,7 @@
 
 #include "tests/cuda/training.h"
 #include "tests/ops/sweep.h"
+#include "tests/ops/training_support.h"
 #include "tests/support/refusal.h"
 
 using namespace testing;
@@ -134,6 +135,23 @@ TEST_CASE(
   static_cast<void>(table.unsafe_ptr<float>());
   CHECK_ERROR(IndexError, pick({bad}), "index_select: index 9");
   CHECK_VALUES(pick({good})[0], Numbers{4, 3});
+}
+
+TEST_CASE("what a plan computed before its GPU was full can be read") {
+  const Tensor small = ones({4}, {.on = gpu()}), large = ones({100000}, {.on = gpu()});
+  Tensor early, late;
+  const Compiled function = compile([&](const Tensors&) {
+    early = cumsum(small, 0);
+    late = cumsum(large, 0);
+    return Tensors{};
+  });
+  {
+    const Refusal from_the_start(0, false);  // So the plan goes on unfused.
+    const MemoryLimit limit(gpu(), 10000);
+    CHECK_ERROR(OutOfMemory, function(), "cumsum: ");
+  }
+  CHECK_VALUES(early, Numbers{1, 2, 3, 4});
+  CHECK_ERROR(ValueError, late.to(cpu()), "has no values");
 }
 
 TEST_CASE("one thread's bad index is no error of another's call") {
