@@ -153,7 +153,6 @@ Blas::Blas(Context& context) : context_(context) {
 void Blas::multiply(const BlasProduct& product, bool accumulate) {
   const cublasComputeType_t arithmetic = arithmetic_for(product.a.dtype);
   const auto run = [=, this](Target target) {
-    const std::lock_guard lock(mutex_);
     if (stream_ != target.stream) {
       // In this order, since setting the stream resets the workspace.
       stream_ = nullptr;
@@ -199,6 +198,8 @@ bool Blas::multiply_with(const BlasProduct& product, const BlasEpilogue& epilogu
 
 std::optional<Launch> Blas::launch_with(const BlasProduct& product, const BlasEpilogue& epilogue,
                                         bool accumulate) {
+  // Some kernels read the bias in vectors, and no preference can rule those out.
+  if (reinterpret_cast<uintptr_t>(epilogue.bias) % kRowAlignment != 0) return std::nullopt;
   const OnDevice on(context_.index());
   const auto& [c, a, b, m, n, k, batch] = product;
   const cublasComputeType_t arithmetic = arithmetic_for(a.dtype);

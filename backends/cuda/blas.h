@@ -7,7 +7,6 @@
 #include <shardgrad/backends/dtype.h>
 
 #include <cstddef>
-#include <mutex>
 
 #include "backends/cuda/context.h"
 
@@ -56,7 +55,7 @@ class Blas {
   Owned<void*, cudaFree> workspace_;
   cublasLtHandle_t light_handle_ = nullptr;
 
-  std::mutex mutex_;  // For the next two.
+  // Only launches use these, and the workspace.
   Owned<cublasHandle_t, cublasDestroy> handle_;
   cudaStream_t stream_ = nullptr;
 };

@@ -104,11 +104,15 @@ void Context::take_deferred() {
   if (deferred_ != nullptr) recorder_->add(std::exchange(deferred_, nullptr)->to_launch());
 }
 
-Stream Context::stream() {
-  const std::lock_guard lock(queue_mutex_);
+Stream Context::flushed_stream() {
   take_deferred();
   recorder_->flush();
   return pace(compute_);
+}
+
+Stream Context::stream() {
+  const std::lock_guard lock(queue_mutex_);
+  return flushed_stream();
 }
 
 Stream Context::communication_stream() {
@@ -138,11 +142,11 @@ void Context::join_recording() {
 }
 
 void Context::submit(Launch launch) {
+  const std::lock_guard lock(queue_mutex_);
   if (!is_recording()) {
     const OnDevice on(index());
-    return launch.run({stream().handle});
+    return launch.run({flushed_stream().handle});
   }
-  const std::lock_guard lock(queue_mutex_);
   join_recording();
   take_deferred();
   recorder_->add(std::move(launch));

@@ -89,6 +89,7 @@ class Context {
   Stream communication_stream();
 
   /// Queues the launch, with the device current: at once, or later if this thread is recording.
+  /// No two run at the same time, so one may queue several kernels that share a workspace.
   void submit(Launch launch);
   /// The same, where `describe()` gives the key, and is called only for a recording.
   template <class Describe, class Run>
@@ -142,7 +143,8 @@ class Context {
     std::array<std::optional<Event>, 10> marks;
   };
 
-  // These three need `queue_mutex_`.
+  // These four need `queue_mutex_`.
+  Stream flushed_stream();
   Stream pace(Queue& queue);
   void take_deferred();
   void join_recording();

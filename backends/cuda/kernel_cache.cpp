@@ -55,12 +55,19 @@ KernelCache::Kernel KernelCache::load(const FusedForm& form) {
   const KernelSource source = source_of(form);
   const std::string cubin = compile_to_cubin(source.text, architecture_);
   const OnDevice on(device_);
-  cudaLibrary_t library = nullptr;
-  check(cudaLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-        "cudaLibraryLoadData");
-  const std::shared_ptr<void> owned(library, cudaLibraryUnload);
+  std::shared_ptr<void> owned;
   cudaKernel_t kernel = nullptr;
-  check(cudaLibraryGetKernel(&kernel, library, source.name.c_str()), "cudaLibraryGetKernel");
+  Context::of(device_).start_library([&] {
+    cudaLibrary_t library = nullptr;
+    check(cudaLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+          "cudaLibraryLoadData");
+    owned.reset(library, cudaLibraryUnload);
+    check(cudaLibraryGetKernel(&kernel, library, source.name.c_str()), "cudaLibraryGetKernel");
+    // Or CUDA would load it at its first launch, where the pool's cache cannot make way.
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, static_cast<const void*>(kernel)),
+          "cudaFuncGetAttributes");
+  });
   return {owned, kernel, ++loaded_};
 }
 

@@ -76,6 +76,13 @@ class Nvrtc {
   }
 
  private:
+  // NVRTC opens its built-ins by name. It would not look in the program's RUNPATH, as this does.
+  Nvrtc() {
+    int major = 0, minor = 0;
+    if (!complete_ || version_(&major, &minor) != NVRTC_SUCCESS) return;
+    dlopen(detail::format("libnvrtc-builtins.so.{}.{}", major, minor).c_str(), RTLD_LAZY);
+  }
+
   static std::array<std::string, 3> options_for(int architecture) {
     return {detail::format("--gpu-architecture=sm_{}", architecture), "--std=c++20",
             "--device-as-default-execution-space"};

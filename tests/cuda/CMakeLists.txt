@@ -52,6 +52,13 @@ add_test(NAME stand_in_start COMMAND test_cuda_on_stand_in --no-skip --test-suit
 add_test(NAME stand_in_no_nvrtc COMMAND test_cuda_on_stand_in --no-skip "--test-case=without NVRTC*")
 set_tests_properties(stand_in_start stand_in_no_nvrtc PROPERTIES
                      FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+# As with a toolkit that only the program's RUNPATH names.
+set(loader /lib64/ld-linux-x86-64.so.2)
+if(EXISTS ${loader} AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_test(NAME stand_in_unlisted_toolkit COMMAND ${loader} --inhibit-cache
+           $<TARGET_FILE:test_cuda_on_stand_in> "--test-case=NVRTC gives*")
+  set_tests_properties(stand_in_unlisted_toolkit PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+endif()
 foreach(peer crashed silent stuck stalled failing)
   add_test(NAME stand_in_${peer}_peer
            COMMAND test_cuda_on_stand_in --no-skip "--test-case=a ${peer} peer*")

@@ -3,7 +3,9 @@
 #include <cstdlib>
 #include <filesystem>
 #include <regex>
+#include <thread>
 
+#include "backends/cuda/context.h"
 #include "tests/cuda/stand_in/hooks.h"
 #include "tests/cuda/training.h"
 
@@ -182,7 +184,43 @@ TEST_CASE("a kernel serves every size, and another GPU finds it on disk") {
   std::filesystem::remove_all(folder);
 }
 
+TEST_CASE("the pool's cache makes way for a kernel that finds no room") {
+  static_cast<void>(zeros({1 << 20}, {.on = gpu()}));
+  stand_in::fail_next("cudaFuncGetAttributes");
+  const Compiled function =
+      compile([](const Tensors& in) { return Tensors{square(abs(in[0] - 9) + 1)}; });
+  CHECK_VALUES(function({floats({1, 2}).to(gpu())})[0], Numbers{81, 64});
+  CHECK_LT(memory_stats(gpu()).cached_bytes, 1 << 20);
+}
+
+TEST_CASE("cuBLASLt gets no bias that is badly aligned") {
+  const Tensor x = ones({16, 16}, {.dtype = DType::bfloat16, .on = gpu()}), all = flatten(x);
+  for (const int64_t start : {0, 1}) {
+    const int64_t before = calls("cublasLtMatmul");
+    CHECK_VALUES(linear(x, x, narrow(all, 0, start, 16)), Numbers(256, 17));
+    CHECK_EQ(calls("cublasLtMatmul") - before, start == 0 ? 1 : 0);
+  }
+}
+
+TEST_CASE("two threads' calls of a library, which share a workspace, never overlap") {
+  std::atomic<int> inside = 0, overlaps = 0;
+  const auto launch = [&](detail::cuda::Target /*target*/) {
+    if (inside++ > 0) ++overlaps;
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    --inside;
+  };
+  const auto submit_many = [&] {
+    for (int i = 0; i < 50; ++i) detail::cuda::Context::of(0).submit({.run = launch});
+  };
+  synchronize(gpu());
+  std::thread other(submit_many);
+  submit_many();
+  other.join();
+  CHECK_EQ(overlaps.load(), 0);
+}
+
 TEST_CASE("NVRTC gives aligned rows 16-byte accesses, and no local memory") {
+  chain()({ones({4}, {.on = gpu()})});  // The first use of NVRTC has a trial too.
   setenv("SHARDGRAD_KERNEL_CACHE", "", 1);
   for (const int64_t width : {1536, 1535}) {
     const Tensor whole = ones({4, 1536}, {.dtype = DType::float16, .on = gpu()});

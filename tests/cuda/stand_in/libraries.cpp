@@ -98,6 +98,14 @@ cudaError_t cudaLibraryGetKernel(cudaKernel_t* pKernel, cudaLibrary_t library, c
   return cudaSuccess;
 }
 
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attr, const void* func) {
+  const Call call(__func__);
+  require(static_cast<const CUkern_st*>(func)->loaded, "the kernel's library has been unloaded");
+  if (call.fails()) return remember(cudaErrorMemoryAllocation);
+  *attr = {};
+  return cudaSuccess;
+}
+
 cudaError_t cudaLaunchKernel(const void* func, dim3 gridDim, dim3 blockDim, void** args,
                              size_t sharedMem, cudaStream_t stream) {
   const Call call(__func__);

@@ -144,6 +144,13 @@ using namespace stand_in;
 extern "C" void* stand_in_dlopen(const char* file, int mode) noexcept {
   const Call call("dlopen");
   if (compiler().hidden) return nullptr;
+  if (std::string_view(file).starts_with("libnvrtc-builtins.so.")) {
+    int major = 0, minor = 0;  // The caller was told another.
+    REAL(nvrtcVersion)(&major, &minor);
+    const std::string name =
+        "libnvrtc-builtins.so." + std::to_string(major) + "." + std::to_string(minor);
+    return dlopen((fs::path(NVRTC_FOLDER) / name).c_str(), mode);
+  }
   compiler().library = dlopen((fs::path(NVRTC_FOLDER) / file).c_str(), mode);
   require(compiler().library != nullptr, "the toolkit has no NVRTC of this name");
   return compiler().library;
