@@ -66,7 +66,8 @@ if(SHARDGRAD_BUILD_PROGRAMS)
   add_dependencies(test_examples train_mlp train_cnn train_gpt classify step)
   add_test(NAME examples COMMAND test_examples)
 
-  add_executable(test_llm examples/llm_test.cpp examples/llm_plan_test.cpp)
+  add_executable(test_llm examples/llm_settings_test.cpp examples/llm_test.cpp
+                 examples/llm_plan_test.cpp)
   shardgrad_configure(test_llm)
   shardgrad_use_internals(test_llm)
   target_compile_definitions(test_llm PRIVATE SHARDGRAD_BINARY_DIR="${PROJECT_BINARY_DIR}"

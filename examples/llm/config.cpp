@@ -107,7 +107,7 @@ Gpt2Config gpt2_config(Settings& json) {
 void read_yarn(Settings& rope, RotaryConfig& c) {
   c.slow = rope.number("beta_slow", 1e-6, 1e6, 1);
   c.fast = rope.number("beta_fast", c.slow, 1e6, 32);
-  c.truncate = rope.boolean("truncate", true);
+  c.truncate = rope.boolean("truncate", !rope.is_null("truncate"));  // As in `transformers`.
   const auto amplitude = [&](double scale) { return 1 + 0.1 * scale * std::log(c.factor); };
   const double above = rope.number("mscale", 0, 1e6, 0);
   const double below = rope.number("mscale_all_dim", 0, 1e6, 0);
@@ -184,7 +184,12 @@ LlamaConfig llama_config(Settings& json, const std::string& family) {
                 .norm_eps = json.number("rms_norm_eps", 0, 1, 1e-6),
                 .attention_dropout = json.number("attention_dropout", 0, 1, 0),
                 .tied = json.boolean("tie_word_embeddings", false)};
-  c.key_heads = json.integer("num_key_value_heads", 1, kMostHeads, c.heads);
+  // The defaults of `transformers`, which differ by family.
+  const bool is_llama = family == "llama", is_mistral = family == "mistral";
+  const bool shares_none = is_llama || json.is_null("num_key_value_heads");
+  const int64_t usual_key_heads = shares_none ? c.heads : is_mistral ? 8 : 32;
+  const int64_t usual_positions = is_llama ? 2048 : is_mistral ? 131072 : 32768;
+  c.key_heads = json.integer("num_key_value_heads", 1, kMostHeads, usual_key_heads);
   if (c.heads % c.key_heads != 0) {
     json.refuse("num_key_value_heads", "a divisor of num_attention_heads");
   }
@@ -196,14 +201,14 @@ LlamaConfig llama_config(Settings& json, const std::string& family) {
   if (json.has("pad_token_id")) {
     c.padding_token = json.integer("pad_token_id", -c.vocabulary, c.vocabulary - 1);
   }
-  const int64_t positions = json.integer("max_position_embeddings", 1, kMostSize, 2048);
+  const int64_t positions = json.integer("max_position_embeddings", 1, kMostSize, usual_positions);
   c.rotary = rotary_config(json, positions);
   c.context = context_of(c.rotary, positions);
 
-  if (family == "llama") {
+  if (is_llama) {
     c.qkv_bias = c.out_bias = json.boolean("attention_bias", false);
     c.mlp_bias = json.boolean("mlp_bias", false);
-  } else if (family == "mistral") {
+  } else if (is_mistral) {
     c.windows.assign(c.layers, window_of(json));
     json.require("attention_bias", "false");
     json.require("mlp_bias", "false");
@@ -258,13 +263,16 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder) {
                       .temperature = json.number("temperature", 0, 1e6, 1),
                       .top_k = json.integer("top_k", 0, kMostSize, 50),
                       .top_p = json.number("top_p", 0, 1, 1)};
-  if (!json.boolean("do_sample", false)) options.sampling.temperature = 0;
+  config.samples = json.boolean("do_sample", false);
 
   for (const auto& [key, off] : kOtherGenerationKeys) {
     if (!json.is_usual(key, off) && !has_own_file) config.unhonoured.emplace_back(key);
   }
   skip_remarks(json);
   if (has_own_file) config.unhonoured = json.unread();
+  // The other kinds of cache give the same text.
+  if (json.text("cache_implementation", "") == "quantized")
+    config.unhonoured.emplace_back("cache_implementation");
   return config;
 }
 

@@ -17,6 +17,7 @@ std::unique_ptr<LanguageModel> model_on_meta(const Settings& config,
 /// How a folder asks to be sampled from.
 struct GenerationConfig {
   GenerationOptions options;
+  bool samples = false;  ///< If not, the temperature counts only if a flag asks to sample.
   std::optional<int64_t> first_token;   ///< For an empty prompt.
   std::vector<std::string> unhonoured;  ///< The keys that are not implemented.
 };

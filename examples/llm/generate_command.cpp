@@ -60,10 +60,12 @@ std::vector<Prompt> read_prompts(const Options& options) {
   return prompts;
 }
 
-GenerationOptions with_flags(GenerationOptions chosen, const Options& options) {
+GenerationOptions with_flags(const GenerationConfig& config, const Options& options) {
+  GenerationOptions chosen = config.options;
   Sampling& sampling = chosen.sampling;
   const bool asks_to_sample = options.top_k || options.top_p;
   if (asks_to_sample && sampling.temperature == 0) sampling.temperature = 1;
+  if (!asks_to_sample && !config.samples) sampling.temperature = 0;
   sampling.temperature = options.temperature.value_or(sampling.temperature);
   sampling.top_k = options.top_k.value_or(sampling.top_k);
   sampling.top_p = options.top_p.value_or(sampling.top_p);
@@ -142,7 +144,7 @@ void run(const Options& options) {
                  [](const std::string& start) { return start.starts_with("\x93NUMPY"); });
   }
   const GenerationConfig config = read_generation_config(options.folder);
-  GenerationOptions generation = with_flags(config.options, options);
+  GenerationOptions generation = with_flags(config, options);
   generation.batch_mapping = parallelism.batch_mapping();
   for (const std::string& key : config.unhonoured) {
     remark("warning: the folder's generation setting " + key + " is not implemented");
