@@ -136,6 +136,12 @@ std::shared_ptr<Value> make_mirror(const ValuePtr& base, const Mapping& mapping,
   std::shared_ptr<Value> mirror = view_of(*moved, moved->layout.on(mapping));
   mirror->shards = moved->shards;
   repeat_like(*mirror, *model);
+  // Repeats along a split dimension have arrived as copies, and a reshape may need them as one.
+  for (Strided& shard : mirror->shards) {
+    for (int64_t dim = 0; dim < shard.rank(); ++dim) {
+      if (base->repeats(dim)) shard.strides[dim] = 0;
+    }
+  }
   set_view_lineage(*mirror, lineage_of(*base));
   // The copies of an element that is repeated over several shards would come apart.
   mirror->read_only = base->read_only || distinct->repeats_elements() || held != mapping;

@@ -179,6 +179,21 @@ TEST_CASE("a user's backward may not write to a gradient, which other ops may sh
   }
 }
 
+TEST_CASE("a user's backward may reshape a gradient that repeats one number over shards") {
+  OpDefinition twice = map_definition([](float x) { return 2 * x; }, {});
+  twice.backward = [](const Tensors& in, const Tensors& /*out*/, const Tensors& g) {
+    const Tensor flat = reshape(transpose(g[0], 0, 1), {-1}) * 2;
+    return Tensors{transpose(reshape(flat, {in[0].size(1), -1}), 0, 1)};
+  };
+  const Op op = define_op(twice);
+  for (const int64_t dim : {0, 1}) {
+    const Tensor x = leaf(ones({4, 3}, {.on = split_on(line(2), dim)}));
+    CHECK_VALUES(grad({sum(op({x})[0])}, {x})[0], Numbers(12, 2));
+    CHECK_VALUES(grad({sum(sum(op({x})[0], 1) * arange(4.0))}, {x})[0],
+                 {0, 0, 0, 2, 2, 2, 4, 4, 4, 6, 6, 6});
+  }
+}
+
 TEST_CASE("a malformed rule is refused, with its cause") {
   CHECK_ERROR(ValueError, with_rule(""), "define_op", "'->'");
   CHECK_ERROR(ValueError, with_rule("ab,bc"), "'ab,bc'", "'->'");
