@@ -44,16 +44,6 @@ Shape index_of(int64_t element, const Shape& shape) {
   return index;
 }
 
-// The lower quartile of the sizes above 0, which huge values such as a mask's do not raise.
-double typical(Numbers values) {
-  std::erase_if(values, [](double value) { return value == 0 || !std::isfinite(value); });
-  if (values.empty()) return 0;
-  for (double& value : values) value = std::abs(value);
-  const auto quartile = values.begin() + std::ssize(values) / 4;
-  std::nth_element(values.begin(), quartile, values.end());
-  return *quartile;
-}
-
 struct Tolerance {
   double absolute = 0, relative = 0;
 };
@@ -189,15 +179,15 @@ class OpCheck {
     }
   }
 
-  // A different order of the same arithmetic may lose half of each element's digits, and more where
-  // terms cancel. Only if sums are known to be `reordered` may a whole output be just rounding.
+  // A different order of the same arithmetic may lose half of the digits, and more where terms
+  // cancel. Unless sums are known to be `reordered`, a huge value such as a mask excuses no other.
   [[nodiscard]] std::optional<std::string> mismatch(size_t output, const Tensor& got,
                                                     const Tensor& wanted, bool reordered) const {
     if (!is_floating_point(wanted.dtype())) return difference(got, wanted);
-    const Numbers values = wanted.to_vector<double>();
-    const double relative = std::sqrt(epsilon_), absolute = relative * typical(values);
+    const double relative = std::sqrt(epsilon_), scale = largest(wanted.to_vector<double>());
+    const double absolute = relative * (reordered ? scale : std::min(scale, 1.0));
     if (!difference(got, wanted, {absolute, relative})) return std::nullopt;
-    const double most = reordered ? HUGE_VAL : relative * largest(values);
+    const double most = reordered ? HUGE_VAL : relative * scale;
     return difference(got, wanted, {absolute + std::min(4 * rounding_of(output), most), relative});
   }
 

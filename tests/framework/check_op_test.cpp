@@ -140,9 +140,21 @@ TEST_CASE("a huge value does not hide a wrong rule, and cancelling terms do not 
     for (size_t i = 0; i < x.size(); ++i) y[i] = x[i] - std::log(total);
   };
   for (const double mask : {-1e4, -1e9, -1e30}) {
-    CHECK_ERROR(ValueError, check(log_softmax, {floats({0.3, mask, 1.2, mask, mask, 0.1})}),
-                "with d split in 2");
+    CHECK_ERROR(
+        ValueError,
+        check(log_softmax, {floats({0.3, mask, mask, mask, mask, mask, mask, mask, mask, 0.1})}),
+        "with d split in 2");
   }
+  // Two forms of one formula, as in a loop with a tail. They differ where the result is tiny.
+  OpDefinition silu{.name = "silu", .rule = "n->n"};
+  silu.cpu = [](const KernelContext& shard) {
+    const auto x = elements<float>(shard.input(0)), y = elements<float>(shard.output(0));
+    for (size_t i = 0; i < x.size(); ++i) {
+      y[i] = i < x.size() / 8 * 8 ? x[i] / (1 + std::exp(-x[i]))
+                                  : x[i] * (1 + std::tanh(x[i] / 2)) / 2;
+    }
+  };
+  CHECK_NOTHROW(check(silu, {linspace(-30, 10, 24)}));
   // Nearly every result is rounding, in an order that depends on the shard's size.
   OpDefinition centred{.name = "centred", .rule = "nd->n"};
   centred.cpu = [](const KernelContext& shard) {
