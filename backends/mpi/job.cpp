@@ -132,8 +132,13 @@ void Job::sum(std::span<uint64_t> numbers, std::span<const Device> members) {
 
 std::optional<Disagreement> Job::compare(const CollectiveCall& call,
                                          std::span<const Device> members) {
-  checker_.start(team_of(members), call);
+  // Reports of failures come first. Or the others could pass this check and start to move data,
+  // while this process waited in another team, and no one would see the deadlock.
   std::optional<Disagreement> found = checker_.finish();
+  if (!found) {
+    checker_.start(team_of(members), call);
+    found = checker_.finish();
+  }
   traffic_.set_last_error({});
   return found;
 }

@@ -296,6 +296,17 @@ TEST_CASE("the others hear of a bad label before its process makes another call"
   });
 }
 
+TEST_CASE("an error in one process of a submesh does not hang a move to the whole mesh") {
+  if (world_size() != 4) return;
+  const mpi::Session session;
+  const DeviceMesh mesh = session.cpu_mesh({{"pp", 2}, {"dp", 2}});
+  const Tensor x = ones({2, 4}, {.on = split_on(submesh(mesh, "pp", 0), 0)});
+  set_memory_limit(cpu(), world_rank() == 0 ? std::optional<int64_t>(0) : std::nullopt);
+  if (world_rank() == 0) CHECK_ERROR(OutOfMemory, x * 2, "mul");
+  set_memory_limit(cpu(), std::nullopt);
+  CHECK_THROWS_AS(static_cast<void>(x.to(mesh)), DeviceError);
+}
+
 TEST_CASE("processes go on after an error that all have had, and after work that one does alone") {
   in_session([](const DeviceMapping& rows) {
     const Tensor x = ones({world_size(), 2}, {.on = rows});
