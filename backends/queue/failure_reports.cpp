@@ -1,68 +1,79 @@
 #include "backends/queue/failure_reports.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/base/hash.h"
 
 namespace shardgrad::detail {
+namespace {
 
-void FailureReports::add(uint64_t tag, FailureListener listener) {
-  for (auto op = ops_.rbegin(); op != ops_.rend() && op->tag == tag; ++op) {
-    if (op->listener.subject == listener.subject) return;
-  }
-  ops_.push_back({tag, listener});
-  reports_.reserve(ops_.capacity());
+constexpr auto subject_of = [](const auto& entry) { return entry.listener.subject; };
+
+}  // namespace
+
+void FailureReports::add(FailureListener listener, bool is_write, size_t place, uint64_t tag) {
+  uint64_t& writes = writes_[listener.subject];
+  reports_.reserve(writes_.size());
+  ops_.push_back({listener, is_write ? ++writes : 0, place, tag});
 }
 
-void FailureReports::note_undone(uint64_t tag, bool drops_write) noexcept {
+FailureReports::Op* FailureReports::owner_of(size_t place, uint64_t tag) {
+  const auto after = std::ranges::upper_bound(ops_, place, {}, &Op::place);
+  return after != ops_.begin() && std::prev(after)->tag == tag ? &*std::prev(after) : nullptr;
+}
+
+void FailureReports::note_undone(size_t place, uint64_t tag) noexcept {
+  first_undone_ = std::min(first_undone_, place);
+  if (Op* const owner = owner_of(place, tag)) owner->has_undone = true;
   for (Op& op : std::ranges::equal_range(ops_, tag, {}, &Op::tag)) {
-    op.is_undone = true;
-    op.drops_write |= drops_write;
+    if (std::exchange(op.is_hit, true)) return;
   }
 }
 
-// Ops are counted from the last, since a read may have run the earlier ones in one process alone.
-uint64_t FailureReports::dropped_writes_of(const void* subject) const {
-  uint64_t hash = 0, place = 0;
-  for (size_t i = ops_.size(); i-- > 0;) {
-    if (ops_[i].listener.subject != subject) continue;
-    if (ops_[i].drops_write) hash = hash_next(hash, place);
-    ++place;
+void FailureReports::note_done(size_t place, uint64_t tag) noexcept {
+  if (Op* const owner = owner_of(place, tag)) owner->has_done = true;
+}
+
+void FailureReports::make_reports() {
+  reports_.clear();
+  sent_ = nullptr;
+  for (const Op& op : ops_) {
+    if (op.is_hit && std::ranges::count(reports_, subject_of(op), subject_of) == 0)
+      reports_.push_back({op.listener});
   }
-  return hash;
+  for (const Op& op : ops_) {
+    // A write to an empty shard is in no plan, and is taken to have kept its turn.
+    const bool is_undone = op.has_undone || (!op.has_done && op.place > first_undone_);
+    if (op.write == 0 || !is_undone) continue;
+    const auto report = std::ranges::find(reports_, subject_of(op), subject_of);
+    if (report != reports_.end())
+      report->undone_writes = hash_next(report->undone_writes, op.write);
+  }
 }
 
 void FailureReports::end_run() noexcept {
+  if (first_undone_ != SIZE_MAX) make_reports();
+  first_undone_ = SIZE_MAX;
   if (ops_.empty()) return;
-  for (const Op& op : ops_) {
-    if (!op.is_undone) continue;
-    if (sent_ != nullptr) reports_.clear();
-    sent_ = nullptr;
-    if (!has_report_for(op.listener.subject))
-      reports_.push_back({op.listener, dropped_writes_of(op.listener.subject)});
-  }
-  // The latest op may go on to queue more.
-  const uint64_t latest = ops_.back().tag;
-  std::erase_if(ops_, [&](const Op& op) { return op.tag != latest; });
-  for (Op& op : ops_) op.is_undone = op.drops_write = false;
+  // The latest op may go on to queue more. A move has two entries, one for each mesh.
+  const Op latest = ops_.back();
+  std::erase_if(ops_,
+                [&](const Op& op) { return op.tag != latest.tag || op.place != latest.place; });
+  for (Op& op : ops_) op = {op.listener, op.write, 0, op.tag};
 }
 
 void FailureReports::send(const std::exception& error) noexcept {
   if (sent_ != nullptr) reports_.clear();
   sent_ = &error;
   sent_owner_ = std::current_exception();
-  for (const auto& [listener, dropped_writes] : reports_) {
-    listener.report(listener.subject, error, dropped_writes);
+  for (const auto& [listener, undone_writes] : reports_) {
+    listener.report(listener.subject, error, undone_writes);
   }
 }
 
 bool FailureReports::was_sent(const void* subject, const std::exception& error) const {
-  return sent_ == &error && has_report_for(subject);
-}
-
-bool FailureReports::has_report_for(const void* subject) const {
-  return std::ranges::any_of(reports_,
-                             [&](const Report& each) { return each.listener.subject == subject; });
+  return sent_ == &error && std::ranges::count(reports_, subject, subject_of) > 0;
 }
 
 }  // namespace shardgrad::detail

@@ -3,19 +3,22 @@
 #pragma once
 
 #include <exception>
+#include <map>
 #include <vector>
 
 #include "backends/queue/scheduler.h"
 
 namespace shardgrad::detail {
 
+/// Of one compiled call, with those inside it. A place is that of a command in the queue.
 class FailureReports {
  public:
-  /// The commands with this tag, which is the latest, concern the listener.
-  void add(uint64_t tag, FailureListener listener);
-  /// A command with this tag has failed or will never run. If it `drops_write`, a tensor keeps
-  /// values that it should have lost.
-  void note_undone(uint64_t tag, bool drops_write) noexcept;
+  /// An op is about to queue its commands, from this place on. All with its tag are the subject's.
+  void add(FailureListener listener, bool is_write, size_t place, uint64_t tag);
+  /// The command has failed, or will never run.
+  void note_undone(size_t place, uint64_t tag) noexcept;
+  /// It has run, perhaps ahead of one that has failed.
+  void note_done(size_t place, uint64_t tag) noexcept;
   /// The queue has run, or has failed.
   void end_run() noexcept;
 
@@ -25,20 +28,26 @@ class FailureReports {
 
  private:
   struct Op {
-    uint64_t tag;
     FailureListener listener;
-    bool is_undone = false, drops_write = false;
+    uint64_t write;  // Its number among the subject's writes, from 1, or 0 if it is none.
+    size_t place;
+    uint64_t tag;
+    bool is_hit = false;                        // A command with its tag is undone.
+    bool has_undone = false, has_done = false;  // Of its own commands.
   };
   struct Report {
     FailureListener listener;
-    uint64_t dropped_writes;
+    uint64_t undone_writes = 0;
   };
 
-  [[nodiscard]] uint64_t dropped_writes_of(const void* subject) const;
-  [[nodiscard]] bool has_report_for(const void* subject) const;
+  Op* owner_of(size_t place, uint64_t tag);
+  void make_reports();
 
-  std::vector<Op> ops_;          // In the order of their tags.
-  std::vector<Report> reports_;  // Of the latest failure. It has room for one for each op.
+  std::vector<Op> ops_;
+  std::map<const void*, uint64_t> writes_;  // How many each subject has had.
+  size_t first_undone_ = SIZE_MAX;
+
+  std::vector<Report> reports_;  // Of the latest failure. It has room for every subject.
   const std::exception* sent_ = nullptr;
   std::exception_ptr sent_owner_;  // So that no other error gets its address.
 };

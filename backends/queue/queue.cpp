@@ -37,9 +37,9 @@ void Queue::set_client(QueueClient* client) noexcept {
   if (client == nullptr) reports_ = {};
 }
 
-void Queue::add_listener(FailureListener listener) {
+void Queue::add_listener(FailureListener listener, bool is_write) {
   const Hold hold(*this);
-  reports_.add(client_->tag(), listener);
+  reports_.add(listener, is_write, tags_.size(), client_->tag());
 }
 
 bool Queue::has_reported(const void* subject, const std::exception& error) {
@@ -209,6 +209,10 @@ void Queue::run_and_keep_error(bool is_own_thread) noexcept {
     reports_.send(error);
     throw;
   }
+}
+
+void Queue::note_all_undone() noexcept {
+  for (size_t place = 0; place < tags_.size(); ++place) reports_.note_undone(place, tags_[place]);
 }
 
 void Queue::clear() noexcept {

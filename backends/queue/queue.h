@@ -61,7 +61,7 @@ class Queue {
   Allocation* find(LocalDevice& device, const std::byte* address);
 
   /// See `on_queue_failure`. For the queue's own thread.
-  void add_listener(FailureListener listener);
+  void add_listener(FailureListener listener, bool is_write);
   [[nodiscard]] bool has_reported(const void* subject, const std::exception& error);
 
   std::optional<uint64_t> joint_maker;  // See `OneMaker`.
@@ -89,6 +89,7 @@ class Queue {
   void run(bool is_own_thread);
   void run_and_keep_error(bool is_own_thread) noexcept;
   void run_or_throw();
+  void note_all_undone() noexcept;
   void clear() noexcept;
 
   const uint64_t bit_;

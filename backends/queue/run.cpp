@@ -63,7 +63,7 @@ class Queue::Run {
   void run_rest() {
     rest_ = std::make_unique<CachedPlan>(queue_.structure_, std::span(plan().steps).subspan(done_));
     cached_ = rest_.get();
-    done_ = 0;
+    done_fused_ = std::exchange(done_, 0);
     run_as_plan([&] {
       while (done_ < plan().steps.size()) {
         current_op = cached_->launches[done_].op;
@@ -83,7 +83,7 @@ class Queue::Run {
       done_ = 0;  // It may have held back any step's launches.
       throw;
     } catch (const Error&) {  // A kernel has met bad input, and spoilt the results after it.
-      for (const uint64_t tag : queue_.tags_) queue_.reports_.note_undone(tag, false);
+      queue_.note_all_undone();
       throw;
     }
   }
@@ -163,22 +163,18 @@ class Queue::Run {
 
   // As in eager code, a tensor that was there before keeps the values that it had.
   void give_up() noexcept {
+    for (const PlanStep& step : std::span(taken_.plan.steps).first(rest_ ? done_fused_ : done_)) {
+      for (const uint32_t at : step.command.covers) queue_.reports_.note_done(at, queue_.tags_[at]);
+    }
     for (size_t index = done_; index < plan().steps.size(); ++index) {
       const Command& command = plan().steps[index].command;
       if (command.kind == CallKind::wait) end_collective(index);
-      bool drops_write = false;
+      for (const uint32_t at : command.covers) queue_.reports_.note_undone(at, queue_.tags_[at]);
       for (size_t i = 0; i < command.arrays.size(); ++i) {
         if (!writes(command.access[i])) continue;
         const uint32_t buffer = buffer_of(command.arrays[i].data);
-        if (!plan().buffers[buffer].survives) continue;
-        if (is_made_by(command, buffer)) {
+        if (plan().buffers[buffer].survives && is_made_by(command, buffer))
           placeholder_at(queue_.buffers_[buffer].origin).is_lost = true;
-        } else {
-          drops_write = true;
-        }
-      }
-      for (const uint32_t at : command.covers) {
-        queue_.reports_.note_undone(queue_.tags_[at], drops_write);
       }
     }
   }
@@ -208,6 +204,7 @@ class Queue::Run {
   std::vector<std::byte*>& memory_ = queue_.memory_;
   bool is_watched_;
   size_t done_ = 0;
+  size_t done_fused_ = 0;  // The steps of `taken_` that ran before `rest_`.
 };
 
 void Queue::run(bool is_own_thread) {
@@ -236,9 +233,7 @@ void Queue::run(bool is_own_thread) {
     client_->on_plan(plan, tags_);
   } catch (...) {
     has_failed_ = true;
-    if (plan == nullptr) {
-      for (const uint64_t tag : tags_) reports_.note_undone(tag, true);
-    }
+    if (plan == nullptr) note_all_undone();
     for (const QueuedBuffer& buffer : buffers_) {
       Allocation* const each = buffer.allocation;
       if (each != nullptr && each->memory == nullptr) each->is_lost = true;

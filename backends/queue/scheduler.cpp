@@ -277,8 +277,8 @@ OneMaker::~OneMaker() {
   if (is_outermost_) own_queue->joint_maker.reset();
 }
 
-void on_queue_failure(FailureListener listener) {
-  if (kernel_timing == Timing::deferred) own_queue->add_listener(listener);
+void on_queue_failure(FailureListener listener, bool is_write) {
+  if (kernel_timing == Timing::deferred) own_queue->add_listener(listener, is_write);
 }
 
 bool queue_has_reported(const void* subject, const std::exception& error) {

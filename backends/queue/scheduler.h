@@ -64,14 +64,13 @@ class OneMaker {
 };
 
 struct FailureListener {
-  /// `dropped_writes` is a hash of which of the subject's ops were to write to tensors that have
-  /// kept their old values.
-  void (*report)(const void* subject, const std::exception& error, uint64_t dropped_writes);
+  /// `undone_writes` is a hash of which of the subject's writes in place have not happened.
+  void (*report)(const void* subject, const std::exception& error, uint64_t undone_writes);
   const void* subject;
 };
 /// If this thread is queueing, and a kernel of its current op then fails or never runs, the
 /// listener hears of it, once for each error, just before that is thrown.
-void on_queue_failure(FailureListener listener);
+void on_queue_failure(FailureListener listener, bool is_write);
 /// Whether the subject has heard of this error in that way.
 bool queue_has_reported(const void* subject, const std::exception& error);
 

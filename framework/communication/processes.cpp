@@ -180,12 +180,13 @@ void report_failure(const Mesh& mesh, const std::exception& error) {
 }
 
 // Every process has gone past the op, wherever its own plan stopped. What could differ unseen is
-// which writes were dropped: a result that was never computed cannot be used.
-void report_queued_failure(const Mesh& mesh) {
-  const auto report = [](const void* subject, const std::exception& error, uint64_t dropped) {
-    Processes(*static_cast<const Mesh*>(subject)).report_failure(error, dropped);
+// which writes were left undone: a result that was never computed cannot be used.
+void report_queued_failure(const Mesh& mesh, bool is_write) {
+  const auto report = [](const void* subject, const std::exception& error, uint64_t undone) {
+    Processes(*static_cast<const Mesh*>(subject)).report_failure(error, undone);
   };
-  if (!mesh.is_dry_run() && Processes(mesh).checks_calls()) on_queue_failure({report, &mesh});
+  if (!mesh.is_dry_run() && Processes(mesh).checks_calls())
+    on_queue_failure({report, &mesh}, is_write);
 }
 
 std::vector<int> owners_of(const Mesh& mesh) {

@@ -56,7 +56,7 @@ class Processes {
 /// Tells the mesh's other processes that the current op has failed here.
 void report_failure(const Mesh& mesh, const std::exception& error);
 /// Sees that they are told if its kernels are queued, and fail later.
-void report_queued_failure(const Mesh& mesh);
+void report_queued_failure(const Mesh& mesh, bool is_write);
 
 /// Null if each process has its own copy of the mesh.
 inline ProcessGroup* job_of(const Mesh& mesh) {

@@ -24,8 +24,9 @@ Tensor move(std::string_view name, const Tensor& x, const Mapping& target) {
   call.rule.preferred = target;
   call.mesh = target.mesh;
   return call.run([&] {
-    static_cast<void>(call.rule.layout(0));  // It must be defined.
-    if (!target.mesh->is_all_local()) report_queued_failure(*target.mesh);
+    for (const Mesh* mesh : {call.rule.layout(0).mapping.mesh, target.mesh}) {
+      if (!mesh->is_all_local()) report_queued_failure(*mesh, false);
+    }
     {
       // The result may be written to, so it is never a cached copy itself.
       const CollectivesFor note(x);

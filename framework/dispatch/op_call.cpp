@@ -63,7 +63,7 @@ void OpCall::run_kernel_on_any_mesh(const Results& results, bool accumulates) co
     op.type.kernel(op.attributes, KernelCall(operands, results, *mesh, shard, accumulates));
   };
   if (!mesh->is_all_local()) [[unlikely]]
-    report_queued_failure(*mesh);
+    report_queued_failure(*mesh, results.empty() || accumulates);
   const auto count = std::ssize(mesh->local_positions);
   if (count == 1) return run_at(0);
   if (count == 0) return;

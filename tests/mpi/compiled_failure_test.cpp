@@ -38,11 +38,13 @@ TEST_CASE("processes go on after a compiled call has failed in all only if the s
     in_session([&](const DeviceMapping& rows) {
       const Tensor small = ones({world_size(), 1000}, {.on = rows});
       const Tensor large = ones({world_size(), 100000}, {.on = rows});
-      const Tensor count = zeros({}, {.on = rows.mesh()});
+      const Tensor count = zeros({}, {.on = rows.mesh()}), later = zeros({1}, {.on = rows});
       const Compiled step = compile([&](const Tensors& /*in*/) {
         const Tensor first = cumsum(small, 1);
         count += 1;
-        return Tensors{first, cumsum(large, 1)};
+        const Tensor second = cumsum(large, 1);
+        later += 1;  // Most of its shards are empty.
+        return Tensors{first, second};
       });
       {
         const MemoryLimit limit(cpu(), alike || world_rank() == 0 ? 10000 : 100);
@@ -55,6 +57,41 @@ TEST_CASE("processes go on after a compiled call has failed in all only if the s
       }
     });
   }
+}
+
+TEST_CASE("writes that are left undone differ if they were in different runs of the queue") {
+  in_session([](const DeviceMapping& rows) {
+    const Tensor small = ones({world_size(), 1000}, {.on = rows});
+    const Tensor large = ones({world_size(), 100000}, {.on = rows});
+    const Tensor a = zeros({}, {.on = rows.mesh()}), b = zeros_like(a);
+    const Compiled step = compile([&](const Tensors& /*in*/) {
+      const Tensor first = cumsum(small, 1);
+      static_cast<void>((a += 1).item<float>());
+      const Tensor second = cumsum(large, 1);
+      b += 1;
+      return Tensors{first, second};
+    });
+    {
+      const MemoryLimit limit(cpu(), world_rank() == 0 ? 100 : 10000);
+      CHECK_ERROR(OutOfMemory, step(), "cumsum: ");
+    }
+    CHECK_ERROR(DeviceError, sum(small * a), "a call that failed");
+  });
+}
+
+TEST_CASE("the other stages hear of a compiled move that fails in one") {
+  in_session([](const DeviceMapping& rows) {
+    const Tensor x = ones({1000}, {.on = rows.mesh()});
+    const Compiled step =
+        compile([&](const Tensors& /*in*/) { return Tensors{x.to(submesh(rows.mesh(), "x", 1))}; });
+    if (world_rank() == 1) {
+      const MemoryLimit limit(cpu(), 0);
+      CHECK_ERROR(OutOfMemory, step(), "to: ");
+    } else {
+      step();
+    }
+    CHECK_ERROR(DeviceError, sum(x.to(rows)), "process 1 is in a call that failed");
+  });
 }
 
 TEST_CASE("a failed kernel is reported on its own mesh, whichever the function used last") {
