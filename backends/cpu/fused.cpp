@@ -250,6 +250,7 @@ int64_t cpu_fused_product_needs(const Fused& kernel, int64_t threads) {
 bool CpuBackend::can_fuse(const Fused& kernel) const {
   using Kind = Instruction::Kind;
   const Shape& shape = kernel.shape;
+  if (numel(shape) == 1) return false;  // There is no memory to save.
   if (numel(shape) > kTaskElements) {
     if (shape[-2] * shape[-1] < kSmallMatrix) return false;
     for (const Instruction& step : kernel.program) {

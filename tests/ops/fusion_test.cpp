@@ -85,7 +85,9 @@ TEST_CASE("a chain of element-wise ops is one kernel, with eager's bits") {
          {Shape{3, 41, 300}, Shape{300}, Shape{41, 1}, Shape{3, 1, 300}, Shape{}}) {
       CAPTURE(other);
       CHECK_EQ(launches(chain, {noise({3, 41, 300}, dtype), noise(other, dtype)}),
-               other == Shape{3, 41, 300} ? 1 : 2);  // A smaller divisor is made only once.
+               other == Shape{3, 41, 300} ? 1
+               : other.empty()            ? 3
+                                          : 2);  // A smaller divisor is made only once.
     }
   }
 }
@@ -146,6 +148,18 @@ TEST_CASE("reductions fuse with the ops before them, and with each other") {
       CHECK_EQ(launches(function, {noise(shape)}, 1e-5), 1);
     }
   }
+}
+
+TEST_CASE("the CPU does not fuse what is so small that there is nothing to save") {
+  const Function kept = [](const Tensors& in) {
+    const Tensor twice = in[0] * 2;
+    return Tensors{twice, sum(twice, 0)};
+  };
+  CHECK_EQ(launches(kept, {noise({8, 8})}), 2);
+  CHECK_EQ(launches(kept, {noise({80, 80})}, 1e-5), 1);
+  const Function chain = [](const Tensors& in) { return Tensors{in[0] * 2 + 1}; };
+  CHECK_EQ(launches(chain, {noise({})}), 2);
+  CHECK_EQ(launches(chain, {noise({2})}), 1);
 }
 
 TEST_CASE("a fused sum does not depend on the number of threads") {
