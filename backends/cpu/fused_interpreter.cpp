@@ -85,8 +85,11 @@ Registers::Registers(const Fused& kernel) {
   std::array<size_t, Fused::kMaxInstructions> busy_until;  // By slot.
   for (size_t i = 0; i < program.size(); ++i) {
     if (program[i].kind == store || program[i].kind == reduce) continue;
+    // Working in place keeps a chain in L1. A cast would be taken for a copy that is done.
+    const bool in_place =
+        reads_operands_once(program[i]) && program[i].formula != Formula::identity;
     int64_t slot = homes[i].is_pinned ? slots : 0;
-    while (slot < slots && busy_until[slot] >= i) ++slot;
+    while (slot < slots && busy_until[slot] >= i + (in_place ? 1 : 0)) ++slot;
     slots = std::max(slots, slot + 1);
     busy_until[slot] = homes[i].is_pinned ? program.size() : last_use[i];
     homes[i].slot = static_cast<uint8_t>(slot);
@@ -122,7 +125,8 @@ Interpreter::Interpreter(const Fused& kernel, const Registers& registers, const 
   }
 }
 
-void Interpreter::run(const Patch& block) {
+// Flattened, since a short formula takes little longer than these calls would.
+[[gnu::flatten]] void Interpreter::run(const Patch& block) {
   block_ = block;
   rows_ = block.height();
   columns_ = block.width();
@@ -210,16 +214,21 @@ void Interpreter::evaluate(size_t i) {
 template <class T>
 void Interpreter::evaluate_as(size_t i) {
   const Instruction& step = kernel_.program[i];
-  const Plane result = step.dtype == dtype_of<T>() ? values_[i] : spare(kMaxArity, dtype_of<T>());
   const size_t count = arity(step.formula);
+  // Planes are not copied here: one that has just been written field by field would stall that.
+  std::array<Plane, kMaxArity + 1> spares;
+  const auto in_type = [&](const Plane& plane, size_t k) -> const Plane* {
+    if (plane.dtype == dtype_of<T>()) return &plane;
+    return &(spares[k] = spare(static_cast<int64_t>(k), dtype_of<T>()));
+  };
+  const Plane& result = *in_type(values_[i], kMaxArity);
   std::array<const T*, kMaxArity> rows;
   std::array<int64_t, kMaxArity> strides;
   bool is_one_row = is_flat(result);
   for (size_t k = 0; k < count; ++k) {
     const Plane& given = values_[step.operands[k]];
-    const bool suits = given.dtype == dtype_of<T>();
-    const Plane operand = suits ? given : spare(static_cast<int64_t>(k), dtype_of<T>());
-    if (!suits) copy(operand, given);
+    const Plane& operand = *in_type(given, k);
+    if (&operand != &given) copy(operand, given);
     rows[k] = reinterpret_cast<const T*>(operand.data);
     strides[k] = operand.row_stride;
     is_one_row = is_one_row && is_flat(operand);
@@ -231,7 +240,7 @@ void Interpreter::evaluate_as(size_t i) {
     loop(out + row * result.row_stride, rows.data(), columns_);
     for (size_t k = 0; k < count; ++k) rows[k] += strides[k];
   }
-  copy(values_[i], result);
+  if (&result != &values_[i]) copy(values_[i], result);
 }
 
 void Interpreter::reduce(const Instruction& step) {

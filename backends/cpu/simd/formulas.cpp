@@ -3,6 +3,7 @@
 #pragma GCC optimize("schedule-insns", "sched-pressure")  // Or g++ would interleave nothing.
 #endif
 
+#include <algorithm>
 #include <cstring>
 
 #include "backends/cpu/simd/tables.h"
@@ -34,12 +35,14 @@ template <class V, class T = typename V::Element>
 struct Loops {
   static constexpr int64_t kChains = 4;
 
-  // These are one long chain with no branch, and the processor looks too little ahead to overlap
-  // those of several vectors.
+  // The long ones are one chain with no branch, and the processor looks too little ahead to overlap
+  // those of several vectors. The short ones take less time than a turn of the loop does.
   static constexpr bool is_interleaved(Formula formula) {
     using enum Formula;
+    constexpr std::array kLong{tanh, erf, gelu, log};
+    constexpr std::array kShort{add, sub, mul, neg, abs, square, relu, relu_backward};
     return std::is_same_v<T, float> && V::kCount > 1 &&
-           (formula == tanh || formula == erf || formula == gelu || formula == log);
+           (std::ranges::count(kLong, formula) > 0 || std::ranges::count(kShort, formula) > 0);
   }
 
   template <auto formula, bool kInterleaved, size_t... Operand>
