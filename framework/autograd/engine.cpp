@@ -13,6 +13,7 @@
 #include "framework/autograd/leaf_fence.h"
 #include "framework/autograd/leaf_gradients.h"
 #include "framework/autograd/slot_sums.h"
+#include "framework/communication/lineage.h"
 #include "framework/dispatch/prefetch.h"
 #include "framework/graph/backward_log.h"
 #include "framework/primitives/gradient_sums.h"
@@ -286,6 +287,8 @@ Tensors seeds_for(std::string_view op, const Tensors& outputs, const Tensors& gi
                             describe(layout));
       }
       seeds.push_back(ones_like(outputs[i]));
+      // Backward only adds up lineages, and from 0 a gradient could change its grad() unseen.
+      if (!layout.mapping.mesh->is_all_local()) set_lineage(*value_of(seeds.back()), 1);
     } else if (shape_of(given[i]) != layout.shape) {
       fail<ValueError>("the gradient has shape {}, but the output has shape {}", shape_of(given[i]),
                        layout.shape);

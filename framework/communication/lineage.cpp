@@ -4,7 +4,7 @@
 #include <numeric>
 #include <unordered_map>
 
-#include "backends/base/fail.h"
+#include "framework/context/thread_state.h"
 
 namespace shardgrad::detail {
 // The storage's term changes with each write, and the view's tells it from other views.
@@ -13,7 +13,7 @@ uint64_t lineage_of(const Value& value) { return value.root()->lineage + value.v
 uint64_t lineage_after(const Digest& op, std::span<const uint64_t> inputs) {
   // Whether backward copies a gradient, adds it in place or adds it inside a kernel can differ by
   // process. A plain sum is the same whichever way it goes.
-  if (current_op.ends_with("backward")) return std::reduce(inputs.begin(), inputs.end());
+  if (is_backward(current_op)) return std::reduce(inputs.begin(), inputs.end());
   uint64_t hash = op.value();
   for (const uint64_t input : inputs) {
     if (input != 0) hash = hash_next(hash, input);

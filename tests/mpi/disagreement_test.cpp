@@ -307,6 +307,17 @@ TEST_CASE("an error in one process of a submesh does not hang a move to the whol
   CHECK_THROWS_AS(static_cast<void>(x.to(mesh)), DeviceError);
 }
 
+TEST_CASE("a gradient that one process alone has added is noticed, even a constant one") {
+  in_session([](const DeviceMapping& rows) {
+    const Tensor w = leaf(ones({2}, {.on = rows.mesh()}));
+    sum(w * 2).backward();
+    const Tensor loss = sum(w * 3);
+    if (world_rank() == 1) loss.backward();
+    CHECK_ERROR(DeviceError, sum(ones({world_size(), 2}, {.on = rows}) * w.grad()),
+                "not with the same tensor");
+  });
+}
+
 TEST_CASE("processes go on after an error that all have had, and after work that one does alone") {
   in_session([](const DeviceMapping& rows) {
     const Tensor x = ones({world_size(), 2}, {.on = rows});
